@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
+
+.PHONY: demo test test-cluster lint
+
+demo: $(VENV)/.runtime
+	@$(BIN)/kubegate demo
+
+test: $(VENV)/.dev
+	$(BIN)/pytest --ignore=tests/cluster --numprocesses=4 --dist=loadfile $(ARGS)
+
+test-cluster: $(VENV)/.dev
+	tests/lab/setup
+	$(BIN)/pytest tests/cluster --numprocesses=3 --dist=loadfile $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(VENV)/.runtime: pyproject.toml requirements.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) install --requirement requirements.txt --editable .
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.runtime requirements-dev.txt
+	$(PIP) install --requirement requirements-dev.txt
+	@touch $@

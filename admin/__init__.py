@@ -1,0 +1,1 @@
+"""Health, metrics and status pages, for every daemon."""

@@ -1,0 +1,1 @@
+"""The kubegate command: options, configuration and wiring."""

@@ -1,0 +1,1 @@
+"""Stand-ins and a throwaway CA, for the demo, the quick tests and the load tests."""

@@ -1,0 +1,1 @@
+"""What runs on a control plane: the gate, the tunnel, tickets and lockdown."""

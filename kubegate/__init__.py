@@ -1,0 +1,3 @@
+"""What the daemons share: being a daemon, moving bytes, and the facts of a cluster."""
+
+__version__ = "0.1.0"

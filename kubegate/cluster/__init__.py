@@ -1,0 +1,1 @@
+"""Kubernetes facts: kubeconfigs, identities, list and watch, members and ranges."""

@@ -1,0 +1,1 @@
+"""Being a daemon: supervised greenlets, signals, backoff, state files and logging."""

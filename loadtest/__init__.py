@@ -1,0 +1,1 @@
+"""Locust scenarios, benchmarks and the fleet simulator."""

@@ -1,0 +1,1 @@
+"""The failover proxy, and repointing the kubelet at it."""
