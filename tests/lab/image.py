@@ -1,0 +1,48 @@
+"""Container images made from local programs, since the lab can pull nothing."""
+
+import hashlib
+import io
+import json
+import subprocess
+import tarfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+IMAGE = "localhost/busybox:lab"
+
+
+def _tar(files: Mapping[str, bytes], links: Mapping[str, str], folders: Sequence[str]) -> bytes:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for name in (*folders, *files, *links):
+            entry = tarfile.TarInfo(name)
+            entry.mode = 0o755
+            if name in files:
+                entry.size = len(files[name])
+            elif name in links:
+                entry.type, entry.linkname = tarfile.SYMTYPE, links[name]
+            else:
+                entry.type = tarfile.DIRTYPE
+            archive.addfile(entry, io.BytesIO(files.get(name, b"")))
+    return buffer.getvalue()
+
+
+def build_image(busybox: Path, target: Path) -> None:
+    """Write IMAGE as an archive for `ctr images import`. It sleeps, so it also serves as pause."""
+    applets = subprocess.check_output([busybox, "--list"], text=True).split()
+    links = {f"bin/{applet}": "busybox" for applet in applets if applet != "busybox"}
+    layer = _tar({"bin/busybox": busybox.read_bytes()}, links, ["bin", "etc", "tmp"])
+    architecture = subprocess.check_output(["dpkg", "--print-architecture"], text=True)
+    config = {
+        "architecture": architecture.strip(),
+        "os": "linux",
+        "config": {"Env": ["PATH=/bin"], "Cmd": ["sleep", "2147483647"]},
+        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]},
+    }
+    manifest = [{"Config": "config.json", "RepoTags": [IMAGE], "Layers": ["layer.tar"]}]
+    files = {
+        "layer.tar": layer,
+        "config.json": json.dumps(config).encode(),
+        "manifest.json": json.dumps(manifest).encode(),
+    }
+    target.write_bytes(_tar(files, {}, []))

@@ -1,0 +1,44 @@
+"""The programs that `tests/lab/setup` installs, and whether this machine can run them."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.lab.hosts import CONTROLLERS, own_cgroups
+
+_USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+CACHE = Path(os.environ.get("KUBE_LAB_CACHE") or _USER_CACHE / "kube-lab").absolute()
+KUBERNETES = CACHE / "kubernetes/bin"
+BUSYBOX = CACHE / "debian/bin/busybox"
+CNI_PLUGINS = CACHE / "debian/usr/lib/cni"
+
+
+def environment() -> dict[str, str]:
+    """What programs on a lab host run with: our `kubegate`, the lab's tools and no web proxy."""
+    ours = Path(sys.executable).parent
+    folders = [ours, KUBERNETES, CACHE / "debian/usr/bin", CACHE / "debian/usr/sbin"]
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.lower().endswith("_proxy") and not name.startswith(("KUBEGATE_", "KUBECONFIG"))
+    }
+    path = ":".join([*map(str, folders), os.environ["PATH"], "/usr/sbin", "/sbin"])
+    return inherited | {"PATH": path}
+
+
+def obstacle() -> str | None:
+    """Why the lab cannot run here, if it cannot."""
+    if sys.platform != "linux":
+        return "it is made of Linux namespaces"
+    if os.geteuid() != 0:
+        return "it needs root"
+    if not (BUSYBOX.exists() and (KUBERNETES / "kubelet").exists()):
+        return f"its programs are not in {CACHE}: run tests/lab/setup"
+    if not own_cgroups().keys() >= set(CONTROLLERS):
+        return "its nodes need cgroup v1, with one hierarchy for each controller"
+    trial = ["unshare", "--net", "--mount", "--pid", "--fork", "true"]
+    result = subprocess.run(trial, capture_output=True, text=True)
+    if result.returncode:
+        return f"namespaces cannot be made: {result.stderr.strip()}"
+    return None
