@@ -1,0 +1,88 @@
+"""The life of a daemon: start, serve until a signal, drain, exit."""
+
+import gc
+import resource
+import signal
+from collections.abc import Callable, Sequence
+from types import TracebackType
+from typing import Any, Protocol
+
+import gevent
+from gevent.event import Event
+from prometheus_client import CollectorRegistry
+
+from kubegate import __version__
+from kubegate.runtime import log
+from kubegate.runtime.status import Check, Status
+from kubegate.runtime.systemd import Notifier
+from kubegate.runtime.tasks import Tasks, spawn_job
+
+
+class Daemon(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def registry(self) -> CollectorRegistry: ...
+
+    def start(self, tasks: Tasks) -> None:
+        """Begin serving, without waiting for anything. Raises SettingError."""
+
+    def drain(self) -> None:
+        """Take no new work, and return when the open work has ended or its time is up."""
+
+    def checks(self) -> Sequence[Check]:
+        """The conditions of readiness. Cheap, since every probe asks."""
+
+    def status(self) -> Status: ...
+
+
+def run(daemon: Daemon, *also_start: Callable[[Tasks], object]) -> int:
+    """Run until SIGTERM or SIGINT, and return the exit code. A second signal cuts the drain short.
+
+    Each of `also_start` is called after the daemon's own `start`, for what runs beside it.
+    """
+    tasks, notifier, signalled = Tasks(), Notifier(), Event()
+    _prepare_process(tasks)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        gevent.signal_handler(number, signalled.set)
+    for start in (daemon.start, *also_start):
+        start(tasks)
+    gc.freeze()  # Imports made most objects, and no collection needs to visit them again.
+    log.info("started", daemon=daemon.name, version=__version__)
+    notifier.send("READY=1")
+    if notifier.watchdog_seconds:
+        tasks.every("watchdog", notifier.watchdog_seconds / 3, lambda: notifier.send("WATCHDOG=1"))
+
+    interruptions: list[Any] = [signalled, tasks.failure]
+    gevent.wait(interruptions, count=1)
+    if not tasks.failure.ready():
+        signalled.clear()
+        log.info("draining")
+        notifier.send("STOPPING=1")
+        gevent.wait([spawn_job("drain", daemon.drain), *interruptions], count=1)
+    tasks.stop()
+    if tasks.failure.ready():
+        log.error("exiting after an unexpected error", task=tasks.failure.get())
+        return 1
+    log.info("stopped")
+    return 0
+
+
+def _prepare_process(tasks: Tasks) -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    gevent.config.track_greenlet_tree = False  # It records a stack for every greenlet spawned.
+
+    def on_stray_error(
+        context: object,
+        kind: type[BaseException] | None,
+        failure: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        # gevent would print it and carry on, with that greenlet or watcher gone for good.
+        if failure is not None:
+            log.defect("event loop", failure)
+        tasks.failure.set("event loop")
+
+    gevent.get_hub().print_exception = on_stray_error  # type: ignore[method-assign,assignment]

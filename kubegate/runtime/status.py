@@ -1,0 +1,62 @@
+"""What a daemon says about itself, as plain data for the admin app.
+
+Keys of figures and of table rows are snake_case. One that ends in `_at` or `since` is a Unix time,
+`_seconds` a duration and `bytes` a size. A row's `state` is a word, and its `ok` a boolean.
+"""
+
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+Value: TypeAlias = str | int | float | bool | None
+Row: TypeAlias = Mapping[str, Value]
+
+TIMELINE_LENGTH = 100
+
+
+@dataclass(frozen=True)
+class Check:
+    """One condition of readiness."""
+
+    name: str
+    ok: bool
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Certificate:
+    name: str
+    """What the daemon uses it for: one of a few fixed words, such as "client" or "ca"."""
+    subject: str
+    not_after: float
+
+
+@dataclass(frozen=True)
+class Change:
+    at: float
+    text: str
+
+
+class Timeline:
+    """The latest changes that an operator would ask about. Iterates newest first."""
+
+    def __init__(self) -> None:
+        self._changes: deque[Change] = deque(maxlen=TIMELINE_LENGTH)
+
+    def add(self, text: str) -> None:
+        self._changes.appendleft(Change(time.time(), text))
+
+    def __iter__(self) -> Iterator[Change]:
+        return iter(self._changes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    warnings: Sequence[str] = ()
+    """Sentences about what needs attention although the daemon may be ready."""
+    figures: Row = field(default_factory=dict)
+    tables: Mapping[str, Sequence[Row]] = field(default_factory=dict)
+    certificates: Sequence[Certificate] = ()
+    timeline: Sequence[Change] = ()

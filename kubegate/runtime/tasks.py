@@ -1,0 +1,77 @@
+"""Greenlets that cannot die quietly."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias, TypeVarTuple
+
+import gevent
+from gevent.event import AsyncResult
+
+from kubegate.runtime import log
+from kubegate.runtime.backoff import Backoff, TokenBucket
+
+Arguments = TypeVarTuple("Arguments")
+Greenlet: TypeAlias = "gevent.Greenlet[..., Any]"
+
+# A task may crash this often in a minute. Past that, a fresh process is the better cure.
+MAX_CRASHES = 5
+STOP_TIMEOUT = 2.0
+
+
+def spawn_job(name: str, work: Callable[[*Arguments], object], *args: *Arguments) -> Greenlet:
+    """Run something short, such as one connection's set-up. A crash is logged, and ends only it."""
+    job = gevent.spawn(_run_once, name, partial(work, *args))
+    job.name = name
+    return job
+
+
+def _run_once(name: str, work: Callable[[], object]) -> bool:
+    """Return whether the work ended without an exception."""
+    try:
+        work()
+    except (Exception, gevent.Timeout) as failure:
+        log.defect(name, failure)
+        return False
+    return True
+
+
+class Tasks:
+    """A daemon's long-lived greenlets. One that crashes is run again, within reason."""
+
+    def __init__(self) -> None:
+        self.failure: AsyncResult[str] = AsyncResult()
+        """Set to the name of a task that keeps crashing. The daemon must then exit."""
+        self._running: set[Greenlet] = set()
+
+    def spawn(self, name: str, work: Callable[[*Arguments], object], *args: *Arguments) -> Greenlet:
+        """Run `work` until it returns, or until the greenlet is killed."""
+        task = gevent.spawn(self._supervise, name, partial(work, *args))
+        task.name = name
+        self._running.add(task)
+        task.rawlink(self._running.discard)
+        return task
+
+    def every(self, name: str, seconds: float, step: Callable[[], object]) -> Greenlet:
+        """Run `step` now, and again `seconds` after each time that it ends."""
+
+        def repeat() -> None:
+            while True:
+                step()
+                gevent.sleep(seconds)
+
+        return self.spawn(name, repeat)
+
+    def stop(self) -> None:
+        running = list(self._running)
+        gevent.killall(running, block=False)
+        gevent.joinall(running, timeout=STOP_TIMEOUT)
+
+    def _supervise(self, name: str, work: Callable[[], object]) -> None:
+        crashes = TokenBucket(rate=MAX_CRASHES / 60, burst=MAX_CRASHES)
+        backoff = Backoff(0.05, 1)
+        while not _run_once(name, work):
+            if not crashes.take(time.monotonic()):
+                self.failure.set(name)
+                return
+            gevent.sleep(backoff.next())
