@@ -1,0 +1,74 @@
+"""A real KubeGate daemon as a child process, and what its admin port says."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+from http.client import HTTPConnection
+from typing import Any, Self
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from demo.client import TIMEOUT, Reply
+from demo.waiting import WaitError, eventually
+from demo.workspace import Process, Workspace
+from kubegate.wire.address import HostPort
+
+# The `kubegate` command of this very installation, whether or not it is on the PATH.
+KUBEGATE = (sys.executable, "-P", "-m", "cli.main")
+LOG_TAIL = 2000
+
+
+class Daemon(Process):
+    """`command` may be changed between two starts."""
+
+    def __init__(
+        self, workspace: Workspace, name: str, arguments: Sequence[object], admin: HostPort
+    ) -> None:
+        super().__init__(workspace, name, [*KUBEGATE, *arguments, "--admin", admin])
+        self.admin = admin
+
+    @property
+    def url(self) -> str:
+        return f"http://{self.admin}/"
+
+    def get(self, path: str, timeout: float = TIMEOUT) -> Reply:
+        with closing(HTTPConnection(*self.admin, timeout=timeout)) as http:
+            http.request("GET", path)
+            response = http.getresponse()
+            return Reply(response.status, response.read())
+
+    def status(self) -> Any:
+        return self.get("/status").json()
+
+    def metric(self, name: str, **labels: str) -> float:
+        """The sum of the samples of that name which have these labels; 0 if there is none."""
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families(self.get("/metrics").body.decode())
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        )
+
+    def wait_live(self) -> Self:
+        return self._wait_for("/healthz")
+
+    def wait_ready(self) -> Self:
+        return self._wait_for("/readyz?verbose")
+
+    def _wait_for(self, path: str) -> Self:
+        def answers() -> bool:
+            if not self.running:
+                raise WaitError("it is not running")
+            reply = self.get(path)
+            if reply.status != 200:
+                raise ConnectionError(reply.body.decode())
+            return True
+
+        try:
+            eventually(answers, path)
+        except WaitError as error:
+            tail = self.log()[-LOG_TAIL:]
+            raise WaitError(f"{self.name}: {error}. Its log ends:\n{tail}") from None
+        return self
