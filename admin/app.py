@@ -1,0 +1,101 @@
+"""The routes of the admin port. All are read-only."""
+
+import ipaddress
+import json
+import platform
+import time
+from collections.abc import Collection
+from urllib.parse import urlsplit
+
+from flask import Flask, Response, request
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from werkzeug.exceptions import Forbidden, HTTPException
+
+from admin.metrics import with_common_metrics
+from admin.report import Source, readiness_text, report
+from kubegate.runtime import log
+
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    ),
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+def create_app(source: Source, names: Collection[str] = ()) -> Flask:
+    """`names` are the host names, beside `localhost`, by which the app may be asked for."""
+    app = Flask(__name__)
+    registry = with_common_metrics(source)
+    _guard(app, names)
+
+    @app.get("/healthz")
+    @app.get("/livez")
+    def healthz() -> Response:
+        return _text("ok")
+
+    @app.get("/readyz")
+    def readyz() -> Response:
+        left_out = request.args.getlist("exclude")
+        checks = [check for check in source.checks() if check.name not in left_out]
+        if not all(check.ok for check in checks):
+            return _text(readiness_text(checks), 503)
+        return _text(readiness_text(checks) if "verbose" in request.args else "ok")
+
+    @app.get("/metrics")
+    def metrics() -> Response:
+        return Response(generate_latest(registry), content_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @app.get("/status")
+    def status() -> Response:
+        return _json(report(source, platform.node(), time.time()))
+
+    return app
+
+
+def is_own_host(header: str, names: Collection[str]) -> bool:
+    """A web page can point its own name at this port (DNS rebinding), but not an IP address.
+
+    So any address passes, as does any port, which keeps port forwards and scrape proxies working.
+    """
+    try:
+        host = (urlsplit(f"//{header}").hostname or "").removesuffix(".")
+        if host != "localhost" and host not in names:
+            ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return "@" not in header
+
+
+def _guard(app: Flask, names: Collection[str]) -> None:
+    @app.before_request
+    def refuse_foreign_host() -> None:
+        host = request.headers.get("Host")  # Balancers' probes may send none; browsers always do.
+        if host is not None and not is_own_host(host, names):
+            raise Forbidden("Ask for this port by its IP address or as localhost.")
+
+    @app.after_request
+    def add_headers(response: Response) -> Response:
+        response.headers.update(_HEADERS)
+        return response
+
+    @app.errorhandler(Exception)
+    def explain(error: Exception) -> Response:
+        if not isinstance(error, HTTPException):
+            log.defect("admin route", error)
+            return _text("Internal error; see the daemon's log.\n", 500)
+        response = Response(f"{error.name}: {error.description}\n", error.code, error.get_headers())
+        response.mimetype = "text/plain"
+        return response
+
+
+def _text(body: str, code: int = 200) -> Response:
+    return Response(body, code, mimetype="text/plain")
+
+
+def _json(document: object) -> Response:
+    return Response(json.dumps(document, default=dict), mimetype="application/json")

@@ -1,0 +1,63 @@
+"""The metrics that every daemon has, beside its own."""
+
+import math
+import platform
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
+from prometheus_client.core import GaugeMetricFamily, Metric
+
+from admin.report import Source
+from kubegate import __version__
+
+
+def with_common_metrics(source: Source) -> CollectorRegistry:
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    registry = CollectorRegistry()
+    ProcessCollector(namespace="kubegate", registry=registry)
+    registry.register(_Common(source))
+    return registry
+
+
+class _Common:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def collect(self) -> Iterator[Metric]:
+        yield self._build()
+        yield from self._readiness()
+        yield self._certificates()
+        yield from self._source.registry.collect()
+
+    def _gauge(self, name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
+        return GaugeMetricFamily(f"kubegate_{name}", meaning, labels=["daemon", *labels])
+
+    def _build(self) -> Metric:
+        build = self._gauge("build_info", "Always 1.", "version", "python")
+        build.add_metric([self._source.name, __version__, platform.python_version()], 1)
+        return build
+
+    def _readiness(self) -> Iterator[Metric]:
+        checks = self._source.checks()
+        ready = self._gauge("ready", "1 while /readyz passes.")
+        ready.add_metric([self._source.name], all(check.ok for check in checks))
+        yield ready
+        each = self._gauge("check_ok", "1 while this condition of readiness holds.", "check")
+        for check in checks:
+            each.add_metric([self._source.name, check.name], check.ok)
+        yield each
+
+    def _certificates(self) -> Metric:
+        # A CA bundle holds several certificates under one name; the first to expire counts.
+        earliest: dict[str, float] = {}
+        for certificate in self._source.status().certificates:
+            name = certificate.name
+            earliest[name] = min(certificate.not_after, earliest.get(name, math.inf))
+        expiry = self._gauge(
+            "certificate_expiry_timestamp_seconds",
+            "When a certificate in use expires, in Unix time.",
+            "certificate",
+        )
+        for name, not_after in earliest.items():
+            expiry.add_metric([self._source.name, name], not_after)
+        return expiry

@@ -1,0 +1,73 @@
+"""The /status document: a daemon's checks and status under one verdict."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from prometheus_client import CollectorRegistry
+
+from kubegate import __version__
+from kubegate.runtime.status import Certificate, Check, Status
+
+# kubeadm's certificates last a year, and a kubelet renews its own with at least 36 days left.
+CERTIFICATE_WARNING_DAYS = 14
+DAY = 86400
+
+
+@dataclass(frozen=True)
+class Source:
+    """All that the admin app knows of a daemon."""
+
+    name: str
+    registry: CollectorRegistry
+    checks: Callable[[], Sequence[Check]]
+    status: Callable[[], Status]
+    started_at: float = field(default_factory=time.time)
+
+
+def report(source: Source, host: str, now: float) -> dict[str, Any]:
+    checks, status = source.checks(), source.status()
+    warnings = [*status.warnings, *certificate_warnings(status.certificates, now)]
+    ready = all(check.ok for check in checks)
+    return {
+        "daemon": source.name,
+        "version": __version__,
+        "host": host,
+        "started_at": source.started_at,
+        "reported_at": now,
+        "ready": ready,
+        "verdict": "not ready" if not ready else "needs attention" if warnings else "ready",
+        "checks": [vars(check) for check in checks],
+        "warnings": warnings,
+        "figures": status.figures,
+        "tables": status.tables,
+        "certificates": [vars(certificate) for certificate in status.certificates],
+        "timeline": [vars(change) for change in status.timeline],
+    }
+
+
+def certificate_warnings(certificates: Sequence[Certificate], now: float) -> list[str]:
+    warnings = []
+    for certificate in certificates:
+        days = (certificate.not_after - now) / DAY
+        which = f"The {certificate.name} certificate ({certificate.subject})"
+        if days <= 0:
+            warnings.append(f"{which} has expired.")
+        elif days < 2:
+            warnings.append(f"{which} expires in less than 2 days.")
+        elif days < CERTIFICATE_WARNING_DAYS:
+            warnings.append(f"{which} expires in {int(days)} days.")
+    return warnings
+
+
+def readiness_text(checks: Sequence[Check]) -> str:
+    """The checks in the form of kube-apiserver's /readyz?verbose."""
+    lines = [
+        f"[+]{check.name} ok"
+        if check.ok
+        else f"[-]{check.name} failed: {' '.join(check.detail.split()) or 'no reason given'}"
+        for check in checks
+    ]
+    outcome = "passed" if all(check.ok for check in checks) else "failed"
+    return "\n".join([*lines, f"readyz check {outcome}", ""])

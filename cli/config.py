@@ -1,0 +1,214 @@
+"""Where a setting comes from: a flag, else the environment, else the config file.
+
+Commands declare plain click options. `configurable` fills click's default map from the other two
+sources, so every value passes through the option's own type, wherever it was written.
+"""
+
+import copy
+import difflib
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from kubegate.runtime import log
+from kubegate.runtime.documents import read_document
+from kubegate.runtime.errors import SettingError
+
+DEFAULT_FILE = Path("/etc/kubegate/config.yaml")
+_ORIGINS = "kubegate.origins"
+
+Section = Mapping[Any, Any]
+
+
+@dataclass(frozen=True)
+class Setting:
+    value: str | list[str]
+    origin: str  # As the user knows it, for errors: "KUBEGATE_MODE", "gate.mode in FILE".
+
+
+def configurable(command: click.Command) -> click.Command:
+    """A copy of the command that reads the environment and the config file, and sets up the log."""
+    command = copy.copy(command)
+    if isinstance(command, click.Group):
+        command.commands = {name: configurable(inner) for name, inner in command.commands.items()}
+        return command
+    callback = command.callback
+    assert callback is not None
+
+    def run(log_format: str, log_level: str, **options: Any) -> Any:
+        log.configure(log_format, log_level)
+        return callback(**options)
+
+    command.callback = run
+    command.params = [*command.params, *_common_options()]
+    return command
+
+
+def _common_options() -> list[click.Option]:
+    return [
+        click.Option(
+            ["--config"],
+            type=click.Path(path_type=Path),
+            metavar="FILE",
+            envvar="KUBEGATE_CONFIG",
+            is_eager=True,
+            expose_value=False,
+            callback=_load,
+            help=f"Settings in YAML or JSON.  [default: {DEFAULT_FILE}, if it exists]",
+        ),
+        click.Option(
+            ["--log-format"],
+            type=click.Choice(log.FORMATS),
+            default="text",
+            help="The form of each log line.",
+        ),
+        click.Option(
+            ["--log-level"],
+            type=click.Choice(log.LEVELS),
+            default="info",
+            help="The least important lines to log.",
+        ),
+    ]
+
+
+def options_of(command: click.Command) -> dict[str, click.Option]:
+    """The options that the environment and the file can set, by their flag without its dashes."""
+    return {
+        max(option.opts, key=len).lstrip("-"): option
+        for option in command.params
+        if isinstance(option, click.Option) and option.expose_value
+    }
+
+
+def blame(error: click.BadParameter) -> str:
+    """The error as one sentence that names the flag, variable or key that holds the bad value."""
+    ctx, option = error.ctx, error.param
+    if ctx is None or option is None or isinstance(error, click.MissingParameter):
+        return error.format_message()
+    origin = max(option.opts, key=len) if isinstance(option, click.Option) else option.name.upper()
+    if ctx.get_parameter_source(option.name) is ParameterSource.DEFAULT_MAP:
+        origin = ctx.meta[_ORIGINS][option.name]
+    return f"{origin}: {error.message}"
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def _load(ctx: click.Context, _: click.Parameter, file: Path | None) -> None:
+    if ctx.resilient_parsing:
+        return
+    lineage = _lineage(ctx)
+    names = [str(step.info_name) for step in lineage[1:]]
+    options = options_of(ctx.command)
+    if file is None and os.path.lexists(DEFAULT_FILE):
+        file = DEFAULT_FILE
+    settings = _from_file(file, lineage, options) if file else {}
+    settings |= _from_environment(os.environ, names, options)
+    ctx.default_map = {options[key].name: setting.value for key, setting in settings.items()}
+    ctx.meta[_ORIGINS] = {options[key].name: setting.origin for key, setting in settings.items()}
+
+
+def _lineage(ctx: click.Context) -> list[click.Context]:
+    """The contexts from `kubegate` down to the command that runs."""
+    return [*_lineage(ctx.parent), ctx] if ctx.parent else [ctx]
+
+
+def _from_environment(
+    environment: Mapping[str, str], names: Sequence[str], options: Mapping[str, click.Option]
+) -> dict[str, Setting]:
+    """KUBEGATE_GATE_MODE beats KUBEGATE_MODE; an empty variable counts as unset."""
+    settings = {}
+    for depth in range(len(names) + 1):
+        for key, option in options.items():
+            variable = "_".join(["kubegate", *names[:depth], key]).replace("-", "_").upper()
+            if text := environment.get(variable, "").strip():
+                value = re.findall(r"[^,\s]+", text) if option.multiple else text
+                settings[key] = Setting(value, variable)
+    return settings
+
+
+def _from_file(
+    file: Path, lineage: Sequence[click.Context], options: Mapping[str, click.Option]
+) -> dict[str, Setting]:
+    """The top level, then each section on the way to the command; the deepest wins.
+
+    Other commands' sections are not read, so a slip in the gate's cannot stop the proxy.
+    """
+    settings = {}
+    section = _as_section(read_document(file), str(file))
+    prefix = ""
+    for ctx in lineage:
+        if ctx.parent:
+            name = str(ctx.info_name)
+            inner = section.get(name)
+            prefix += f"{name}."
+            # `kubeconfig` is both an option and a command under `ticket`.
+            if name in options and not isinstance(inner, Mapping):
+                break
+            section = _as_section(inner, f"{prefix[:-1]} in {file}")
+        commands = _subcommands(ctx)
+        for written, value in section.items():
+            key = str(written).replace("_", "-")
+            origin = f"{prefix}{written} in {file}"
+            if key in commands and (key not in options or isinstance(value, Mapping)):
+                continue
+            if key not in options:
+                _require_known(key, origin, ctx, [*options, *commands])
+            elif value is not None:
+                settings[key] = Setting(_as_text(value, options[key], file, origin), origin)
+    return settings
+
+
+def _as_section(value: object, origin: str) -> Section:
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping):
+        raise SettingError(f"{origin} must hold `key: value` settings")
+    return value
+
+
+def _subcommands(ctx: click.Context) -> list[str]:
+    return ctx.command.list_commands(ctx) if isinstance(ctx.command, click.Group) else []
+
+
+def _require_known(key: str, origin: str, ctx: click.Context, nearby: Sequence[str]) -> None:
+    """A key that the running command lacks is fine if another command in its section has it."""
+    if key not in _keys_below(ctx, ctx.command):
+        known = [*nearby, *_keys_below(ctx, ctx.command)]
+        raise SettingError(f"{origin} is not a setting{suggestion(key, known)}")
+
+
+def _keys_below(ctx: click.Context, command: click.Command) -> Iterator[str]:
+    """Lazy, because each command that it looks at is imported and stays in memory."""
+    yield from options_of(command)
+    if isinstance(command, click.Group):
+        for name in command.list_commands(ctx):
+            if inner := command.get_command(ctx, name):
+                yield from _keys_below(ctx, inner)
+
+
+def _as_text(value: object, option: click.Option, file: Path, origin: str) -> str | list[str]:
+    """A YAML value as it would have been typed after the flag."""
+    if option.multiple:
+        values = value if isinstance(value, list) else [value]
+        return [_scalar(item, option, file, origin) for item in values]
+    return _scalar(value, option, file, origin)
+
+
+def _scalar(value: object, option: click.Option, file: Path, origin: str) -> str:
+    if value is None or isinstance(value, Mapping | list):
+        expected = "a list of plain values" if option.multiple else "one plain value"
+        raise SettingError(f"{origin} takes {expected}")
+    if isinstance(value, bool) and not option.is_flag:
+        raise SettingError(f"{origin} is not a yes-or-no setting; put its value in quotes")
+    if isinstance(option.type, click.Path) and value != "-":
+        return str(file.absolute().parent / os.path.expanduser(str(value)))
+    return str(value)

@@ -1,0 +1,57 @@
+"""Runs a daemon with the admin app beside it."""
+
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from prometheus_client import CollectorRegistry
+
+from admin.app import create_app
+from admin.report import Source
+from admin.server import AdminServer
+from kubegate.runtime.daemon import Daemon, run
+from kubegate.runtime.status import Check, Status
+from kubegate.runtime.tasks import Tasks
+from kubegate.wire.address import HostPort
+
+
+def serve(daemon: Daemon, admin: Sequence[HostPort] | AdminServer) -> NoReturn:
+    """Run until a signal comes, then exit. Each admin address serves every route.
+
+    A daemon that must give its admin addresses up before it exits passes a server that it closes.
+    """
+    server = admin if isinstance(admin, AdminServer) else AdminServer(admin)
+    sys.exit(run(_Administered(daemon, server)))
+
+
+class _Administered:
+    """The daemon, with its admin ports, and not ready from the moment that it drains."""
+
+    def __init__(self, daemon: Daemon, server: AdminServer) -> None:
+        self._daemon, self._server = daemon, server
+        self._draining = False
+
+    @property
+    def name(self) -> str:
+        return self._daemon.name
+
+    @property
+    def registry(self) -> CollectorRegistry:
+        return self._daemon.registry
+
+    def start(self, tasks: Tasks) -> None:
+        self._daemon.start(tasks)
+        source = Source(self.name, self.registry, self.checks, self.status)
+        names = {address.host.lower() for address in self._server.addresses}
+        self._server.start(create_app(source, names), tasks)
+
+    def drain(self) -> None:
+        self._draining = True
+        self._daemon.drain()
+
+    def checks(self) -> Sequence[Check]:
+        stopping = [Check("shutdown", False, "the daemon is draining")] if self._draining else []
+        return [*self._daemon.checks(), *stopping]
+
+    def status(self) -> Status:
+        return self._daemon.status()
