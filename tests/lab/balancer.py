@@ -36,9 +36,8 @@ def start_balancer(
         config += "    option httpchk GET /readyz\n"
         options += f" port {readyz_port}"
     config += "".join(f"    server {t.name} {t.ip}:{PORT} {options}\n" for t in targets)
-    if previous := host.processes.get("haproxy"):
-        previous.kill()
-        previous.wait()
+    if "haproxy" in host.processes:
+        host.kill("haproxy")
     process = host.spawn(["haproxy", "-db", "-f", host.write("/etc/haproxy/haproxy.cfg", config)])
     host.await_daemon("haproxy", lambda: host.accepts(PORT))
     return process

@@ -26,6 +26,9 @@ from tests.lab.image import build_image
 from tests.lab.network import Network
 from tests.lab.node import KUBELET_CONF, KUBELET_PEM, WEB_SERVER
 
+Bind = Literal["node", "loopback"]
+Egress = Literal["GRPC", "HTTPConnect"] | None
+
 
 class ApiError(OSError):
     """The API server answered with an error status, which is `errno`."""
@@ -37,12 +40,12 @@ class Cluster(Network):
     workers: int = 1
     control_plane_nodes: bool = False
     """Run kubelets on the control planes too, as Nodes with the control-plane label."""
-    bind: Literal["node", "loopback"] = "node"
-    """With "loopback", NODE_IP:6443 is left free for a gate."""
+    bind: Bind | Mapping[str, Bind] = "node"
+    """With "loopback", NODE_IP:6443 is left free for a gate. May differ by control plane."""
     kubeadm_names: bool = False
     """Leave 127.0.0.1 and localhost out of the API servers' certificates, as kubeadm does."""
-    egress: Literal["GRPC", "HTTPConnect"] | None = None
-    """Send the API servers' "cluster" traffic to EGRESS_SOCKET."""
+    egress: Egress | Mapping[str, Egress] = None
+    """Send the API servers' "cluster" traffic to EGRESS_SOCKET. May differ likewise."""
     kubelet_server: str | None = None
     """The server URL of the workers' kubelets and kube-proxy. Default: the balancer."""
     autostart_kubelets: bool = True
@@ -55,7 +58,7 @@ class Cluster(Network):
     lb_readyz_port: int | None = None
     """Check health with a plain HTTP GET /readyz on this port, not a TCP connect to 6443."""
     extra_args: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """More flags by program, such as {"kube-apiserver": ["-v=4"]}."""
+    """More flags by program, such as {"kube-apiserver": ["-v=4"]}, or by "HOST/PROGRAM"."""
     kubelet_config: Mapping[str, Any] = field(default_factory=dict)
 
     # Looking around
@@ -64,7 +67,7 @@ class Cluster(Network):
         return f"10.244.{self.node_names.index(name) + 1}.0/24"
 
     def bind_address(self, cp: str) -> str:
-        return "127.0.0.1" if self.bind == "loopback" else self.host(cp).ip
+        return "127.0.0.1" if _on(cp, self.bind) == "loopback" else self.host(cp).ip
 
     def kubectl(
         self, *args: str, on: str = "client", kubeconfig: Path | None = None, **options: Any
@@ -126,8 +129,8 @@ class Cluster(Network):
     def start_apiserver(self, cp: str, *, wait: bool = True) -> Process:
         host = self.host(cp)
         command = control_plane.api_server(host, self.bind_address(cp), self._etcd_url)
-        if self.egress:
-            command.append(control_plane.egress_flag(host, self.egress))
+        if egress := _on(cp, self.egress):
+            command.append(control_plane.egress_flag(host, egress))
         process = self._spawn(host, command)
         if wait:
             self._await_apiserver(cp)
@@ -282,10 +285,17 @@ class Cluster(Network):
         self._spawn(host, control_plane.command("kube-proxy", flags))
 
     def _spawn(self, host: Host, command: Sequence[str]) -> Process:
-        return host.spawn([*command, *self.extra_args.get(command[0], ())])
+        keys = (command[0], f"{host.name}/{command[0]}")
+        return host.spawn(
+            [*command, *(arg for key in keys for arg in self.extra_args.get(key, ()))]
+        )
 
     def _await_apiserver(self, cp: str) -> None:
         self.host(cp).await_daemon("kube-apiserver", lambda: self.api("/readyz", on=cp), 180)
+
+
+def _on(cp: str, option: Any) -> Any:
+    return option.get(cp) if isinstance(option, Mapping) else option
 
 
 def _install(host: Host, stem: str, identity: Identity) -> Identity:

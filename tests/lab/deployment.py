@@ -53,8 +53,7 @@ class Daemon:
         return self.process.wait(timeout)
 
     def kill(self) -> None:
-        self.process.kill()
-        self.process.wait()
+        self.host.kill(self._name)
 
     def restart(self) -> None:
         self.kill()
@@ -128,8 +127,14 @@ class Deployment:
     def start(self, *parts: str) -> None:
         """Start these parts on every host where they belong, and wait until all are ready."""
         c = self.cluster
-        homes = {"agent": c.node_names, "proxy": c.worker_names}
-        started = [self.add(part, on) for part in parts for on in homes.get(part, c.cp_names)]
+        gated = [cp for cp in c.cp_names if c.bind_address(cp) == "127.0.0.1"]
+        homes = {
+            "gate": gated,
+            "tunnel": c.cp_names,
+            "agent": c.node_names,
+            "proxy": c.worker_names,
+        }
+        started = [self.add(part, on) for part in parts for on in homes[part]]
         for daemon in started:
             daemon.start(wait=False)
         for daemon in started:
@@ -174,7 +179,7 @@ class Deployment:
             return [
                 f"--node-ip={host.ip}",
                 f"--load-balancer={lb.ip}/32",
-                f"--proxy-protocol={'required' if c.lb_send_proxy else 'off'}",
+                "--proxy-protocol=required" if c.lb_send_proxy else "--cluster-bypasses-balancer",
                 f"--ticket-key={self.ticket_key}.pub",
             ]
         if part == "tunnel":
