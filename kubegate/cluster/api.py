@@ -1,0 +1,214 @@
+"""The few calls that KubeGate makes to the Kubernetes API."""
+
+import json
+import random
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing, contextmanager
+from http import HTTPStatus
+from pathlib import Path
+from typing import Self
+from urllib.parse import urlencode
+
+from kubegate.cluster import objects
+from kubegate.cluster.connect import (
+    connect_control_plane,
+    connect_named,
+    connect_server,
+    require_material,
+)
+from kubegate.cluster.events import Event, EventParser
+from kubegate.cluster.http import (
+    REQUEST_TIMEOUT_SECONDS,
+    HttpConnection,
+    HttpError,
+    Response,
+)
+from kubegate.cluster.identity import Credentials
+from kubegate.cluster.objects import Object
+from kubegate.runtime.errors import describe
+from kubegate.wire.address import HostPort
+from kubegate.wire.sockets import deadline
+from kubegate.wire.tls import TlsSocket
+
+# A page is parsed in one piece, which for 100 Nodes stops the event loop for about 10 ms.
+PAGE_SIZE = 100
+PAGE_TIMEOUT_SECONDS = 60.0
+# Watches are short, since a server that has gone silent shows only when one should have ended.
+WATCH_SECONDS = (60, 120)
+WATCH_GRACE_SECONDS = 10
+MAX_RETRY_AFTER_SECONDS = 30
+
+Query = Mapping[str, str] | None
+
+
+class ApiError(Exception):
+    """`status` is the HTTP status, or 0 when the server gave none."""
+
+    def __init__(self, status: int, message: str, retry_after: float = 0.0) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retry_after = retry_after
+
+
+class Api:
+    """Each call uses a connection of its own, so greenlets may share one Api.
+
+    With an `address`, that server is dialled directly and must be a control plane. Without one,
+    the kubeconfig's server is reached as kubectl would reach it. With a `server_name` too, the
+    certificate at `address` must be valid for that name instead.
+    """
+
+    def __init__(
+        self,
+        credentials: Credentials,
+        address: HostPort | None = None,
+        *,
+        server_name: str | None = None,
+        timeout: float = REQUEST_TIMEOUT_SECONDS,
+    ) -> None:
+        self.credentials = credentials
+        self._address = address
+        self._server_name = server_name
+        self._timeout = timeout
+
+    @classmethod
+    def from_kubeconfig(cls, path: Path, context: str | None = None) -> Self:
+        """For a command that a person runs: a file that is of no use raises SettingError now."""
+        return cls(Credentials.for_command(path, context))
+
+    def get(self, path: str, query: Query = None) -> Object:
+        return self._call("GET", _target(path, query))
+
+    def post(self, path: str, body: Object) -> Object:
+        return self._call("POST", path, body)
+
+    def put(self, path: str, body: Object) -> Object:
+        return self._call("PUT", path, body)
+
+    def patch(self, path: str, body: Object) -> Object:
+        """Apply a JSON merge patch."""
+        return self._call("PATCH", path, body)
+
+    def delete(self, path: str) -> Object:
+        return self._call("DELETE", path)
+
+    def request(self, method: str, path: str, body: Object | None = None) -> Response:
+        """The answer whatever its status, for paths that do not give an object."""
+        with self._connected() as connection, deadline(self._timeout, "the request"):
+            response = self._start(connection, method, path, body)
+            response.body = connection.read_body()
+            return response
+
+    def list(self, path: str, query: Query = None) -> Iterator[Object]:
+        for page in self.pages(path, query):
+            yield from (obj for obj in objects.items(page, "items") if isinstance(obj, dict))
+
+    def pages(self, path: str, query: Query = None) -> Iterator[Object]:
+        """A short page is not the last one: only an empty `continue` ends a list."""
+        paging = {"limit": str(PAGE_SIZE), **(query or {})}
+        while True:
+            with self._connected() as connection, deadline(PAGE_TIMEOUT_SECONDS, "the list"):
+                response = self._start(connection, "GET", _target(path, paging))
+                response.body = connection.read_body()
+                page = _accepted(response).json()
+            yield page
+            paging["continue"] = objects.text(page, "metadata", "continue")
+            if not paging["continue"]:
+                return
+
+    def watch(self, path: str, version: str, query: Query = None) -> Generator[Event, None, None]:
+        """Events after `version` until the server ends the watch. ERROR events are raised.
+
+        The first is a BOOKMARK for `version` itself, which says that the watch is open.
+        """
+        seconds = random.randint(*WATCH_SECONDS)
+        watching = {"watch": "1", "allowWatchBookmarks": "true", "resourceVersion": version}
+        target = _target(path, {**(query or {}), **watching, "timeoutSeconds": str(seconds)})
+        with self._connected() as connection:
+            with deadline(self._timeout, "the request"):
+                response = self._start(connection, "GET", target)
+                if response.status != HTTPStatus.OK:
+                    response.body = connection.read_body()
+                    raise _refusal(response)
+            yield Event("BOOKMARK", {"metadata": {"resourceVersion": version}})
+            yield from _events(connection, seconds + WATCH_GRACE_SECONDS)
+
+    def _call(self, method: str, path: str, body: Object | None = None) -> Object:
+        response = _accepted(self.request(method, path, body))
+        try:
+            return response.json()
+        except HttpError as error:
+            raise ApiError(0, f"{method} {path}: {error}") from None
+
+    def _start(
+        self, connection: HttpConnection, method: str, path: str, body: Object | None = None
+    ) -> Response:
+        headers = {"Accept": "application/json, */*"}
+        if body is not None:
+            kind = "merge-patch+json" if method == "PATCH" else "json"
+            headers["Content-Type"] = f"application/{kind}"
+        if self._address is None and (kubeconfig := self.credentials.kubeconfig()):
+            path = kubeconfig.path_prefix + path
+        data = b"" if body is None else json.dumps(body).encode()
+        token = self.credentials.token()
+        return connection.start(method, path, token=token, headers=headers, body=data)
+
+    @contextmanager
+    def _connected(self) -> Iterator[HttpConnection]:
+        kubeconfig = self.credentials.kubeconfig()
+        address = self._address or (kubeconfig.address if kubeconfig else None)
+        try:
+            with closing(HttpConnection(self._connect(), str(address))) as connection:
+                yield connection
+        except OSError as error:
+            where = f"the API server at {address}" if address else "the API server"
+            raise ApiError(0, f"cannot reach {where}: {describe(error)}") from error
+
+    def _connect(self) -> TlsSocket:
+        if self._address is None:
+            return connect_server(self.credentials, self._timeout)
+        if self._server_name is None:
+            return connect_control_plane(self._address, self.credentials, timeout=self._timeout)
+        material = require_material(self.credentials)
+        return connect_named(self._address, self._server_name, material, self._timeout)
+
+
+def _target(path: str, query: Query) -> str:
+    return f"{path}?{urlencode(query)}" if query else path
+
+
+def _events(connection: HttpConnection, patience: float) -> Iterator[Event]:
+    parser = EventParser()
+    while True:
+        with deadline(patience, "the watch"):
+            chunk = connection.read_chunk()
+        if not chunk:
+            return
+        for event in parser.feed(chunk):
+            if event.kind == "ERROR":
+                code = event.object.get("code")
+                raise _status_error(code if type(code) is int else 0, event.object, "watch failed")
+            yield event
+
+
+def _accepted(response: Response) -> Response:
+    if not HTTPStatus.OK <= response.status < HTTPStatus.MULTIPLE_CHOICES:
+        raise _refusal(response)
+    return response
+
+
+def _refusal(response: Response) -> ApiError:
+    try:
+        status = response.json()
+    except HttpError:
+        status = {}
+    error = _status_error(response.status, status, response.reason)
+    wait = response.headers.get("retry-after", "")
+    if wait.isdecimal():
+        error.retry_after = min(float(wait), MAX_RETRY_AFTER_SECONDS)
+    return error
+
+
+def _status_error(code: int, status: Object, fallback: str) -> ApiError:
+    message = " ".join((objects.text(status, "message") or fallback).split())[:500]
+    return ApiError(code, f"the API server answered {code}: {message}")

@@ -1,0 +1,172 @@
+"""Dialling a control plane, and making sure that it is one. Every failure is an OSError."""
+
+import base64
+import ssl
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import cast
+from urllib.parse import unquote, urlsplit
+
+from cryptography import x509
+from service_identity import CertificateError, VerificationError
+from service_identity.cryptography import (
+    verify_certificate_hostname,
+    verify_certificate_ip_address,
+)
+
+from kubegate.cluster.http import HttpConnection, HttpError, Transport
+from kubegate.cluster.identity import NODES_GROUP, RELAYS_GROUP, Credentials, groups
+from kubegate.cluster.kubeconfig import Kubeconfig, url_address
+from kubegate.runtime.errors import SettingError
+from kubegate.wire.address import HostPort
+from kubegate.wire.certificates import Material, client_context
+from kubegate.wire.sockets import Socket, deadline, dial
+from kubegate.wire.tls import TlsError, TlsSocket
+
+# Every kubeadm serving certificate has this name, whichever addresses it lacks.
+CONTROL_PLANE_NAME = "kubernetes"
+CONNECT_TIMEOUT_SECONDS = 5.0
+
+
+class NoCredentialsError(OSError):
+    """Nothing was dialled, because the files to do it with are not there yet."""
+
+
+def is_valid_for(certificate: x509.Certificate, host: str) -> bool:
+    by_name = HostPort(host, 0).ip is None
+    try:
+        if by_name:
+            verify_certificate_hostname(certificate, host.removesuffix("."))
+        else:
+            verify_certificate_ip_address(certificate, host)
+    except (CertificateError, VerificationError, ValueError, x509.DuplicateExtension):
+        return False
+    return True
+
+
+def check_control_plane(certificate: x509.Certificate | None) -> None:
+    """The cluster CA also signs kubelets' serving certificates, with names that they choose."""
+    if certificate is None or not is_valid_for(certificate, CONTROL_PLANE_NAME):
+        raise TlsError(f"the peer's certificate is not valid for the name {CONTROL_PLANE_NAME}")
+    if {NODES_GROUP, RELAYS_GROUP}.intersection(groups(certificate)):
+        raise TlsError("the peer's certificate is a node's, not a control plane's")
+
+
+def require_material(credentials: Credentials, *, anonymous: bool = False) -> Material:
+    material = credentials.client_material(anonymous=anonymous)
+    if material is None:
+        raise NoCredentialsError(credentials.problem or "the kubeconfig names no CA")
+    return material
+
+
+def connect_control_plane(
+    address: HostPort,
+    credentials: Credentials,
+    alpn: Sequence[str] = ("http/1.1",),
+    *,
+    timeout: float = CONNECT_TIMEOUT_SECONDS,
+    handshake_timeout: float | None = None,
+    anonymous: bool = False,
+) -> TlsSocket:
+    """A finished handshake with a gate, a tunnel or an API server.
+
+    `timeout` bounds the dial, and then the handshake unless that has its own.
+    """
+    context = client_context(require_material(credentials, anonymous=anonymous), tuple(alpn))
+    sock = dial(address, timeout)
+    with _closing_on_failure(sock), deadline(handshake_timeout or timeout, "the TLS handshake"):
+        tls = TlsSocket(sock, context, server_side=False, server_name=CONTROL_PLANE_NAME)
+        tls.handshake()
+        check_control_plane(tls.peer_certificate)
+    return tls
+
+
+def connect_named(address: HostPort, name: str, material: Material, timeout: float) -> TlsSocket:
+    """A finished handshake with a server whose certificate must be valid for `name`."""
+    sock = dial(address, timeout)
+    with _closing_on_failure(sock), deadline(timeout, "the TLS handshake"):
+        return _secure(sock, name, material)
+
+
+def connect_server(credentials: Credentials, timeout: float) -> TlsSocket:
+    """Reach the kubeconfig's server as kubectl does, by its `tls-server-name` and `proxy-url`."""
+    kubeconfig = credentials.kubeconfig()
+    if kubeconfig is None:
+        raise NoCredentialsError(credentials.problem or "there is no kubeconfig")
+    material = credentials.client_material() or _with_system_roots(credentials, kubeconfig)
+    name = kubeconfig.tls_server_name or kubeconfig.address.host
+    if kubeconfig.proxy_url is None:
+        return connect_named(kubeconfig.address, name, material, timeout)
+    proxy = _open_proxy(kubeconfig.proxy_url, kubeconfig.tls_server_name, material, timeout)
+    with _closing_on_failure(proxy), deadline(timeout, "the proxy's answer"):
+        _request_tunnel(proxy, kubeconfig.proxy_url, kubeconfig.address)
+        return _secure(proxy, name, material)
+
+
+def _secure(sock: Socket, name: str, material: Material) -> TlsSocket:
+    context = client_context(material, ("http/1.1",), allow_tls12=True)
+    announced = name if HostPort(name, 0).ip is None else None
+    tls = TlsSocket(sock, context, server_side=False, server_name=announced)
+    tls.handshake()
+    if tls.peer_certificate is None or not is_valid_for(tls.peer_certificate, name):
+        raise TlsError(f"the server's certificate is not valid for {name}")
+    return tls
+
+
+def _open_proxy(url: str, name: str | None, material: Material, timeout: float) -> Socket:
+    try:
+        address = url_address(url, "proxy-url")
+    except SettingError as error:
+        raise OSError(str(error)) from None
+    if urlsplit(url).scheme == "http":
+        return dial(address, timeout)
+    return cast(Socket, _OuterTls(connect_named(address, name or address.host, material, timeout)))
+
+
+def _request_tunnel(proxy: Transport, url: str, target: HostPort) -> None:
+    parts, headers = urlsplit(url), {}
+    if parts.username or parts.password:
+        secret = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}"
+        headers["Proxy-Authorization"] = f"Basic {base64.b64encode(secret.encode()).decode()}"
+    answer = HttpConnection(proxy, str(target)).start("CONNECT", str(target), headers=headers)
+    if answer.status != 200:
+        raise HttpError(answer.reason or f"the proxy answered {answer.status}")
+
+
+class _OuterTls:
+    """The TLS connection to a proxy, in the place of the socket under the inner TLS."""
+
+    def __init__(self, tls: TlsSocket) -> None:
+        self.recv, self.sendall, self.close = tls.recv, tls.sendall, tls.close
+        self.fileno, self.setblocking = tls.sock.fileno, tls.sock.setblocking
+
+
+def _with_system_roots(credentials: Credentials, kubeconfig: Kubeconfig) -> Material:
+    if kubeconfig.ca is not None:
+        raise NoCredentialsError(credentials.problem)
+    if kubeconfig.cluster.get("insecure-skip-tls-verify") is True:
+        raise NoCredentialsError(
+            f"{kubeconfig.path} skips TLS verification, which KubeGate never does; "
+            "give it a certificate-authority"
+        )
+    own = credentials.material() or Material()
+    return Material(_system_roots(), own.chain, own.key)
+
+
+@cache
+def _system_roots() -> Sequence[x509.Certificate]:
+    bundle = ssl.get_default_verify_paths().cafile
+    if bundle is None:
+        raise NoCredentialsError("the kubeconfig names no CA, and this host has no system roots")
+    return Material.parse(Path(bundle).read_bytes()).authorities
+
+
+@contextmanager
+def _closing_on_failure(sock: Transport) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        sock.close()
+        raise

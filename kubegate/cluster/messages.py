@@ -1,0 +1,167 @@
+"""The messages of a link's control stream: one JSON object a line, told apart by `type`.
+
+Unknown types and fields are ignored, so that neighbouring releases work together.
+"""
+
+import json
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from kubegate import __version__
+from kubegate.cluster import objects
+from kubegate.cluster.members import MAX_MEMBERS, Member, parse_members
+from kubegate.wire.address import HostPort
+
+# The protocol that this release speaks, and the oldest one that it still understands.
+PROTOCOL_VERSION = 1
+OLDEST_PROTOCOL_VERSION = 1
+# A peer's words end up in logs and pages.
+MAX_TEXT_LENGTH = 512
+
+
+class ControlError(ConnectionError):
+    """The control stream ended, or the peer broke its rules. The link is of no further use."""
+
+
+class Role(StrEnum):
+    GATE = "gate"
+    TUNNEL = "tunnel"
+    AGENT = "agent"
+    PROXY = "proxy"
+
+
+@dataclass(frozen=True)
+class Hello:
+    """The first message each way. `name` is for display: only a certificate proves a name."""
+
+    name: str
+    role: Role
+    address: HostPort | None = None  # of a control plane, as its own member list gives it
+    ticket: str | None = field(default=None, repr=False)
+    addresses: tuple[HostPort, ...] = ()  # under which other member lists may give it
+    links: int = 0  # how many nodes it serves, by which they pace their return after a restart
+    release: str = __version__
+
+
+@dataclass(frozen=True)
+class MemberList:
+    members: tuple[Member, ...]
+
+
+@dataclass(frozen=True)
+class Readiness:
+    ready: bool
+    detail: str = ""
+    stopping: bool = False  # the API server has announced its shutdown, but still serves
+
+
+@dataclass(frozen=True)
+class Draining:
+    """The sender takes no new streams, and closes the link when its open ones end."""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    reason: str
+
+
+Message = Hello | MemberList | Readiness | Draining | Refusal
+
+
+def encode(message: Message) -> bytes:
+    """The message as a line, without its newline."""
+    fields = {key: value for key, value in _fields(message).items() if value is not None}
+    return json.dumps(fields, separators=(",", ":")).encode()
+
+
+def decode(line: bytes) -> Message | None:
+    """The message on a line, or None for a type that this release does not know."""
+    try:
+        fields = json.loads(line)
+    except (ValueError, RecursionError):
+        raise ControlError("a control message is not JSON") from None
+    try:
+        return _message(fields)
+    except ValueError as error:
+        raise ControlError(f"bad control message: {_printable(str(error))}") from None
+
+
+def _fields(message: Message) -> dict[str, Any]:
+    match message:
+        case Hello():
+            return {
+                "type": "hello",
+                "version": PROTOCOL_VERSION,
+                "oldest": OLDEST_PROTOCOL_VERSION,
+                "release": message.release,
+                "name": message.name,
+                "role": message.role,
+                "address": message.address and str(message.address),
+                "addresses": [str(address) for address in message.addresses] or None,
+                "links": message.links or None,
+                "ticket": message.ticket,
+            }
+        case MemberList(members):
+            return {"type": "members", "members": [member.to_json() for member in members]}
+        case Readiness(ready, detail, stopping):
+            return {"type": "readiness", "ready": ready, "detail": detail, "stopping": stopping}
+        case Draining():
+            return {"type": "draining"}
+        case Refusal(reason):
+            return {"type": "refusal", "reason": reason}
+
+
+def _message(fields: object) -> Message | None:
+    match objects.text(fields, "type"):
+        case "":
+            raise ValueError("it has no type")
+        case "hello":
+            return _hello(fields)
+        case "members":
+            return MemberList(parse_members(objects.field(fields, "members")))
+        case "readiness":
+            ready = objects.field(fields, "ready")
+            if not isinstance(ready, bool):
+                raise ValueError("ready must be true or false")
+            stopping = objects.field(fields, "stopping") is True
+            return Readiness(ready, _words(fields, "detail"), stopping)
+        case "draining":
+            return Draining()
+        case "refusal":
+            return Refusal(_words(fields, "reason"))
+    return None
+
+
+def _hello(fields: object) -> Hello:
+    version = _count(fields, "version")
+    oldest = _count(fields, "oldest") or version
+    if version < OLDEST_PROTOCOL_VERSION or oldest > PROTOCOL_VERSION:
+        raise ValueError(
+            f"the peer speaks link versions {oldest} to {version} and this release "
+            f"{OLDEST_PROTOCOL_VERSION} to {PROTOCOL_VERSION}; upgrade the older one"
+        )
+    address = objects.text(fields, "address")
+    aliases = objects.items(fields, "addresses")[:MAX_MEMBERS]
+    return Hello(
+        name=_words(fields, "name"),
+        role=Role(_words(fields, "role")),
+        address=HostPort.parse(address) if address else None,
+        ticket=objects.text(fields, "ticket") or None,
+        addresses=tuple(HostPort.parse(objects.text(alias)) for alias in aliases),
+        links=_count(fields, "links"),
+        release=_words(fields, "release"),
+    )
+
+
+def _count(fields: object, key: str) -> int:
+    value = objects.field(fields, key)
+    return value if type(value) is int and 0 <= value < 2**31 else 0
+
+
+def _words(fields: object, key: str) -> str:
+    return _printable(objects.text(fields, key))
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else " " for c in text[:MAX_TEXT_LENGTH])
