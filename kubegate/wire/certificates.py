@@ -1,0 +1,123 @@
+"""Certificates and keys, and the TLS contexts made from them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, Literal, Self
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from OpenSSL import SSL, crypto
+
+# AES-128 first: it is the fastest where the processor has AES instructions.
+_TLS13_SUITES = b"TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384:TLS_CHACHA20_POLY1305_SHA256"
+_TLS12_SUITES = b"ECDHE+AESGCM:ECDHE+CHACHA20"
+_MODE_ENABLE_PARTIAL_WRITE = 0x1  # From OpenSSL's ssl.h: pyOpenSSL sets it but does not name it.
+_VERIFY_MODES = {
+    "none": SSL.VERIFY_NONE,
+    "optional": SSL.VERIFY_PEER,
+    "required": SSL.VERIFY_PEER | SSL.VERIFY_FAIL_IF_NO_PEER_CERT,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Material:
+    """What one side brings to a handshake. Rotation makes a new one."""
+
+    authorities: Sequence[x509.Certificate] = ()
+    chain: Sequence[x509.Certificate] = ()
+    """Our own certificate, then its intermediates. Empty for an anonymous client."""
+    key: Any = field(default=None, repr=False)
+
+    @classmethod
+    def parse(cls, ca: bytes | None, cert: bytes | None = None, key: bytes | None = None) -> Self:
+        """Read PEM. One text may hold both certificate and key. Raises ValueError."""
+        authorities = () if ca is None else _certificates(ca, "CA bundle")
+        if cert is None:
+            return cls(authorities)
+        chain = _certificates(cert, "certificate")
+        try:
+            private = load_pem_private_key(cert if key is None else key, password=None)
+            matches = private.public_key() == chain[0].public_key()
+        except (ValueError, TypeError, UnsupportedAlgorithm):
+            raise ValueError("the key is not a whole, unencrypted PEM private key") from None
+        if not matches:
+            raise ValueError("the key does not belong to the certificate")
+        return cls(authorities, chain, private)
+
+    @property
+    def certificate(self) -> x509.Certificate | None:
+        return self.chain[0] if self.chain else None
+
+
+def _certificates(pem: bytes, what: str) -> list[x509.Certificate]:
+    try:
+        certificates = x509.load_pem_x509_certificates(pem)
+    except (ValueError, x509.InvalidVersion):
+        raise ValueError(f"the {what} is not valid PEM") from None
+    if len(certificates) != pem.count(b"-----BEGIN CERTIFICATE-----"):
+        raise ValueError(f"the {what} is cut short")
+    return certificates
+
+
+@lru_cache(maxsize=16)  # A context is frozen once used, and costly enough to keep.
+def server_context(
+    material: Material,
+    alpn: tuple[str, ...] = (),
+    *,
+    client_certificate: Literal["none", "optional", "required"] = "none",
+    allow_tls12: bool = False,
+) -> SSL.Context:
+    """Selects the first of `alpn` that the client offers, or no protocol at all."""
+    context = _context(material, _VERIFY_MODES[client_certificate], allow_tls12)
+    ours = [name.encode() for name in alpn]
+
+    def select(_: SSL.Connection, offered: list[bytes]) -> Any:
+        return next((name for name in ours if name in offered), SSL.NO_OVERLAPPING_PROTOCOLS)
+
+    context.set_alpn_select_callback(select)
+    return context
+
+
+@lru_cache(maxsize=16)
+def client_context(
+    material: Material, alpn: tuple[str, ...] = (), *, allow_tls12: bool = False
+) -> SSL.Context:
+    """Verifies the server's chain, but not its name: the caller checks that."""
+    context = _context(material, SSL.VERIFY_PEER, allow_tls12)
+    if alpn:
+        context.set_alpn_protos([name.encode() for name in alpn])
+    return context
+
+
+def _context(material: Material, verify: int, allow_tls12: bool) -> SSL.Context:
+    context = SSL.Context(SSL.TLS_METHOD)
+    context.set_min_proto_version(SSL.TLS1_2_VERSION if allow_tls12 else SSL.TLS1_3_VERSION)
+    context.set_tls13_ciphersuites(_TLS13_SUITES)
+    context.set_cipher_list(_TLS12_SUITES)
+    # A resumed session would skip verification. It takes both settings to rule that out.
+    context.set_options(SSL.OP_NO_TICKET | SSL.OP_NO_RENEGOTIATION)
+    context.set_session_cache_mode(SSL.SESS_CACHE_OFF)
+    # A memory BIO takes everything, so one call can encrypt many records.
+    context.clear_mode(_MODE_ENABLE_PARTIAL_WRITE)
+    context.set_mode(SSL.MODE_RELEASE_BUFFERS)
+    context.set_verify(verify, _note_failure)
+    store = context.get_cert_store()
+    assert store is not None
+    store.set_flags(crypto.X509StoreFlags.PARTIAL_CHAIN)  # A cluster's CA may be an intermediate.
+    for authority in material.authorities:
+        store.add_cert(crypto.X509.from_cryptography(authority))
+    if material.chain:
+        context.use_certificate(material.chain[0])
+        for intermediate in material.chain[1:]:
+            context.add_extra_chain_cert(intermediate)
+        context.use_privatekey(material.key)
+    return context
+
+
+def _note_failure(connection: SSL.Connection, _: object, code: int, depth: int, ok: int) -> bool:
+    """Leave the verdict to OpenSSL, and keep its reason, which the exception lacks."""
+    if not ok:
+        connection.set_app_data(code)
+    return bool(ok)

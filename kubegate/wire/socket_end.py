@@ -1,0 +1,232 @@
+"""A plain socket as an End, with `splice` for bulk between two of them."""
+
+import fcntl
+import os
+import select
+import socket
+import struct
+from contextlib import suppress
+from functools import cache
+from typing import Any, ClassVar
+
+import gevent
+
+from kubegate.runtime import log
+from kubegate.runtime.errors import describe
+from kubegate.wire.ends import SMALL_READ, Bytes, End
+from kubegate.wire.sockets import Socket
+
+PIPE_SIZE = 1 << 20  # The most that Linux grants by default.
+
+# Once slow receivers have left this much waiting in the process, every read is a small one.
+# From then on a connection adds at most SMALL_READ in each direction.
+BULK_BACKLOG_LIMIT = 64 << 20
+
+# A peer that has been told of the end of its input must close, or send, within this time.
+HALF_CLOSED_SECONDS = 60.0
+
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+_READ, _WRITE = 1, 2
+
+
+@cache
+def _shared_pipe() -> tuple[int, int]:
+    """The one pipe of this process. It is empty between callbacks."""
+    outlet, inlet = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    with suppress(OSError):  # Over the user's quota it keeps its default size.
+        fcntl.fcntl(inlet, fcntl.F_SETPIPE_SZ, PIPE_SIZE)
+    return outlet, inlet
+
+
+os.register_at_fork(after_in_child=_shared_pipe.cache_clear)
+
+
+class SocketEnd(End):
+    """Takes the socket over. `early` is what was already read from it, and is passed on first."""
+
+    __slots__ = (
+        "_backlog",
+        "_bulk",
+        "_early",
+        "_eof_owed",
+        "_eof_read",
+        "_eof_sent",
+        "_fd",
+        "_linger",
+        "_readable",
+        "_sock",
+        "_writable",
+    )
+
+    backlogged: ClassVar[int] = 0
+    """Bytes that wait for slow receivers, over all sockets of the process."""
+
+    def __init__(self, sock: Socket | socket.socket, early: bytes = b"") -> None:
+        super().__init__()
+        family, self._fd = sock.family, sock.detach()
+        self._sock = socket.SocketType(family, socket.SOCK_STREAM, 0, self._fd)
+        self._sock.setblocking(False)
+        self._early = early
+        self._backlog: Bytes = b""
+        self._bulk = self._eof_read = self._eof_owed = self._eof_sent = False
+        self._readable = gevent.get_hub().loop.io(self._fd, _READ)
+        self._writable: Any = None
+        self._linger: Any = None
+
+    # Reading
+
+    def start(self) -> None:
+        early, self._early = self._early, b""
+        if early:
+            self._deliver(early)
+        if not self.paused:
+            self.resume()
+
+    def pause(self) -> None:
+        self.paused = True
+        self._readable.stop()
+
+    def resume(self) -> None:
+        self.paused = False
+        if not (self.closed or self._eof_read):
+            self._readable.start(self._on_readable)
+
+    def has_input(self) -> bool:
+        if self.closed:
+            return False
+        poller = select.poll()
+        poller.register(self._fd, select.POLLIN)
+        return bool(poller.poll(0))
+
+    def _on_readable(self) -> None:
+        try:
+            if self._bulk:
+                self._read_bulk()
+            elif data := self._sock.recv(SMALL_READ):
+                self._bulk = len(data) == SMALL_READ
+                self._deliver(data)
+            else:
+                self._on_eof()
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            self.abort(describe(error))
+        except Exception as failure:
+            log.defect("relay", failure)
+            self.abort("internal error")
+
+    def _read_bulk(self) -> None:
+        peer = self.peer
+        roomy = SocketEnd.backlogged < BULK_BACKLOG_LIMIT
+        if roomy and type(self) is SocketEnd and type(peer) is SocketEnd:
+            size = self._splice_to(peer)
+        elif data := self._sock.recv(max(peer.room(), SMALL_READ) if roomy else SMALL_READ):
+            size = len(data)
+            self._deliver(data)
+        else:
+            size = 0
+        self._bulk = size >= SMALL_READ  # After the end of input, the next small read sees it.
+
+    def _splice_to(self, peer: "SocketEnd") -> int:
+        """Move what has arrived without copying it, and return how much that was."""
+        try:
+            outlet, inlet = _shared_pipe()
+        except OSError:  # No descriptors left for a pipe.
+            return 0
+        size = left = os.splice(self._fd, inlet, PIPE_SIZE, flags=os.SPLICE_F_NONBLOCK)
+        self.received += size
+        try:
+            while left:
+                left -= os.splice(outlet, peer._fd, left, flags=os.SPLICE_F_NONBLOCK)
+        except OSError as error:
+            rest = os.read(outlet, left)  # The next user of the pipe must never see these bytes.
+            if not isinstance(error, BlockingIOError):
+                raise
+            peer._hold(rest)
+        return size
+
+    def _deliver(self, data: bytes) -> None:
+        self.received += len(data)
+        self.peer.write(data)
+
+    def _on_eof(self) -> None:
+        self._eof_read = True
+        self._readable.stop()
+        self.peer.write_eof()
+        if self._eof_sent:
+            self._close(None)
+
+    # Writing
+
+    def write(self, data: Bytes) -> None:
+        try:
+            sent = 0 if self._backlog else self._sock.send(data)
+        except BlockingIOError:
+            sent = 0
+        except OSError as error:
+            self.abort(describe(error))
+            return
+        if sent < len(data):
+            self._hold(data[sent:])
+
+    def write_eof(self) -> None:
+        self._eof_owed = True
+        if not (self._backlog or self._eof_sent or self.closed):
+            self._send_eof()
+
+    def _hold(self, data: Bytes) -> None:
+        SocketEnd.backlogged += len(data)
+        self._backlog = memoryview(b"".join((self._backlog, data)))
+        self._writable = self._writable or gevent.get_hub().loop.io(self._fd, _WRITE)
+        self._writable.start(self._on_writable)
+        self.peer.pause()
+
+    def _on_writable(self) -> None:
+        try:
+            sent = self._sock.send(self._backlog)
+            SocketEnd.backlogged -= sent
+            self._backlog = self._backlog[sent:] or b""
+            if not self._backlog:
+                self._writable.stop()
+                if self._eof_owed:
+                    self._send_eof()
+                self.peer.resume()
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            self.abort(describe(error))
+        except Exception as failure:
+            log.defect("relay", failure)
+            self.abort("internal error")
+
+    def _send_eof(self) -> None:
+        self._eof_sent = True
+        if self._eof_read:
+            self._close(None)
+            return
+        with suppress(OSError):  # If it was reset, the next read says so.
+            self._sock.shutdown(socket.SHUT_WR)
+        self._start_linger()
+
+    def _start_linger(self) -> None:
+        self._linger = gevent.get_hub().loop.timer(HALF_CLOSED_SECONDS)
+        self._linger.start(self._on_linger, self.received)
+
+    def _on_linger(self, received_before: int) -> None:
+        self._linger.stop()
+        if self.paused or self.received > received_before:
+            self._start_linger()
+        else:
+            self._sock.close()  # Gently: the kernel may still hold bytes for a slow reader.
+            self.abort(f"half-closed and silent for {HALF_CLOSED_SECONDS:g} s")
+
+    def _release(self, cause: str | None) -> None:
+        for watcher in (self._readable, self._writable, self._linger):
+            if watcher is not None:
+                watcher.stop()
+        SocketEnd.backlogged -= len(self._backlog)
+        self._backlog = b""
+        if cause is not None:
+            with suppress(OSError):
+                self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+        self._sock.close()

@@ -1,0 +1,205 @@
+"""Getting sockets: dialling, binding, accepting, and reading a connection's first bytes."""
+
+import errno
+import os
+import socket
+import stat
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+import gevent
+import gevent.socket
+
+from kubegate.runtime import log
+from kubegate.runtime.errors import describe
+from kubegate.runtime.tasks import spawn_job
+from kubegate.wire.address import HostPort
+
+Socket: TypeAlias = gevent.socket.socket
+T = TypeVar("T")
+
+BACKLOG = 8192  # A whole fleet redials at once after a restart. The kernel caps it at somaxconn.
+ACCEPTS_PER_TURN = 16  # Each may cost a TLS handshake, and open connections must not wait long.
+ACCEPT_RETRY_SECONDS = 0.1
+
+# The kernel finds a vanished peer of a quiet connection within a minute. The probes also keep
+# the connection known to NAT devices and balancers, which forget it after some minutes.
+_TCP_OPTIONS = (
+    (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3),
+)
+
+_accept_failures = log.Summary("cannot accept a connection", burst=1)
+
+
+def deadline(seconds: float, what: str = "") -> gevent.Timeout:
+    """A `with` block that raises TimeoutError, an OSError, when it has taken this long."""
+    return gevent.Timeout(seconds, TimeoutError(f"{what} timed out after {seconds:g} s".lstrip()))
+
+
+def _family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+def _tcp_socket(host: str) -> socket.socket:
+    sock = socket.socket(_family(host), socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    for option in _TCP_OPTIONS:
+        sock.setsockopt(*option)
+    return sock
+
+
+def resolve(address: HostPort) -> list[HostPort]:
+    """The numeric forms of an address, looked up afresh. The caller sets the deadline."""
+    if address.ip is not None:
+        return [address]
+    try:
+        found = gevent.socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    except UnicodeError:
+        raise socket.gaierror(socket.EAI_NONAME, "Not a valid host name") from None
+    return list(dict.fromkeys(HostPort(str(entry[4][0]), address.port) for entry in found))
+
+
+def dial(address: HostPort, timeout: float, *, source: str | None = None) -> Socket:
+    """Connect within `timeout`, name lookup included. Raises OSError.
+
+    A name's addresses share the time, so that a dark one leaves the next its turn.
+    """
+    give_up_at = time.monotonic() + timeout
+    with deadline(timeout, "name lookup"):
+        *others, last = resolve(address)
+    for candidate in others:
+        with suppress(OSError), deadline((give_up_at - time.monotonic()) / (len(others) + 1)):
+            return _connect(candidate, source)
+    expired = TimeoutError(f"timed out after {timeout:g} s")
+    with gevent.Timeout(give_up_at - time.monotonic(), expired):
+        return _connect(last, source)
+
+
+def _connect(address: HostPort, source: str | None) -> Socket:
+    # gevent's own connect would send even a numeric address through the resolver's threads.
+    with _tcp_socket(address.host) as sock:
+        if source is not None:
+            sock.bind((source, 0))
+        result = sock.connect_ex(address)
+        if result == errno.EINPROGRESS:
+            result = sock.connect_ex(address)  # On loopback it has already finished.
+        if result == errno.EALREADY:
+            gevent.socket.wait_write(sock.fileno())
+            result = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if result:
+            raise OSError(result, os.strerror(result))
+        return Socket(_family(address.host), socket.SOCK_STREAM, 0, sock.detach())
+
+
+def listen_tcp(address: HostPort, *, shared: bool = False) -> socket.socket:
+    """Bind and listen. With `shared`, other processes of this user may do so too."""
+    sock = _tcp_socket(address.host)  # Accepted sockets inherit its options.
+    try:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
+        sock.bind(address)
+        sock.listen(BACKLOG)
+    except OSError:
+        sock.close()
+        raise
+    return sock
+
+
+def listen_unix(path: Path) -> socket.socket:
+    """Listen on a socket that only its owner can open.
+
+    It takes the place of any socket at that path in one step, so no client finds the path empty.
+    """
+    if path.exists() and not stat.S_ISSOCK(path.stat().st_mode):
+        raise FileExistsError(errno.EEXIST, "Exists and is not a socket", str(path))
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    scratch = path.with_name(f".{os.getpid()}")
+    scratch.unlink(missing_ok=True)
+    sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    try:
+        sock.bind(str(scratch))
+        scratch.chmod(0o600)
+        sock.listen(BACKLOG)
+        scratch.replace(path)
+    except OSError:
+        sock.close()
+        scratch.unlink(missing_ok=True)
+        raise
+    return sock
+
+
+class Listener:
+    """Accepts from a listening socket, which it owns, until `close`.
+
+    `handler(sock, peer)` runs in a greenlet of its own. The socket is closed when it returns,
+    unless an End has taken it over. An OSError from the handler is the peer's doing, and routine.
+    """
+
+    def __init__(self, sock: socket.socket, handler: Callable[[Socket, Any], object]) -> None:
+        self._sock, self._handler = sock, handler
+        self._family = sock.family
+        sock.setblocking(False)
+        loop = gevent.get_hub().loop
+        self._readable = loop.io(sock.fileno(), 1)
+        self._retry = loop.timer(ACCEPT_RETRY_SECONDS)
+        self._watch()
+
+    def close(self) -> None:
+        """Stop listening. Connections already accepted carry on."""
+        for watcher in (self._readable, self._retry):
+            watcher.stop()
+        self._sock.close()
+
+    def _watch(self) -> None:
+        self._retry.stop()
+        self._readable.start(self._accept)
+
+    def _accept(self) -> None:
+        for _ in range(ACCEPTS_PER_TURN):
+            try:
+                sock, peer = self._sock.accept()
+            except (BlockingIOError, ConnectionAbortedError):
+                return
+            except OSError as error:  # Out of descriptors or memory: it would fail again at once.
+                _accept_failures.add(describe(error))
+                self._readable.stop()
+                self._retry.start(self._watch)
+                return
+            client = Socket(self._family, socket.SOCK_STREAM, 0, sock.detach())
+            spawn_job("connection", self._serve, client, peer)
+
+    def _serve(self, sock: Socket, peer: object) -> None:
+        try:
+            self._handler(sock, peer)
+        except OSError as error:
+            log.debug("connection dropped", cause=describe(error))
+        finally:
+            sock.close()
+
+
+class Reader:
+    """Reads a connection's opening messages. What it read too much is left in `buffered`."""
+
+    def __init__(self, recv: Callable[[int], bytes], buffered: bytes = b"") -> None:
+        self._recv = recv
+        self.buffered = buffered
+
+    def take(self, parse: Callable[[bytes], tuple[T, int] | None]) -> T:
+        """Read until `parse` returns a value and the number of bytes that it used.
+
+        `parse` returns None for more, and must raise ValueError rather than ask without bound.
+        The caller sets the deadline.
+        """
+        while not self.buffered or (parsed := parse(self.buffered)) is None:
+            if not (more := self._recv(16384)):
+                raise ConnectionAbortedError("the peer closed the connection")
+            self.buffered += more
+        value, used = parsed
+        self.buffered = self.buffered[used:]
+        return value

@@ -1,0 +1,203 @@
+"""TLS over memory BIOs, so that all waiting is left to gevent.
+
+A TlsSocket serves the blocking start of a connection. A TlsEnd then carries it.
+"""
+
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Self, TypeVar
+
+from cryptography import x509
+from OpenSSL import SSL
+
+from kubegate.wire.ends import Bytes
+from kubegate.wire.socket_end import SocketEnd
+from kubegate.wire.sockets import Socket
+
+T = TypeVar("T")
+
+RECORD_SIZE = 16384
+
+# What the kernel may hold unsent. More would only queue ahead of a small, urgent message.
+UNSENT_LIMIT = 256 << 10
+
+_CODES = SSL.X509VerificationCodes
+_VERIFY_FAILURES = {
+    _CODES.ERR_CERT_HAS_EXPIRED: "has expired",
+    _CODES.ERR_CERT_NOT_YET_VALID: "is not valid yet; check the clocks",
+    _CODES.ERR_INVALID_PURPOSE: "is not meant for this use",
+}
+
+
+class TlsError(ConnectionError):
+    """The handshake or a record failed."""
+
+
+def _explain(connection: SSL.Connection, error: SSL.Error) -> TlsError:
+    if (code := connection.get_app_data()) is not None:
+        why = _VERIFY_FAILURES.get(code, "is not signed by a trusted CA")
+        return TlsError(f"the peer's certificate {why}")
+    stack = error.args[0] if error.args else None
+    return TlsError(f"TLS: {stack[0][-1] if stack and isinstance(stack, list) else 'failed'}")
+
+
+def _output(connection: SSL.Connection, expected: int = 0) -> bytes:
+    """All that OpenSSL has to send, after it was given `expected` bytes to encrypt."""
+    size, data = expected + (expected >> 8) + 4096, b""
+    try:
+        while len(more := connection.bio_read(size)) == size:
+            data += more
+    except SSL.WantReadError:
+        return data
+    return data + more
+
+
+class TlsSocket:
+    """Owns the socket. For one greenlet at a time, which sets its own deadlines.
+
+    Errors are OSErrors. `early` is what was already read from the socket.
+    """
+
+    def __init__(
+        self,
+        sock: Socket,
+        context: SSL.Context,
+        *,
+        server_side: bool,
+        server_name: str | None = None,
+        early: bytes = b"",
+    ) -> None:
+        self.sock = sock
+        self._connection = SSL.Connection(context, None)
+        if server_side:
+            self._connection.set_accept_state()
+        else:
+            self._connection.set_connect_state()
+        if server_name:
+            self._connection.set_tlsext_host_name(server_name.encode())
+        if early:
+            self._connection.bio_write(early)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def handshake(self) -> None:
+        """A TLS 1.3 client gets through this before the server has judged its certificate."""
+        try:
+            self._drive(self._connection.do_handshake)
+        except EOFError:
+            raise TlsError("the peer closed the connection during the TLS handshake") from None
+        self._flush()
+
+    @property
+    def alpn(self) -> str:
+        """The protocol agreed on, or an empty string."""
+        return self._connection.get_alpn_proto_negotiated().decode()
+
+    @property
+    def peer_certificate(self) -> x509.Certificate | None:
+        """Its chain is verified. Its names are for the caller to check."""
+        try:
+            return self._connection.get_peer_certificate(as_cryptography=True)
+        except (ValueError, x509.InvalidVersion) as error:
+            raise TlsError("the peer's certificate is malformed") from error
+
+    def recv(self, size: int) -> bytes:
+        try:
+            return self._drive(lambda: self._connection.recv(min(size, RECORD_SIZE)))
+        except EOFError:
+            return b""
+
+    def sendall(self, data: bytes) -> None:
+        if data:
+            self._drive(lambda: self._connection.send(data))
+            self._flush(len(data))
+
+    def into_end(self, early: bytes = b"") -> "TlsEnd":
+        """Hand the connection over. `early` is plain text that was read and not used."""
+        return TlsEnd(self.sock, self._connection, early)
+
+    def close(self) -> None:
+        """Close without waiting. Does nothing after `into_end`."""
+        if self.sock.fileno() >= 0:
+            with suppress(SSL.Error, OSError):
+                self._connection.shutdown()
+                self.sock.setblocking(False)
+                self._flush()
+        self.sock.close()
+
+    def _flush(self, expected: int = 0) -> None:
+        if data := _output(self._connection, expected):
+            self.sock.sendall(data)
+
+    def _drive(self, step: Callable[[], T]) -> T:
+        while True:
+            try:
+                return step()
+            except SSL.WantReadError:
+                self._flush()
+            except SSL.ZeroReturnError:
+                raise EOFError from None
+            except SSL.Error as error:
+                with suppress(OSError):
+                    self._flush()  # The alert tells the peer why.
+                raise _explain(self._connection, error) from None
+            if not (data := self.sock.recv(RECORD_SIZE)):
+                raise EOFError
+            self._connection.bio_write(data)
+
+
+class TlsEnd(SocketEnd):
+    """An established TLS connection as an End. It counts plain text."""
+
+    __slots__ = ("_connection", "_plain")
+
+    def __init__(self, sock: Socket, connection: SSL.Connection, plain: bytes) -> None:
+        with suppress(OSError):  # Not TCP, or reset already.
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_LIMIT)
+        super().__init__(sock)
+        self._connection, self._plain = connection, plain
+
+    def start(self) -> None:
+        plain, self._plain = self._plain, b""
+        self._decrypt([plain] if plain else [])  # Records may have come with the handshake.
+        super().start()
+
+    def _deliver(self, data: bytes) -> None:
+        self._connection.bio_write(data)
+        self._decrypt([])
+
+    def _decrypt(self, records: list[bytes]) -> None:
+        recv, failure = self._connection.recv, None
+        try:
+            while True:
+                records.append(recv(RECORD_SIZE))
+        except SSL.WantReadError:
+            pass
+        except SSL.Error as error:
+            failure = error.with_traceback(None)
+        if records:
+            super()._deliver(b"".join(records))
+        if isinstance(failure, SSL.ZeroReturnError):
+            self._on_eof()
+        elif failure is not None:
+            self.abort(str(_explain(self._connection, failure)))
+
+    def write(self, data: Bytes) -> None:
+        try:
+            self._connection.send(data)
+        except SSL.Error as error:
+            self.abort(str(_explain(self._connection, error)))
+        else:
+            super().write(_output(self._connection, len(data)))
+
+    def write_eof(self) -> None:
+        with suppress(SSL.Error):
+            self._connection.shutdown()
+        if close_notify := _output(self._connection):
+            super().write(close_notify)
+        super().write_eof()
