@@ -11,15 +11,19 @@ from flask import Flask, Response, request
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from werkzeug.exceptions import Forbidden, HTTPException
 
+from admin import page
+from admin.history import SAMPLE_SECONDS, History
+from admin.layout import LAYOUTS, Layout
 from admin.metrics import with_common_metrics
 from admin.report import Source, readiness_text, report
 from kubegate.runtime import log
+from kubegate.runtime.tasks import Tasks
 
 _HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
-        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+        "connect-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
     ),
     "Cross-Origin-Resource-Policy": "same-origin",
     "Referrer-Policy": "no-referrer",
@@ -27,11 +31,19 @@ _HEADERS = {
 }
 
 
-def create_app(source: Source, names: Collection[str] = ()) -> Flask:
+def create_app(source: Source, names: Collection[str], tasks: Tasks) -> Flask:
     """`names` are the host names, beside `localhost`, by which the app may be asked for."""
     app = Flask(__name__)
     registry = with_common_metrics(source)
+    layout = LAYOUTS.get(source.name, Layout())
+    history = History(source.registry, layout.charts)
+    tasks.every("charts", SAMPLE_SECONDS, lambda: history.sample(time.monotonic()))
     _guard(app, names)
+
+    @app.get("/")
+    def index() -> str:
+        document = report(source, platform.node(), time.time())
+        return page.render(document, layout, history.draw(time.monotonic()), request.args.to_dict())
 
     @app.get("/healthz")
     @app.get("/livez")

@@ -7,12 +7,12 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry
 
+from admin import words
 from kubegate import __version__
 from kubegate.runtime.status import Certificate, Check, Status
 
 # kubeadm's certificates last a year, and a kubelet renews its own with at least 36 days left.
 CERTIFICATE_WARNING_DAYS = 14
-DAY = 86400
 
 
 @dataclass(frozen=True)
@@ -47,18 +47,18 @@ def report(source: Source, host: str, now: float) -> dict[str, Any]:
     }
 
 
+def expires_soon(seconds_left: float) -> bool:
+    return seconds_left < CERTIFICATE_WARNING_DAYS * words.DAY
+
+
 def certificate_warnings(certificates: Sequence[Certificate], now: float) -> list[str]:
-    warnings = []
-    for certificate in certificates:
-        days = (certificate.not_after - now) / DAY
-        which = f"The {certificate.name} certificate ({certificate.subject})"
-        if days <= 0:
-            warnings.append(f"{which} has expired.")
-        elif days < 2:
-            warnings.append(f"{which} expires in less than 2 days.")
-        elif days < CERTIFICATE_WARNING_DAYS:
-            warnings.append(f"{which} expires in {int(days)} days.")
-    return warnings
+    return [
+        f"The {certificate.name} certificate ({certificate.subject}) "
+        f"{'expires' if certificate.not_after > now else 'expired'} "
+        f"{words.relative(certificate.not_after, now)}."
+        for certificate in certificates
+        if expires_soon(certificate.not_after - now)
+    ]
 
 
 def readiness_text(checks: Sequence[Check]) -> str:
@@ -66,7 +66,7 @@ def readiness_text(checks: Sequence[Check]) -> str:
     lines = [
         f"[+]{check.name} ok"
         if check.ok
-        else f"[-]{check.name} failed: {' '.join(check.detail.split()) or 'no reason given'}"
+        else f"[-]{check.name} failed: {words.printable(check.detail) or 'no reason given'}"
         for check in checks
     ]
     outcome = "passed" if all(check.ok for check in checks) else "failed"

@@ -43,7 +43,7 @@ class _Administered:
         self._daemon.start(tasks)
         source = Source(self.name, self.registry, self.checks, self.status)
         names = {address.host.lower() for address in self._server.addresses}
-        self._server.start(create_app(source, names), tasks)
+        self._server.start(create_app(source, names, tasks), tasks)
 
     def drain(self) -> None:
         self._draining = True

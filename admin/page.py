@@ -1,0 +1,58 @@
+"""The page at `/`: a report rendered on the server, where Jinja escapes every value."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
+from typing import Any
+from urllib.parse import urlencode
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from admin import words
+from admin.history import Drawing
+from admin.layout import Layout
+from admin.report import expires_soon
+from admin.tables import arrange
+
+
+def render(
+    report: Mapping[str, Any], layout: Layout, drawings: Sequence[Drawing], query: Mapping[str, str]
+) -> str:
+    template = _templates().get_template("page.html")
+    return template.render(
+        report=report,
+        now=report["reported_at"],
+        layout=layout,
+        drawings=drawings,
+        tables=[arrange(name, rows, query) for name, rows in report["tables"].items()],
+        link=partial(_link, query),
+    )
+
+
+def _link(query: Mapping[str, str], table: str, **changes: object) -> str:
+    """This page with one table's settings changed. An empty value removes a setting."""
+    changed = {**query, **{f"{table}.{name}": value for name, value in changes.items()}}
+    return "?" + urlencode({name: value for name, value in changed.items() if value})
+
+
+@cache
+def _templates() -> Environment:
+    templates = Environment(
+        loader=PackageLoader("admin"),
+        autoescape=True,
+        auto_reload=False,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.globals.update(show=words.show, expires_soon=expires_soon)
+    templates.tests["moment"] = words.is_moment
+    for phrase in (
+        words.absolute,
+        words.heading,
+        words.number,
+        words.printable,
+        words.relative,
+        words.time_left,
+    ):
+        templates.filters[phrase.__name__] = phrase
+    return templates

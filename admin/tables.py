@@ -1,0 +1,89 @@
+"""One screenful of a status table: searched, sorted and paged here, so 5,000 rows stay light."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from admin import words
+from kubegate.runtime.status import Row, Value
+
+PAGE_ROWS = 25
+
+
+@dataclass(frozen=True)
+class Column:
+    key: str
+    numeric: bool
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    columns: Sequence[Column]
+    rows: Sequence[Row]
+    total: int
+    failing: int
+    matching: int
+    find: str
+    sort: str
+    """A column's key, after a minus sign for falling order. Without one, trouble comes first."""
+    page: int
+    pages: int
+
+    @property
+    def first_row(self) -> int:
+        return (self.page - 1) * PAGE_ROWS + 1
+
+    @property
+    def searchable(self) -> bool:
+        return bool(self.find) or self.total > PAGE_ROWS
+
+
+def arrange(name: str, rows: Sequence[Row], query: Mapping[str, str]) -> Table:
+    """The part of `rows` that the query's NAME.find, NAME.sort and NAME.page ask for."""
+    find, sort = query.get(f"{name}.find", "").strip(), query.get(f"{name}.sort", "")
+    matching = _sorted(_matching(rows, find), sort)
+    pages = max(1, math.ceil(len(matching) / PAGE_ROWS))
+    asked = query.get(f"{name}.page", "")
+    page = min(max(int(asked), 1), pages) if re.fullmatch("[0-9]{1,9}", asked) else 1
+    shown = matching[(page - 1) * PAGE_ROWS : page * PAGE_ROWS]
+    failing = sum(row.get("ok") is False for row in rows)
+    return Table(
+        name, _columns(shown), shown, len(rows), failing, len(matching), find, sort, page, pages
+    )
+
+
+def _columns(rows: Sequence[Row]) -> list[Column]:
+    keys = dict.fromkeys(key for row in rows for key in row)
+    if "state" in keys:
+        keys.pop("ok", None)  # The state's mark shows it.
+    return [Column(key, any(words.is_number(row.get(key)) for row in rows)) for key in keys]
+
+
+def _matching(rows: Sequence[Row], find: str) -> Sequence[Row]:
+    terms = find.casefold().split()
+    if not terms:
+        return rows
+
+    def matches(row: Row) -> bool:
+        text = " ".join(value for value in row.values() if isinstance(value, str)).casefold()
+        return all(term in text for term in terms)
+
+    return list(filter(matches, rows))
+
+
+def _sorted(rows: Sequence[Row], sort: str) -> list[Row]:
+    if not sort:
+        return sorted(rows, key=lambda row: row.get("ok") is not False)
+    key = sort.removeprefix("-")
+    filled = [row for row in rows if row.get(key) is not None]
+    filled.sort(key=lambda row: _rank(row[key]), reverse=sort != key)
+    return filled + [row for row in rows if row.get(key) is None]
+
+
+def _rank(value: Value) -> tuple[float, str]:
+    if isinstance(value, int | float):
+        return value, ""
+    # Padded digits put worker9 before worker10, and 10.0.0.9 before 10.0.0.10.
+    return math.inf, re.sub("[0-9]+", lambda digits: digits[0].zfill(12), str(value).casefold())

@@ -1,0 +1,94 @@
+"""Values of a status as people read them. The ending of a key says what kind its value is."""
+
+import math
+from datetime import UTC, datetime
+
+from kubegate.runtime.status import Value
+
+NOTHING = "\N{EN DASH}"
+DAY = 86400
+_UNITS = (("d", DAY), ("h", 3600), ("min", 60), ("s", 1))
+_SPELLINGS = {"api": "API", "id": "ID", "ip": "IP", "cidr": "CIDR", "pid": "PID", "ca": "CA"}
+
+
+def heading(key: str) -> str:
+    """`round_trip_seconds` as "Round trip": the value carries its own unit."""
+    parts = key.removesuffix("_seconds").removesuffix("_at").split("_")
+    text = " ".join(_SPELLINGS.get(part, part) for part in parts)
+    return text[:1].upper() + text[1:]
+
+
+def is_moment(key: str) -> bool:
+    return key.endswith(("_at", "since"))
+
+
+def is_number(value: Value) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def show(key: str, value: Value, now: float) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if value is None or value == "":
+        return NOTHING
+    if not isinstance(value, int | float) or not math.isfinite(value):
+        return printable(str(value))
+    if is_moment(key):
+        return relative(value, now)
+    if key.endswith("_seconds"):
+        return duration(value)
+    if "bytes" in key.split("_"):
+        return size(value)
+    return str(value) if key.endswith(("port", "pid")) else number(value)
+
+
+def printable(text: str) -> str:
+    """Escape what could drive a terminal, or reorder the text around it."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 10 or value == int(value) else f"{value:.2g}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{number(seconds * 1000)} ms"
+    if seconds < 10:
+        return f"{number(seconds)} s"
+    rest, parts = int(seconds), []
+    for unit, length in _UNITS:
+        count, rest = divmod(rest, length)
+        if count or parts:
+            parts.append((count, unit))
+    return " ".join(f"{count} {unit}" for count, unit in parts[:2] if count)
+
+
+def relative(moment: float, now: float) -> str:
+    seconds = round(abs(now - moment))
+    if not seconds:
+        return "now"
+    return f"{duration(seconds)} ago" if moment < now else f"in {duration(seconds)}"
+
+
+def time_left(seconds: float) -> str:
+    if seconds <= 0:
+        return "expired"
+    return f"{int(seconds / DAY):,} days left" if seconds >= 2 * DAY else f"{duration(seconds)} left"
+
+
+def absolute(moment: float) -> str:
+    try:
+        return f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d %H:%M:%S} UTC"
+    except (OverflowError, OSError, ValueError):  # A ticket may name any year it likes.
+        return NOTHING
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{number(count)} {unit}"
+        count /= 1000
+    return f"{number(count)} TB"
