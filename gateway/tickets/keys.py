@@ -14,6 +14,7 @@ MIN_RSA_BITS = 2048
 _Public = ed25519.Ed25519PublicKey | ec.EllipticCurvePublicKey | rsa.RSAPublicKey
 _Private = ed25519.Ed25519PrivateKey | ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
 _SPKI = serialization.PublicFormat.SubjectPublicKeyInfo
+_BEGIN = b"-----BEGIN"
 _UNSUPPORTED = "the key must be Ed25519, ECDSA P-256 or RSA"
 
 
@@ -31,8 +32,21 @@ class PublicKey:
 
     @classmethod
     def parse(cls, pem: bytes) -> Self:
+        first, *others = cls.parse_all(pem)
+        if others:
+            raise BadKeyError("it holds more than one key")
+        return first
+
+    @classmethod
+    def parse_all(cls, pem: bytes) -> list[Self]:
+        """One key or more."""
         if b"PRIVATE KEY" in pem:
             raise BadKeyError("it is a private key, and gates take only the public half (.pub)")
+        blocks = pem.split(_BEGIN)[1:] or [b""]
+        return [cls._parse_block(_BEGIN + block) for block in blocks]
+
+    @classmethod
+    def _parse_block(cls, pem: bytes) -> Self:
         try:
             material = serialization.load_pem_public_key(pem)
         except (ValueError, UnsupportedAlgorithm):

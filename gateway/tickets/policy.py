@@ -119,7 +119,11 @@ class Policy:
                 for subject, cutoff in self.revoked_subjects.items()
             ],
             "admitted": [
-                {"address": str(ip), "expires_at": entry.until, "control_plane": entry.control_plane}
+                {
+                    "address": str(ip),
+                    "expires_at": entry.until,
+                    "control_plane": entry.control_plane,
+                }
                 for ip, entry in self.admitted.items()
             ],
         }

@@ -1,0 +1,31 @@
+"""`kubegate ticket`: the life of a ticket."""
+
+import click
+
+from cli.ticket import issuing, trusting
+
+command = click.Group(
+    "ticket",
+    commands=[
+        issuing.keygen,
+        trusting.trust,
+        trusting.untrust,
+        issuing.issue,
+        issuing.kubeconfig,
+        issuing.inspect,
+        trusting.revoke,
+        trusting.list_policy,
+    ],
+    help="""Make signing keys; issue, inspect and revoke tickets.
+
+    A ticket opens the gate from outside the cluster. It grants nothing in Kubernetes.
+
+    \b
+    Examples:
+      kubegate ticket keygen signing.key
+      kubegate ticket trust signing.key.pub
+      kubegate ticket issue --key signing.key --subject operator > operator.ticket
+      kubegate ticket kubeconfig --ticket-file operator.ticket > operator.conf
+      kubegate ticket revoke --subject operator
+    """,
+)

@@ -1,0 +1,92 @@
+"""What the ticket commands read: keys, tickets and the cluster's policy. No error quotes one."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import click
+
+from cli import options
+from gateway.tickets import configmap, fields
+from gateway.tickets.keys import BadKeyError
+from gateway.tickets.policy import PolicyError
+from gateway.tickets.ticket import BadTicketError, Envelope, Ticket
+from kubegate.cluster.api import Api, ApiError
+from kubegate.runtime.documents import MAX_DOCUMENT_BYTES, decode_text, read_bytes
+from kubegate.runtime.errors import SettingError
+
+T = TypeVar("T")
+
+NAME = options.Parsed("name", lambda text: fields.check_name(text, "it"))
+INPUT = click.Path(dir_okay=False, readable=False, allow_dash=True, path_type=Path)
+
+
+def _default_kubeconfig() -> Path:
+    """The file that kubectl would use, else the one that kubeadm leaves on a control plane."""
+    if listed := [name for name in os.environ.get("KUBECONFIG", "").split(os.pathsep) if name]:
+        return Path(next(filter(os.path.exists, listed), listed[0]))
+    own = os.path.expanduser("~/.kube/config")
+    return Path(own if os.path.exists(own) else options.ADMIN_KUBECONFIG)
+
+
+kubeconfig = click.option(
+    "--kubeconfig",
+    type=options.FILE,
+    default=_default_kubeconfig,
+    show_default=f"$KUBECONFIG, ~/.kube/config or {options.ADMIN_KUBECONFIG}",
+    help="The cluster, and your credentials there.",
+)
+context = click.option("--context", metavar="NAME", help="A context other than the current one.")
+cluster_name = click.option(
+    "--cluster-name", type=NAME, default="kubernetes", help="The gates' --cluster-name."
+)
+
+
+def _read(path: Path, flag: str) -> bytes:
+    name = str(path)
+    if "-----BEGIN" in name or (name.startswith("eyJ") and name.count(".") == 2):
+        raise SettingError(f"{flag} takes a file's name, or - for standard input, not its content")
+    return sys.stdin.buffer.read(MAX_DOCUMENT_BYTES) if name == "-" else read_bytes(path)
+
+
+def _title(path: Path) -> str:
+    return "standard input" if str(path) == "-" else str(path)
+
+
+def read_key(path: Path, flag: str, parse: Callable[[bytes], T]) -> T:
+    try:
+        return parse(decode_text(_read(path, flag), _title(path)).encode())
+    except BadKeyError as error:
+        raise SettingError(f"cannot use the key in {_title(path)}: {error}") from None
+
+
+def read_ticket(path: Path) -> tuple[Envelope, Ticket]:
+    """Mail and chat fold long lines, so white space anywhere in the file is dropped."""
+    text = decode_text(_read(path, "--ticket-file"), _title(path))
+    return open_ticket("".join(text.split()), _title(path))
+
+
+def open_ticket(token: str, origin: str) -> tuple[Envelope, Ticket]:
+    try:
+        envelope = Envelope.open(token)
+        return envelope, envelope.ticket()
+    except BadTicketError as error:
+        raise SettingError(f"{origin} holds no ticket that a gate would take: {error}") from None
+
+
+@contextmanager
+def cluster(path: Path, context: str | None) -> Iterator[Api]:
+    """The API server, with its failures and the policy's refusals turned into exit code 1."""
+    try:
+        yield Api.from_kubeconfig(path, context)
+    except ApiError as error:
+        raise click.ClickException(f"cannot use {configmap.TITLE}: {error}") from None
+    except PolicyError as error:
+        raise click.ClickException(str(error)) from None
+
+
+def warn(sentence: str) -> None:
+    click.echo(f"kubegate: warning: {sentence}", err=True)

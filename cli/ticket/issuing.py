@@ -1,0 +1,193 @@
+"""The ticket commands that change nothing in the cluster, and work without one."""
+
+import json
+import os
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import click
+
+from cli import options
+from cli.ticket import inputs
+from gateway.tickets import configmap
+from gateway.tickets import ticket as tickets
+from gateway.tickets.fields import show_duration, show_time
+from gateway.tickets.keys import PublicKey, SigningKey
+from gateway.tickets.kubeconfig import ticket_in, with_ticket
+from gateway.tickets.policy import Policy
+from gateway.tickets.ticket import Envelope, Ticket
+from gateway.tickets.verify import Reason, TicketRefusedError, verify
+from kubegate.cluster.kubeconfig import Kubeconfig
+from kubegate.runtime.errors import SettingError, describe
+from kubegate.wire.address import IPNetwork
+
+
+@click.command()
+@click.argument("path", type=options.FILE)
+def keygen(path: Path) -> None:
+    """Make a signing key in PATH, and its public half in PATH.pub.
+
+    Keep PATH off the cluster: gates need only PATH.pub. Neither file is ever overwritten.
+
+    \b
+    Examples:
+      kubegate ticket keygen signing.key
+    """
+    key, public = SigningKey.generate(), Path(f"{path}.pub")
+    with ExitStack() as undo:
+        for file, data, mode in (
+            (path, key.private_pem(), 0o600),
+            (public, key.public.pem.encode(), 0o644),
+        ):
+            try:
+                with open(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as new:
+                    undo.callback(file.unlink)
+                    new.write(data)
+            except FileExistsError:
+                raise SettingError(f"{file} exists already; choose another name") from None
+            except OSError as error:
+                raise SettingError(f"cannot write {describe(error)}") from None
+        undo.pop_all()
+    click.echo(f"Wrote key {key.public.id} to {path}. Next: kubegate ticket trust {public}")
+
+
+@click.command()
+@click.option("--key", type=inputs.INPUT, required=True, help="The signing key; - is stdin.")
+@click.option("--subject", type=inputs.NAME, required=True, help="Who holds it, for the logs.")
+@click.option("--ttl", type=options.DURATION, default="12h", help="How long it lasts.")
+@options.cidrs("--source-cidr", "sources", "Make it valid only from this range.")
+@inputs.cluster_name
+def issue(
+    key: Path, subject: str, ttl: float, sources: tuple[IPNetwork, ...], cluster_name: str
+) -> None:
+    """Sign a ticket and print it.
+
+    \b
+    Examples:
+      kubegate ticket issue --key signing.key --subject operator > operator.ticket
+      kubegate ticket issue --key ci.key --subject ci-deploy --ttl 30m --source-cidr 192.0.2.0/24
+    """
+    signing_key = inputs.read_key(key, "--key", SigningKey.parse)
+    try:
+        click.echo(tickets.issue(signing_key, subject, cluster_name, ttl, time.time(), sources))
+    except ValueError as error:
+        raise SettingError(str(error)) from None
+
+
+@click.command()
+@click.option("--ticket-file", type=inputs.INPUT, required=True, help="The ticket; - is stdin.")
+@inputs.kubeconfig
+@inputs.context
+def kubeconfig(ticket_file: Path, kubeconfig: Path, context: str | None) -> None:
+    """Print a kubeconfig with the ticket in it.
+
+    It replaces any older ticket. The file itself is left alone, so send the output to another.
+
+    \b
+    Examples:
+      kubegate ticket kubeconfig --ticket-file operator.ticket --kubeconfig admin.conf > gated.conf
+    """
+    envelope, ticket = inputs.read_ticket(ticket_file)
+    config = Kubeconfig.load(kubeconfig, context)
+    click.echo(with_ticket(config, envelope.token), nl=False)
+    if ticket.expires_at <= time.time():
+        inputs.warn(f"this ticket expired on {show_time(ticket.expires_at)}")
+    if config.cluster.get("insecure-skip-tls-verify"):
+        inputs.warn("with insecure-skip-tls-verify, whoever answers for the server gets the ticket")
+
+
+@click.command()
+@click.option(
+    "--ticket-file",
+    type=inputs.INPUT,
+    show_default="the ticket in the kubeconfig",
+    help="The ticket; - is stdin.",
+)
+@click.option(
+    "--ticket-key",
+    "key_files",
+    type=options.FILE,
+    multiple=True,
+    help="Judge it against this public key. Repeatable.",
+)
+@click.option("--check", is_flag=True, help="Judge it against the cluster's keys and revocations.")
+@inputs.cluster_name
+@inputs.kubeconfig
+@inputs.context
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def inspect(
+    ticket_file: Path | None,
+    key_files: tuple[Path, ...],
+    check: bool,
+    cluster_name: str,
+    kubeconfig: Path,
+    context: str | None,
+    as_json: bool,
+) -> None:
+    """Show what a ticket claims, and whether it is valid.
+
+    The ticket itself is never printed. The exit code is 1 if it was judged and refused.
+
+    \b
+    Examples:
+      kubegate ticket inspect --kubeconfig gated.conf
+      kubegate ticket inspect --ticket-file operator.ticket --check
+    """
+    envelope, ticket = (
+        inputs.read_ticket(ticket_file) if ticket_file else _embedded(kubeconfig, context)
+    )
+    policy = Policy()
+    if check:
+        with inputs.cluster(kubeconfig, context) as api:
+            policy = configmap.read(api)
+    for path in key_files:
+        policy = policy.with_own_keys(inputs.read_key(path, "--ticket-key", PublicKey.parse_all))
+    judged = check or bool(key_files)
+    refusal = _refusal(envelope, ticket, policy, cluster_name) if judged else None
+    verdict = ("refused" if refusal else "accepted") if judged else "not checked"
+    if as_json:
+        cidrs = [str(cidr) for cidr in ticket.cidrs]
+        facts = {**vars(ticket), "cidrs": cidrs}
+        click.echo(json.dumps({**facts, "verdict": verdict, "refusal": refusal}, indent=2))
+    else:
+        _show(ticket, f"{verdict}: {refusal}" if refusal else verdict)
+    if refusal:
+        raise click.exceptions.Exit(1)
+
+
+def _embedded(path: Path, context: str | None) -> tuple[Envelope, Ticket]:
+    token = ticket_in(Kubeconfig.load(path, context))
+    if token is None:
+        raise SettingError(f"{path} holds no ticket; name one with --ticket-file")
+    return inputs.open_ticket(token, str(path))
+
+
+def _refusal(envelope: Envelope, ticket: Ticket, policy: Policy, cluster_name: str) -> str | None:
+    """As a gate would judge it from one of its ranges, with the detail that a gate withholds."""
+    source = ticket.cidrs[0].network_address if ticket.cidrs else None
+    try:
+        verify(envelope.token, policy, cluster_name, source, time.time())
+    except TicketRefusedError as refusal:
+        withheld = {
+            Reason.UNKNOWN_KEY: f"key {ticket.key_id} is not trusted",
+            Reason.BAD_SIGNATURE: "the signature is wrong, so the ticket was altered or cut short",
+        }
+        return withheld.get(refusal.reason, str(refusal))
+    return None
+
+
+def _show(ticket: Ticket, verdict: str) -> None:
+    left = ticket.expires_at - time.time()
+    remaining = f"in {show_duration(left)}" if left > 0 else "expired"
+    for label, value in {
+        "Subject": ticket.subject,
+        "Cluster": ", ".join(ticket.clusters),
+        "Ticket id": ticket.id,
+        "Key id": ticket.key_id,
+        "Valid from": show_time(ticket.starts_at),
+        "Expires": f"{show_time(ticket.expires_at)} ({remaining})",
+        "Sources": ", ".join(map(str, ticket.cidrs)) or "any",
+        "Verdict": verdict,
+    }.items():
+        click.echo(f"{label + ':':<12}{value}")
