@@ -1,0 +1,165 @@
+"""Learning from the cluster who its members are, once or from now on."""
+
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from http import HTTPStatus
+from typing import Any
+
+from gateway.lockdown.plan import Peers
+from gateway.tickets import configmap
+from gateway.tickets.policy import Admission, Policy
+from gateway.tickets.store import PolicyStore
+from kubegate.cluster import objects
+from kubegate.cluster.api import Api, ApiError
+from kubegate.cluster.members import members_of_endpoints
+from kubegate.cluster.objects import Object
+from kubegate.cluster.survey import CILIUM_NODES_PATH, NODES_PATH, project_cilium_node, project_node
+from kubegate.cluster.topology import Bounds, Node
+from kubegate.cluster.watch import Mirror
+from kubegate.runtime import log
+from kubegate.runtime.tasks import Tasks
+from kubegate.wire.address import IPAddress, IPNetwork
+
+STATE_VERSION = 1
+
+# A kubelet may not watch what it needs, so it asks. From 5,000 nodes this is 330 reads a second.
+POLL_SECONDS = 30
+
+# An API server leaves the Endpoints whenever it restarts, and must not come back to closed ports.
+LINGER_SECONDS = 3600
+
+_ENDPOINTS = "/api/v1/namespaces/default/endpoints"
+
+
+def read_cluster(api: Api, bounds: Bounds) -> Peers:
+    try:
+        cni_ranges = [project_cilium_node(obj) or () for obj in api.list(CILIUM_NODES_PATH)]
+    except ApiError as error:
+        if error.status != HTTPStatus.NOT_FOUND:
+            raise
+        cni_ranges = []
+    nodes = map(project_node, api.list(NODES_PATH))
+    return gather(bounds, nodes, _read_advertised(api), cni_ranges, configmap.read(api).admitted)
+
+
+def read_as_node(api: Api, bounds: Bounds, name: str) -> Peers:
+    """All that a kubelet may know: its own Node, and where the API servers are."""
+    node = project_node(api.get(f"{NODES_PATH}/{name}"))
+    return gather(bounds, [node], _read_advertised(api), [], {})
+
+
+def gather(
+    bounds: Bounds,
+    nodes: Iterable[Node],
+    advertised: Iterable[IPAddress],
+    cni_ranges: Iterable[Iterable[IPNetwork]],
+    admitted: Mapping[IPAddress, Admission],
+) -> Peers:
+    """Nodes write their own addresses and ranges, so those count only within the bounds."""
+    control_planes, addresses = set(advertised), set()
+    ranges = {network for held in cni_ranges for network in held}
+    for node in nodes:
+        own = set(filter(bounds.allows_address, node.addresses))
+        addresses |= own
+        control_planes |= own if node.control_plane else set()
+        ranges.update(node.pod_ranges)
+    pod_ranges = {*bounds.pod_cidrs, *filter(bounds.allows_pod_range, ranges)}
+    return Peers(frozenset(control_planes), frozenset(addresses), frozenset(pod_ranges), admitted)
+
+
+def with_lingering(previous: Peers, current: Peers, now: float) -> Peers:
+    """Keep admitting the control planes that were there before, for a while."""
+    gone = dict.fromkeys(previous.control_planes, Admission(now + LINGER_SECONDS, True))
+    admitted = {
+        address: admission
+        for address, admission in {**previous.admitted, **gone}.items()
+        if address not in current.control_planes and admission.until > now
+    }
+    return replace(current, admitted=admitted)
+
+
+class ClusterView:
+    """Watches everything. `peers` stays as it began until each kind of object has been listed."""
+
+    def __init__(self, api: Api, bounds: Bounds, peers: Peers | None) -> None:
+        self._api, self._bounds, self._peers = api, bounds, peers
+        self._stale = True
+        self._store = PolicyStore([], None, self._changed)
+        self._nodes = Mirror(api, NODES_PATH, project_node, self._changed)
+        self._cni = Mirror(api, CILIUM_NODES_PATH, project_cilium_node, self._changed)
+        only_ours = {"fieldSelector": "metadata.name=kubernetes"}
+        self._endpoints = Mirror(api, _ENDPOINTS, _advertised, self._changed, only_ours)
+        self._mirrors: list[Mirror[Any]] = [self._nodes, self._cni, self._endpoints]
+
+    def start(self, tasks: Tasks) -> None:
+        self._store.start(tasks, self._api)
+        for mirror in self._mirrors:
+            tasks.spawn(f"watch {mirror.path}", mirror.run)
+
+    def peers(self) -> Peers | None:
+        if self._stale and self._store.synced and all(mirror.synced for mirror in self._mirrors):
+            self._stale = False
+            self._peers = gather(
+                self._bounds,
+                self._nodes.items.values(),
+                (address for listed in self._endpoints.items.values() for address in listed),
+                self._cni.items.values(),
+                self._store.policy.admitted,
+            )
+        return self._peers
+
+    def _changed(self, *_: object) -> None:
+        self._stale = True
+
+
+class NodeView:
+    """Asks again and again for what a kubelet may know."""
+
+    def __init__(self, api: Api, bounds: Bounds, peers: Peers | None, name: str) -> None:
+        self._api, self._bounds, self._peers, self._name = api, bounds, peers, name
+        self._failing = False
+
+    def start(self, tasks: Tasks) -> None:
+        tasks.every("read own node", POLL_SECONDS, self._poll)
+
+    def peers(self) -> Peers | None:
+        return self._peers
+
+    def _poll(self) -> None:
+        try:
+            current = read_as_node(self._api, self._bounds, self._name)
+        except ApiError as error:
+            if not self._failing:
+                log.warning("cannot follow the cluster", error=error)
+            self._failing = True
+        else:
+            self._failing = False
+            self._peers = with_lingering(self._peers or current, current, time.time())
+
+
+def to_state(peers: Peers) -> dict[str, object]:
+    return {
+        "control_planes": sorted(map(str, peers.control_planes)),
+        "nodes": sorted(map(str, peers.nodes)),
+        "pod_ranges": sorted(map(str, peers.pod_ranges)),
+        "policy": Policy(admitted=peers.admitted).to_document(),
+    }
+
+
+def from_state(saved: dict[str, Any]) -> Peers:
+    control_planes = objects.addresses(objects.items(saved, "control_planes"))
+    nodes = objects.addresses(objects.items(saved, "nodes"))
+    if not (control_planes or nodes):
+        raise ValueError("it lists no machine")  # Applying it would cut this host off.
+    pod_ranges = objects.networks(objects.items(saved, "pod_ranges"))
+    admitted = Policy.from_document(saved.get("policy")).admitted
+    return Peers(frozenset(control_planes), frozenset(nodes), frozenset(pod_ranges), admitted)
+
+
+def _read_advertised(api: Api) -> tuple[IPAddress, ...]:
+    return _advertised(api.get(f"{_ENDPOINTS}/kubernetes"))
+
+
+def _advertised(endpoints: Object) -> tuple[IPAddress, ...]:
+    return objects.addresses(member.address.host for member in members_of_endpoints(endpoints))
