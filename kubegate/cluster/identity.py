@@ -147,7 +147,8 @@ class Credentials:
 
     def _watched(self, *sources: Source | None) -> list[Path]:
         # Embedded data changes with the kubeconfig, but counts only once that has been read.
-        return _files(self._path if self.kubeconfig() else None, *sources)
+        is_read = self.kubeconfig() and not self._kubeconfig.problem
+        return _files(self._path if is_read else None, *sources)
 
     def _ca_sources(self) -> list[Source]:
         kubeconfig = self.kubeconfig()
