@@ -23,6 +23,12 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+# What pasting from a web page or a chat leaves behind.
+_SLIPS = {
+    "```": "remove the ``` lines",
+    "\N{NO-BREAK SPACE}": "replace the no-break spaces there with plain ones",
+    "\t": "use spaces, not tabs",
+}
 _YAML_TAG = "tag:yaml.org,2002:"
 
 
@@ -124,8 +130,9 @@ def parse_document(data: bytes, name: str) -> dict[str, Any]:
 
 def _parse(text: str) -> list[Any]:
     try:
-        # JSON may be indented with tabs, which YAML forbids.
-        documents = [json.loads(text, object_pairs_hook=_unique_pairs)]
+        # JSON may be indented with tabs, which YAML forbids, and have lines of comment.
+        bare = re.sub(r"(?m)^[ \t]*(//|#).*", "", text)
+        documents = [json.loads(bare, object_pairs_hook=_unique_pairs)]
     except json.JSONDecodeError:
         documents = list(yaml.load_all(re.sub(r"(?m)(?<![ \t])[ \t]+$", "", text), _Loader))
     return [document for document in documents if document is not None]
@@ -148,5 +155,7 @@ def _locate(error: Exception) -> str:
     mark = getattr(error, "problem_mark", None)
     if mark is None:
         return ""
-    hint = "; use spaces, not tabs" if mark.buffer[mark.pointer] == "\t" else ""
+    lines = mark.buffer.split("\n")
+    nearby = "".join(lines[max(0, mark.line - 1) : mark.line + 1])
+    hint = next((f"; {cure}" for slip, cure in _SLIPS.items() if slip in nearby), "")
     return f" at line {mark.line + 1}, column {mark.column + 1}{hint}"

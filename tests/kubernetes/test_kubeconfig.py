@@ -44,6 +44,7 @@ FORMS = {
     "document markers": f"---\n{SAMPLE}---\n",
     "json with tabs": json.dumps(yaml.safe_load(SAMPLE), indent="\t"),
     "json with a comment": "# kubelet\n" + json.dumps(yaml.safe_load(SAMPLE)),
+    "json with slashes": "// kubelet\n" + json.dumps(yaml.safe_load(SAMPLE), indent=2),
     "a key repeated alike": SAMPLE + "kind: Config\n",
 }
 
@@ -113,6 +114,8 @@ def test_a_discovery_file_needs_no_context():
         ('{"token": "SECRET", "token": "x"}', "sets 'token' twice"),
         (SAMPLE + "    token: 'SECRET", "not valid YAML or JSON at line 21"),
         (SAMPLE + "\ttoken: SECRET", "use spaces, not tabs"),
+        (f"```yaml\n{SAMPLE}```", "remove the ``` lines"),
+        (SAMPLE.replace(" ", "\N{NO-BREAK SPACE}", 1), "no-break spaces"),
         (SAMPLE + "    token: !!int SECRET", "not valid YAML"),
         (SAMPLE + "    token: [SECRET]", "token must be a single value"),
         (SAMPLE + "    client-key-data: SECRET!", "client-key-data is not base64"),
