@@ -18,6 +18,8 @@ Greenlet: TypeAlias = "gevent.Greenlet[..., Any]"
 MAX_CRASHES = 5
 STOP_TIMEOUT = 2.0
 
+_at_work = 0
+
 
 def spawn_job(name: str, work: Callable[[*Arguments], object], *args: *Arguments) -> Greenlet:
     """Run something short, such as one connection's set-up. A crash is logged, and ends only it."""
@@ -28,12 +30,21 @@ def spawn_job(name: str, work: Callable[[*Arguments], object], *args: *Arguments
 
 def _run_once(name: str, work: Callable[[], object]) -> bool:
     """Return whether the work ended without an exception."""
+    global _at_work
+    _at_work += 1
     try:
         work()
     except (Exception, gevent.Timeout) as failure:
         log.defect(name, failure)
         return False
+    finally:
+        _at_work -= 1
     return True
+
+
+def at_work() -> int:
+    """How many tasks and jobs have begun and not ended. A count that only grows is a leak."""
+    return _at_work
 
 
 class Tasks:
