@@ -1,11 +1,9 @@
 """The routes of the admin port. All are read-only."""
 
-import ipaddress
 import json
 import platform
 import time
 from collections.abc import Collection
-from urllib.parse import urlsplit
 
 from flask import Flask, Response, request
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -18,6 +16,7 @@ from admin.metrics import with_common_metrics
 from admin.report import Source, readiness_text, report
 from kubegate.runtime import log
 from kubegate.runtime.tasks import Tasks
+from kubegate.wire.address import HostPort
 
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -75,12 +74,10 @@ def is_own_host(header: str, names: Collection[str]) -> bool:
     So any address passes, as does any port, which keeps port forwards and scrape proxies working.
     """
     try:
-        host = (urlsplit(f"//{header}").hostname or "").removesuffix(".")
-        if host != "localhost" and host not in names:
-            ipaddress.ip_address(host)
+        asked = HostPort.parse(header, default_port=80)
     except ValueError:
         return False
-    return "@" not in header
+    return asked.ip is not None or asked.host.lower().removesuffix(".") in ("localhost", *names)
 
 
 def _guard(app: Flask, names: Collection[str]) -> None:

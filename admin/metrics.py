@@ -9,6 +9,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 
 from admin.report import Source
 from kubegate import __version__
+from kubegate.runtime import tasks
 
 
 def with_common_metrics(source: Source) -> CollectorRegistry:
@@ -27,6 +28,7 @@ class _Common:
         yield self._build()
         yield from self._readiness()
         yield self._certificates()
+        yield self._greenlets()
         yield from self._source.registry.collect()
 
     def _gauge(self, name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
@@ -36,6 +38,11 @@ class _Common:
         build = self._gauge("build_info", "Always 1.", "version", "python")
         build.add_metric([self._source.name, __version__, platform.python_version()], 1)
         return build
+
+    def _greenlets(self) -> Metric:
+        greenlets = self._gauge("greenlets", "Tasks and jobs at work, this scrape included.")
+        greenlets.add_metric([self._source.name], tasks.at_work())
+        return greenlets
 
     def _readiness(self) -> Iterator[Metric]:
         checks = self._source.checks()

@@ -58,7 +58,8 @@ def duration(seconds: float) -> str:
         return f"{number(seconds * 1000)} ms"
     if seconds < 10:
         return f"{number(seconds)} s"
-    rest, parts = int(seconds), []
+    rest = int(seconds)
+    parts: list[tuple[int, str]] = []
     for unit, length in _UNITS:
         count, rest = divmod(rest, length)
         if count or parts:
@@ -76,7 +77,9 @@ def relative(moment: float, now: float) -> str:
 def time_left(seconds: float) -> str:
     if seconds <= 0:
         return "expired"
-    return f"{int(seconds / DAY):,} days left" if seconds >= 2 * DAY else f"{duration(seconds)} left"
+    return (
+        f"{int(seconds / DAY):,} days left" if seconds >= 2 * DAY else f"{duration(seconds)} left"
+    )
 
 
 def absolute(moment: float) -> str:

@@ -21,7 +21,7 @@ from kubegate.runtime.documents import read_document
 from kubegate.runtime.errors import SettingError
 
 DEFAULT_FILE = Path("/etc/kubegate/config.yaml")
-_ORIGINS = "kubegate.origins"
+_FILE, _ORIGINS = "kubegate.file", "kubegate.origins"
 
 Section = Mapping[Any, Any]
 
@@ -86,6 +86,17 @@ def options_of(command: click.Command) -> dict[str, click.Option]:
     }
 
 
+def settings_of(name: str) -> dict[str, Any]:
+    """What another command would run with on this host, given no flag. A bad value is left out."""
+    root = click.get_current_context().find_root()
+    assert isinstance(root.command, click.Group)
+    command = root.command.get_command(root, name)
+    assert command is not None
+    file = root.meta[_FILE]
+    arguments = [f"--config={file}"] if file else []
+    return command.make_context(name, arguments, root, resilient_parsing=True).params
+
+
 def blame(error: click.BadParameter) -> str:
     """The error as one sentence that names the flag, variable or key that holds the bad value."""
     ctx, option = error.ctx, error.param
@@ -103,8 +114,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def _load(ctx: click.Context, _: click.Parameter, file: Path | None) -> None:
-    if ctx.resilient_parsing:
-        return
+    ctx.meta[_FILE] = file
     lineage = _lineage(ctx)
     names = [str(step.info_name) for step in lineage[1:]]
     options = options_of(ctx.command)

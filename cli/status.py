@@ -1,0 +1,143 @@
+"""`kubegate status`: ask each daemon on this host how it is."""
+
+import json
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+from typing import Any
+
+import click
+
+from admin import words
+from cli import config, options
+from kubegate.runtime.errors import describe
+from kubegate.wire.address import HostPort
+
+DAEMONS = ("gate", "tunnel", "agent", "proxy", "repoint")
+UNIT_FOLDER = Path("/etc/systemd/system")
+MAX_STATUS_BYTES = 64 * 1024 * 1024  # The status of 5,000 nodes is about a megabyte.
+NOT_RUNNING, NO_ANSWER = "not running", "no answer"
+
+Report = dict[str, Any]
+_REPORT_KEYS = {"daemon", "version", "started_at", "reported_at", "verdict", "checks", "warnings"}
+_COLOURS = {"ready": "green", "needs attention": "yellow"}
+
+
+@click.command("status")
+@click.option(
+    "--admin",
+    type=options.HOST_PORT,
+    multiple=True,
+    help="Ask this admin address. Repeatable.  [default: each daemon's own, from the config file]",
+)
+@click.option(
+    "--timeout", type=options.DURATION, default="3s", help="How long to wait for an answer."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print each daemon's whole status as JSON.")
+def command(admin: tuple[HostPort, ...], timeout: float, as_json: bool) -> None:
+    """Show the daemons on this host.
+
+    Exits 0 if there is at least one and all are ready, else 1. A daemon that does not run is
+    listed only if it has a systemd unit here, or if --admin names it.
+
+    \b
+    Examples:
+      kubegate status
+      kubegate status --json | jq '.[] | select(.daemon == "tunnel") | .tables.nodes'
+      kubegate status --admin 127.0.0.1:18181
+    """
+    targets: dict[HostPort, str | None] = dict.fromkeys(admin) or dict(_configured())
+    with ThreadPoolExecutor() as pool:
+        answers = pool.map(lambda address: ask(targets[address], address, timeout), targets)
+    reports = [report for report in answers if admin or _is_expected(report)]
+    if as_json:
+        click.echo(json.dumps(reports, indent=2))
+    elif reports:
+        click.echo("\n".join(_table(reports)))
+    if not reports:
+        tried = ", ".join(map(str, targets))
+        raise click.ClickException(f"no daemon listens on {tried}; name another with --admin")
+    if not all(report["ready"] for report in reports):
+        raise click.exceptions.Exit(1)
+
+
+def _configured() -> Iterator[tuple[HostPort, str]]:
+    for name in DAEMONS:
+        for address in (config.settings_of(name).get("admin") or ())[:1]:
+            yield address, name
+
+
+def _is_expected(report: Report) -> bool:
+    """Port 8080 is popular: a stranger that answers there is no gate in trouble."""
+    installed = (UNIT_FOLDER / f"kubegate-{report['daemon']}.service").exists()
+    return installed or report["verdict"] != NOT_RUNNING
+
+
+def ask(name: str | None, address: HostPort, timeout: float) -> Report:
+    """The daemon's /status with its address, or a report of why there is none."""
+    try:
+        return {"admin": str(address), **_fetch(address, timeout)}
+    except ConnectionRefusedError:
+        verdict, error = NOT_RUNNING, "nothing listens on its admin address"
+    except (HTTPException, ValueError):
+        verdict, error = NOT_RUNNING, "what listens there is not a KubeGate admin port"
+    except TimeoutError:
+        verdict, error = NO_ANSWER, f"its admin port was silent for {words.duration(timeout)}"
+    except OSError as failure:
+        verdict, error = NO_ANSWER, describe(failure)
+    return {
+        "admin": str(address),
+        "daemon": name,
+        "ready": False,
+        "verdict": verdict,
+        "error": error,
+    }
+
+
+def _fetch(address: HostPort, timeout: float) -> Report:
+    with closing(HTTPConnection(address.host, address.port, timeout=timeout)) as http:
+        http.request("GET", "/status")
+        report = json.loads(http.getresponse().read(MAX_STATUS_BYTES))
+    if not isinstance(report, dict) or not report.keys() >= {"ready", *_REPORT_KEYS}:
+        raise ValueError("not a status")
+    return report
+
+
+def _table(reports: Sequence[Report]) -> Iterator[str]:
+    header = ["DAEMON", "STATE", "VERSION", "UP", "PAGE"]
+    rows = [_row(report) for report in reports]
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    yield "  ".join(map(str.ljust, header, widths)).rstrip()
+    for report, row in zip(reports, rows, strict=True):
+        cells = list(map(str.ljust, row, widths))
+        cells[1] = click.style(cells[1], fg=_COLOURS.get(report["verdict"], "red"))
+        yield "  ".join(cells).rstrip()
+    problems = [
+        f"{report['daemon'] or report['admin']}: {problem}"
+        for report in reports
+        for problem in _problems(report)
+    ]
+    if problems:
+        yield ""
+        yield from map(words.printable, problems)
+
+
+def _row(report: Report) -> list[str]:
+    up = None if "error" in report else max(1, round(report["reported_at"] - report["started_at"]))
+    cells = [
+        report["daemon"],
+        report["verdict"],
+        report.get("version"),
+        up and words.duration(up),
+        f"http://{report['admin']}/",
+    ]
+    return [words.printable(str(cell or "-")) for cell in cells]
+
+
+def _problems(report: Report) -> list[str]:
+    if "error" in report:
+        return [report["error"]]
+    failing = [check for check in report["checks"] if not check["ok"]]
+    return [*(f"{check['name']}: {check['detail']}" for check in failing), *report["warnings"]]
