@@ -22,6 +22,19 @@ from kubegate.wire.address import HostPort
 WATCH_SECONDS = 1800
 # How soon a quiet watch notices that its client has left.
 WATCH_TICK_SECONDS = 0.25
+# Enough for `kubectl get nodes`, `get pods` and `logs`.
+DISCOVERY: dict[str, Object] = {
+    "/api": {"kind": "APIVersions", "versions": ["v1"]},
+    "/apis": {"kind": "APIGroupList", "apiVersion": "v1", "groups": []},
+    "/api/v1": {
+        "kind": "APIResourceList",
+        "groupVersion": "v1",
+        "resources": [
+            {"name": "nodes", "kind": "Node", "namespaced": False, "verbs": ["get", "list"]},
+            {"name": "pods", "kind": "Pod", "namespaced": True, "verbs": ["get", "list"]},
+        ],
+    },
+}
 
 
 class ApiServer(Server):
@@ -65,6 +78,8 @@ class ApiServer(Server):
             elif path == "/version":
                 version = {"major": "1", "minor": "34", "gitVersion": "v1.34.0-stand-in"}
                 request.reply(200, {**version, "server": self.name})
+            elif path in DISCOVERY:
+                request.reply(200, DISCOVERY[path])
             else:
                 self._serve_objects(request, Query.parse(request.command, request.path))
         except StatusError as error:

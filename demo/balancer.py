@@ -13,7 +13,7 @@ from itertools import count
 from typing import Self
 
 from demo.client import dial
-from demo.serving import CHUNK, Server, hang_up, in_thread
+from demo.serving import Server, in_thread, pump
 from kubegate.wire.address import HostPort
 
 PROBE_INTERVAL_SECONDS = 0.25
@@ -105,8 +105,8 @@ class Balancer(Server):
             server.settimeout(None)
             if self._proxy_protocol:
                 server.sendall(proxy_header(HostPort(source or host, port), self.address))
-            replies = in_thread(self._pump, server, client)
-            self._pump(client, server)
+            replies = in_thread(pump, server, client, self.wait_awake)
+            pump(client, server, self.wait_awake)
             replies.join()
 
     def _dial_backend(self) -> socket.socket:
@@ -117,14 +117,3 @@ class Balancer(Server):
             with suppress(OSError):
                 return dial(backend.address, PROBE_TIMEOUT_SECONDS, self.address.host)
         raise ConnectionError("no backend takes connections")
-
-    def _pump(self, source: socket.socket, sink: socket.socket) -> None:
-        try:
-            while data := source.recv(CHUNK):
-                self.wait_awake()
-                sink.sendall(data)
-            self.wait_awake()
-            sink.shutdown(socket.SHUT_WR)
-        except OSError:
-            hang_up(source)
-            hang_up(sink)

@@ -107,6 +107,9 @@ class NestedTls:
     def makefile(self, mode: str) -> io.BufferedReader:
         return io.BufferedReader(_Reader(self))
 
+    def fileno(self) -> int:
+        return self.sock.fileno()
+
     def close(self) -> None:
         self.sock.close()
 
@@ -194,6 +197,9 @@ class Client:
         data = None if body is None else json.dumps(body).encode()
         self._http.request(method, path, data, {"Content-Type": "application/json"})
         return self._http.getresponse()
+
+    def fileno(self) -> int:
+        return self._http.sock.fileno()
 
     def close(self) -> None:
         self._http.close()

@@ -51,6 +51,10 @@ class Daemon(Process):
             if sample.name == name and labels.items() <= sample.labels.items()
         )
 
+    def require_running(self) -> None:
+        if not self.running:
+            raise ExitedError(f"{self.name} has exited. {self._log_tail()}")
+
     def wait_live(self) -> Self:
         return self._wait_for("/healthz")
 
@@ -59,16 +63,23 @@ class Daemon(Process):
 
     def _wait_for(self, path: str) -> Self:
         def answers() -> bool:
-            if not self.running:
-                raise WaitError("it is not running")
+            self.require_running()
             reply = self.get(path)
             if reply.status != 200:
-                raise ConnectionError(reply.body.decode())
+                raise ConnectionError(f"{reply.body.decode()} {self._log_tail()}")
             return True
 
-        try:
-            eventually(answers, path)
-        except WaitError as error:
-            tail = self.log()[-LOG_TAIL:]
-            raise WaitError(f"{self.name}: {error}. Its log ends:\n{tail}") from None
+        eventually(answers, f"{path} of {self.name}")
         return self
+
+    def _log_tail(self) -> str:
+        return f"Its log ends:\n{self.log()[-LOG_TAIL:]}"
+
+
+class ExitedError(WaitError):
+    """A daemon that should be running is not, so there is no point in waiting."""
+
+
+def ready_control_planes(proxy_status: Any) -> list[dict[str, Any]]:
+    """The rows of a proxy's /status for the control planes that it would use."""
+    return [row for row in proxy_status["tables"]["control_planes"] if row["ok"]]

@@ -22,7 +22,7 @@ from demo.workspace import Workspace
 from kubegate.wire.address import HostPort
 
 # The workspace's subnets. Pods take the upper eight, 32 addresses a node.
-NODES, PRIVATE, SERVICES, PODS = 0, 1, 2, 8
+NODES, PRIVATE, SERVICES, SPARE, PODS = 0, 1, 2, 3, 8
 MAX_HOSTS = 64
 
 
@@ -80,6 +80,8 @@ class Host:
             raise ValueError(f"a stack has addresses for {MAX_HOSTS} hosts")
         self.name = name
         self.ip = plan.workspace.address(NODES, index + 1)
+        # On this host, and known to nobody: neither to the cluster nor to any daemon.
+        self.spare_ip = plan.workspace.address(SPARE, index + 1)
         self.daemons: dict[str, Daemon] = {}
         self._plan = plan
         self._index = index

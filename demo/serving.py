@@ -180,6 +180,21 @@ def hang_up(sock: socket.socket) -> None:
         socket.socket.shutdown(sock, socket.SHUT_RDWR)
 
 
+def pump(
+    source: socket.socket, sink: socket.socket, wait: Callable[[], None] = lambda: None
+) -> None:
+    """Copy one direction of a relay and pass its end on. `wait` may hold each step up."""
+    try:
+        while data := source.recv(CHUNK):
+            wait()
+            sink.sendall(data)
+        wait()
+        sink.shutdown(socket.SHUT_WR)
+    except OSError:
+        hang_up(source)
+        hang_up(sink)
+
+
 def echo(connection: socket.socket) -> None:
     """A handler that sends back what it reads, until the end of input."""
     while data := connection.recv(CHUNK):

@@ -19,7 +19,7 @@ from demo import objects
 from demo.authority import Authority, Identity
 from demo.balancer import Backend, Balancer
 from demo.client import DOOR_NAME, TIMEOUT, Client, dial, dial_door
-from demo.daemon import KUBEGATE, Daemon
+from demo.daemon import KUBEGATE, Daemon, ready_control_planes
 from demo.hosts import ControlPlane, Host, Plan, Worker
 from demo.serving import Server
 from demo.store import Store
@@ -100,6 +100,26 @@ class Stack:
     def publish_endpoints(self, control_planes: Sequence[ControlPlane]) -> None:
         addresses = [host.ip for host in control_planes]
         self.store.put(objects.endpoints(addresses, self.plan.api_port))
+
+    def reaches_every_node(self, via: ControlPlane) -> bool:
+        """True, or the error of the first dial through this tunnel that fails."""
+        for host in self.hosts:
+            via.dial(host.kubelet.address).close()
+        return True
+
+    def wait_linked(self) -> None:
+        """Ready means one way works. This waits for every node to have every control plane."""
+        eventually(self._is_linked, "every node to reach every control plane")
+
+    def _is_linked(self) -> bool:
+        for daemon in self.daemons:
+            daemon.require_running()
+        proxies = [host.proxy for host in self.workers if "proxy" in host.daemons]
+        tunnelled = {"tunnel", "agent"} <= set(self.plan.parts)
+        return all(
+            len(ready_control_planes(proxy.status())) == len(self.control_planes)
+            for proxy in proxies
+        ) and all(map(self.reaches_every_node, self.control_planes if tunnelled else ()))
 
     @cached_property
     def operator(self) -> Identity:

@@ -37,13 +37,11 @@ class Workspace:
         os.close(reader)
         self.processes: list[Process] = []
         # The caller's own KubeGate settings and service manager are not for the children.
-        config = self.dir / "config.yaml"
-        config.write_text("{}\n")
         self.env = {
             key: value
             for key, value in os.environ.items()
             if not key.startswith(("KUBEGATE_", "NOTIFY_SOCKET", "WATCHDOG_", "LISTEN_"))
-        } | {"KUBEGATE_CONFIG": str(config)}
+        } | {"KUBEGATE_CONFIG": os.devnull}
         # Not the shared generator, which a test may have seeded alike in two processes.
         self._random = random.SystemRandom()
         # Each workspace has a block of 127/8 to itself, so that many can run side by side.

@@ -1,0 +1,65 @@
+"""A client that keeps asking, as a kubelet does, and remembers how each request went."""
+
+from __future__ import annotations
+
+import threading
+import time
+from dataclasses import dataclass
+from http.client import HTTPException
+from itertools import pairwise
+from typing import Self
+
+from demo.client import Client
+from demo.serving import in_thread
+
+PAUSE_SECONDS = 0.01
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """When a request ended, and which API server answered it or what went wrong."""
+
+    at: float
+    server: str = ""
+    error: Exception | None = None
+
+
+class Traffic:
+    """One request at a time on one connection, which is replaced only when it fails."""
+
+    def __init__(self, client: Client) -> None:
+        self.outcomes: list[Outcome] = []
+        self._client = client
+        self._stopped = threading.Event()
+
+    def __enter__(self) -> Self:
+        in_thread(self._run)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stopped.set()
+
+    @property
+    def server(self) -> str:
+        """Who answered the last request; empty if nobody did."""
+        return self.outcomes[-1].server if self.outcomes else ""
+
+    def answers(self, since: float) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.at > since and outcome.server]
+
+    def errors(self, since: float) -> list[Exception]:
+        return [outcome.error for outcome in self.outcomes if outcome.at > since and outcome.error]
+
+    def longest_gap(self, since: float) -> float:
+        """The longest time without an answer, up to the last one."""
+        times = [since, *(outcome.at for outcome in self.answers(since))]
+        return max((later - earlier for earlier, later in pairwise(times)), default=0.0)
+
+    def _run(self) -> None:
+        with self._client:
+            while not self._stopped.wait(PAUSE_SECONDS):
+                try:
+                    server = self._client.get("/version").json().get("server", "a real API server")
+                    self.outcomes.append(Outcome(time.monotonic(), server))
+                except (OSError, HTTPException) as error:
+                    self.outcomes.append(Outcome(time.monotonic(), error=error))
