@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 IMAGE = "localhost/busybox:lab"
+PROGRAMS = "/kubernetes"
 
 
 def _tar(files: Mapping[str, bytes], links: Mapping[str, str], folders: Sequence[str]) -> bytes:
@@ -29,17 +30,30 @@ def _tar(files: Mapping[str, bytes], links: Mapping[str, str], folders: Sequence
 
 def build_image(busybox: Path, target: Path) -> None:
     """Write IMAGE as an archive for `ctr images import`. It sleeps, so it also serves as pause."""
+    _write(target, busybox, [IMAGE], {"Cmd": ["sleep", "2147483647"]})
+
+
+def build_kubernetes_image(busybox: Path, tags: Sequence[str], target: Path) -> None:
+    """Write one image for all that kubeadm would pull. Its programs are mounted at PROGRAMS."""
+    _write(target, busybox, tags, {"Entrypoint": ["true"]})
+
+
+def _write(target: Path, busybox: Path, tags: Sequence[str], start: Mapping[str, object]) -> None:
     applets = subprocess.check_output([busybox, "--list"], text=True).split()
     links = {f"bin/{applet}": "busybox" for applet in applets if applet != "busybox"}
-    layer = _tar({"bin/busybox": busybox.read_bytes()}, links, ["bin", "etc", "tmp"])
+    programs = {"bin/busybox": busybox.read_bytes()}
+    # Kubernetes' programs need no library, but they name the loader.
+    for loader in Path("/").glob("lib*/ld-linux-*.so.?"):
+        programs[str(loader.relative_to("/"))] = loader.read_bytes()
+    layer = _tar(programs, links, ["bin", "etc", "tmp"])
     architecture = subprocess.check_output(["dpkg", "--print-architecture"], text=True)
     config = {
         "architecture": architecture.strip(),
         "os": "linux",
-        "config": {"Env": ["PATH=/bin"], "Cmd": ["sleep", "2147483647"]},
+        "config": {"Env": [f"PATH=/bin:{PROGRAMS}"], **start},
         "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]},
     }
-    manifest = [{"Config": "config.json", "RepoTags": [IMAGE], "Layers": ["layer.tar"]}]
+    manifest = [{"Config": "config.json", "RepoTags": list(tags), "Layers": ["layer.tar"]}]
     files = {
         "layer.tar": layer,
         "config.json": json.dumps(config).encode(),

@@ -82,7 +82,7 @@ class Network:
         host = self.hosts[name] = Host(name, self.dir / name, self._env, ip=ip, ip6=ip6, **kind)
         self._stack.callback(host.close)
         # Our pid numbers mean nothing on the switch, so `ip` joins its network only.
-        link = f"link add {name} up master br0 type veth peer name eth0 netns {host.pid}"
+        link = f"link add name {name} up master br0 type veth peer name eth0 netns {host.pid}"
         with self._switch.network():
             subprocess.run(["ip", *link.split()], env=self._env, check=True)
         script = f"address add {ip}/24 dev eth0\naddress add {ip6}/64 dev eth0 nodad\n"

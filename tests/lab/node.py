@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tests.lab import tools
 from tests.lab.hosts import Host
-from tests.lab.image import IMAGE
+from tests.lab.image import IMAGE, PROGRAMS
 
 CRI_SOCKET = "/run/containerd/containerd.sock"
 KUBELET_CONF = "/etc/kubernetes/kubelet.conf"
@@ -36,6 +36,9 @@ restrict_oom_score_adj = true
 disable_apparmor = true
 [plugins."io.containerd.grpc.v1.cri".cni]
 bin_dir = "{tools.CNI_PLUGINS}"
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+runtime_type = "io.containerd.runc.v2"
+base_runtime_spec = "/etc/containerd/base.json"
 """
 
 
@@ -44,10 +47,20 @@ def start_container_runtime(host: Host, pod_cidr: str, *images: Path) -> None:
     bridge = {"type": "bridge", "bridge": "cni0", "isGateway": True, "hairpinMode": True}
     network = {"cniVersion": "1.0.0", "name": "lab", "plugins": [{**bridge, "ipam": ipam}]}
     host.write("/etc/cni/net.d/10-lab.conflist", json.dumps(network))
+    host.write("/etc/containerd/base.json", json.dumps(_base_spec(host)))
     host.spawn(["containerd", "--config", host.write("/etc/containerd/config.toml", _CONTAINERD)])
     host.await_daemon("containerd", host.path(CRI_SOCKET).exists)
     for image in images:
         host.run(["ctr", "--namespace=k8s.io", "images", "import", image], timeout=120)
+
+
+def _base_spec(host: Host) -> dict:
+    """Every container finds Kubernetes' programs mounted, which keeps them out of the images."""
+    spec = json.loads(host.run(["ctr", "oci", "spec"]).stdout)
+    del spec["process"]["rlimits"]
+    mount = {"type": "bind", "source": str(tools.KUBERNETES), "options": ["rbind", "ro"]}
+    spec["mounts"].append(mount | {"destination": PROGRAMS})
+    return spec
 
 
 def pod_manifest(name: str, node: str | None, script: str, **spec: object) -> dict:

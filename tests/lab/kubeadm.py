@@ -1,0 +1,182 @@
+"""A cluster that real kubeadm makes, on hosts that run real systemd.
+
+Hosts: client, lb, etcd (external), and the nodes. The control plane runs as static pods and the
+kubelet as a unit. There is no DNS and no kube-proxy.
+"""
+
+import json
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tests.lab import control_plane, node, tools
+from tests.lab.balancer import PORT, start_balancer
+from tests.lab.control_plane import ADMIN_CONF, SERVICE_CIDR
+from tests.lab.hosts import Host, wait_for
+from tests.lab.image import build_image, build_kubernetes_image
+from tests.lab.network import Network
+
+MANIFEST = "/etc/kubernetes/manifests/kube-apiserver.yaml"
+# The preflight checks of what the lab lacks.
+IGNORED = [
+    "SystemVerification",
+    "Swap",
+    "NumCPU",
+    "ExternalEtcdVersion",
+    "CoreDNSUnsupportedPlugins",
+    "CoreDNSMigration",
+    "FileContent--proc-sys-net-bridge-bridge-nf-call-iptables",
+]
+_API_VERSION = {"apiVersion": "kubeadm.k8s.io/v1beta4"}
+_KUBEADM_SECONDS = 280
+
+_KUBELET_UNIT = f"""\
+[Unit]
+StartLimitIntervalSec=0
+[Service]
+Environment=PATH={tools.environment()["PATH"]}
+EnvironmentFile=-/var/lib/kubelet/kubeadm-flags.env
+ExecStart={tools.KUBERNETES}/kubelet --config=/var/lib/kubelet/config.yaml \\
+    --bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf \\
+    --kubeconfig=/etc/kubernetes/kubelet.conf $KUBELET_KUBEADM_ARGS
+Restart=always
+RestartSec=1
+[Install]
+WantedBy=multi-user.target
+"""
+
+# There is no journal here, and the checkout may lie in /tmp.
+_EVERY_SERVICE = """\
+[Service]
+StandardOutput=append:{logs}/%N.log
+StandardError=inherit
+PrivateTmp=no
+"""
+
+
+class KubeadmCluster(Network):
+    """Machines that are ready for `init` and `join`, behind a plain TCP balancer."""
+
+    def __init__(self, control_planes: int = 1, workers: int = 1) -> None:
+        self.cp_names = [f"cp{n + 1}" for n in range(control_planes)]
+        self.worker_names = [f"w{n + 1}" for n in range(workers)]
+
+    def _populate(self) -> None:
+        self.endpoint = f"{self.add_host('lb', 2).ip}:{PORT}"
+        self._etcd_url = control_plane.start_etcd(self.add_host("etcd", 3))
+        client = self.add_host("client", 4)
+        self.version = client.run(["kubeadm", "version", "-oshort"]).stdout.strip()
+        listing = ["kubeadm", "config", "images", "list", "--image-repository=localhost"]
+        tags = client.run([*listing, f"--kubernetes-version={self.version}"]).stdout.split()
+        images = [self.dir / "busybox.tar", self.dir / "kubernetes.tar"]
+        build_image(tools.BUSYBOX, images[0])
+        build_kubernetes_image(tools.BUSYBOX, tags, images[1])
+        for number, name in enumerate([*self.cp_names, *self.worker_names], start=11):
+            self._prepare(
+                self.add_host(name, number, systemd=True), f"10.244.{number}.0/24", images
+            )
+        self.balance(gates=False)
+
+    def _prepare(self, host: Host, pod_cidr: str, images: Sequence[Path]) -> None:
+        units = "/etc/systemd/system"
+        host.write(f"{units}/kubelet.service", _KUBELET_UNIT)
+        host.write(f"{units}/service.d/lab.conf", _EVERY_SERVICE.format(logs=host.dir))
+        # kubeadm and the kubelet find a node's address by its default route. It leads nowhere.
+        host.run(["ip", "route", "add", "default", "dev", "eth0"])
+        node.start_container_runtime(host, pod_cidr, *images)
+        reload = ["systemctl", "daemon-reload"]
+        wait_for(f"systemd on {host.name}", lambda: not host.run(reload, check=False).returncode)
+        host.run(["systemctl", "enable", "kubelet"])
+
+    def balance(self, *, gates: bool) -> None:
+        """Restart the balancer: with PROXY headers and probes for gates, or as plain TCP."""
+        targets = [self.host(cp) for cp in self.cp_names]
+        port = 9443 if gates else None
+        start_balancer(self.host("lb"), targets, send_proxy=gates, readyz_port=port)
+
+    def init(self, *given: dict[str, Any]) -> None:
+        """Run `kubeadm init` on cp1, with the lab's settings added to the given documents."""
+        by_kind = {document["kind"]: document for document in given}
+        cluster = by_kind.get("ClusterConfiguration", {}) | {
+            "kind": "ClusterConfiguration",
+            "kubernetesVersion": self.version,
+            "controlPlaneEndpoint": self.endpoint,
+            "imageRepository": "localhost",
+            "etcd": {"external": {"endpoints": [self._etcd_url]}},
+            "networking": {"serviceSubnet": SERVICE_CIDR},
+            "dns": {"disabled": True},
+            "proxy": {"disabled": True},
+            "encryptionAlgorithm": "ECDSA-P256",
+        }
+        init = _for_lab(by_kind.get("InitConfiguration", {"kind": "InitConfiguration"}))
+        self._kubeadm("cp1", "init", init, _API_VERSION | cluster, node.KUBELET_SETTINGS)
+
+    def token(self) -> str:
+        return self.host("cp1").run(["kubeadm", "token", "create"]).stdout.strip()
+
+    def join(self, name: str, *given: dict[str, Any]) -> None:
+        """Run `kubeadm join`, by token discovery unless the given configuration says otherwise."""
+        join = {"kind": "JoinConfiguration"}
+        for document in given:
+            join |= document
+        if "discovery" not in join:
+            token = {"apiServerEndpoint": self.endpoint, "unsafeSkipCAVerification": True}
+            join["discovery"] = {"bootstrapToken": token | {"token": self.token()}}
+        if name in self.cp_names:
+            join["controlPlane"] = {}
+            for file in (
+                "ca.crt",
+                "ca.key",
+                "sa.key",
+                "sa.pub",
+                "front-proxy-ca.crt",
+                "front-proxy-ca.key",
+            ):
+                self.copy(f"{control_plane.PKI}/{file}", "cp1", name)
+        self._kubeadm(name, "join", _for_lab(join))
+
+    def copy(self, path: str, source: str, target: str) -> str:
+        return self.host(target).write(path, self.host(source).path(path).read_bytes(), 0o600)
+
+    def shell(self, on: str, script: str, **options: Any) -> subprocess.CompletedProcess[str]:
+        """Run commands as root would in a login shell, stopping at the first that fails."""
+        options.setdefault("timeout", _KUBEADM_SECONDS)
+        return self.host(on).run(["bash", "-euc", f"cd /run\n{script}"], **options)
+
+    def kubectl(self, *args: str, on: str = "cp1", **options: Any) -> subprocess.CompletedProcess:
+        """Run with a control plane's admin.conf, which names the balancer."""
+        return self.host(on).run(["kubectl", f"--kubeconfig={ADMIN_CONF}", *args], **options)
+
+    def get(self, *args: str) -> Any:
+        """An object or list. Raises OSError, so that `wait_for` rides out a restart."""
+        result = self.kubectl("get", "-ojson", "--request-timeout=20s", *args, check=False)
+        if result.returncode:
+            raise OSError(result.stderr)
+        return json.loads(result.stdout)
+
+    def is_ready(self, *what: str) -> bool:
+        conditions = self.get(*what)["status"].get("conditions", [])
+        return any(c["type"] == "Ready" and c["status"] == "True" for c in conditions)
+
+    def run_pod(self, name: str, on: str) -> None:
+        """Start a pod that logs "hello from NAME"."""
+        wait_for("service account", lambda: self.get("serviceaccount", "default"), 120)
+        manifest = node.pod_manifest(name, on, node.WEB_SERVER, automountServiceAccountToken=False)
+        self.kubectl("create", "-f-", input=json.dumps(manifest))
+        wait_for(f"ready pod {name}", lambda: self.is_ready("pod", name), 120)
+
+    def _kubeadm(self, on: str, verb: str, *documents: dict[str, Any]) -> None:
+        host = self.host(on)
+        config = host.write("/run/kubeadm.yaml", yaml.safe_dump_all(documents))
+        process = host.spawn(["kubeadm", verb, f"--config={config}"])
+        assert process.wait(_KUBEADM_SECONDS) == 0, host.read_log("kubeadm")[-3000:]
+
+
+def _for_lab(document: dict[str, Any]) -> dict[str, Any]:
+    registration = document.get("nodeRegistration", {})
+    ignored = [*registration.get("ignorePreflightErrors", []), *IGNORED]
+    registration = registration | {"imagePullPolicy": "Never", "ignorePreflightErrors": ignored}
+    return _API_VERSION | document | {"nodeRegistration": registration}
