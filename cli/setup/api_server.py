@@ -1,0 +1,254 @@
+"""What the gate and the tunnel need of the API server, in the two places where kubeadm holds it.
+
+The static pod's manifest is what runs now. `kubeadm upgrade` and `kubeadm join` make a new one
+from the ClusterConfiguration, so each change is made to both.
+"""
+
+import copy
+import posixpath
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from typing import Any
+
+import yaml
+
+from kubegate.runtime.errors import SettingError
+from kubegate.wire.address import HostPort
+
+MANIFEST = "/etc/kubernetes/manifests/kube-apiserver.yaml"
+EGRESS_FILE = "/etc/kubernetes/kubegate/egress-selector.yaml"
+SOCKET = "/etc/kubernetes/konnectivity-server/konnectivity-server.socket"
+PATCHES = "/etc/kubernetes/patches"
+PROBE_PATCH = f"{PATCHES}/kube-apiserver-kubegate+strategic.yaml"
+LOOPBACK = "127.0.0.1"
+DEFAULT_PORT = 6443
+
+BIND = "bind-address"
+EGRESS = "egress-selector-config-file"
+_PROBES = ("startupProbe", "livenessProbe", "readinessProbe")
+# Folders, not files: a mounted file would not follow its replacement.
+_MOUNTS = {
+    "kubegate-egress": posixpath.dirname(EGRESS_FILE),
+    "kubegate-socket": posixpath.dirname(SOCKET),
+}
+
+Object = dict[str, Any]
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes text of several lines as a block, as a person would."""
+
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
+
+
+def dump(*documents: object) -> str:
+    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=1000)
+
+
+def egress_selector() -> str:
+    connection = {"proxyProtocol": "HTTPConnect", "transport": {"uds": {"udsName": SOCKET}}}
+    return dump(
+        {
+            "apiVersion": "apiserver.k8s.io/v1beta1",
+            "kind": "EgressSelectorConfiguration",
+            "egressSelections": [{"name": "cluster", "connection": connection}],
+        }
+    )
+
+
+def socket_of(selector: Object) -> str | None:
+    """The Unix socket to which an egress selector file sends the cluster's traffic."""
+    try:
+        cluster = next(s for s in selector["egressSelections"] if s["name"].lower() == "cluster")
+        return str(cluster["connection"]["transport"]["uds"]["udsName"])
+    except (StopIteration, LookupError, TypeError, AttributeError):
+        return None
+
+
+def probe_patch() -> str:
+    """kubeadm aims probes at the node's address, where a stopped gate would fail them."""
+    probes = {probe: {"httpGet": {"host": LOOPBACK}} for probe in _PROBES}
+    return dump({"spec": {"containers": [{"name": "kube-apiserver", **probes}]}})
+
+
+class Description(ABC):
+    """A description of the API server, edited in place."""
+
+    def __init__(self, document: Object) -> None:
+        self.document = copy.deepcopy(document)
+
+    @abstractmethod
+    def flag(self, name: str) -> str | None: ...
+
+    @abstractmethod
+    def set_flag(self, name: str, value: str | None) -> None: ...
+
+    @abstractmethod
+    def _mount(self, name: str, folder: str) -> None: ...
+
+    @abstractmethod
+    def _unmount(self, name: str) -> None: ...
+
+    def uses(self) -> set[str]:
+        """The parts that it depends on."""
+        needs = {"gate": self.flag(BIND) == LOOPBACK, "tunnel": self.flag(EGRESS) is not None}
+        return {part for part, needed in needs.items() if needed}
+
+    def attach(self, parts: Collection[str]) -> None:
+        """An egress selector that is there already, such as konnectivity's, is kept as it is."""
+        if "gate" in parts and self.flag(BIND) != LOOPBACK:
+            self.set_flag(BIND, LOOPBACK)
+        if "tunnel" in parts and self.flag(EGRESS) in (None, EGRESS_FILE):
+            if self.flag(EGRESS) is None:
+                self.set_flag(EGRESS, EGRESS_FILE)
+            for name, folder in _MOUNTS.items():
+                self._mount(name, folder)
+
+    def detach(self, parts: Collection[str], bind_address: str | None) -> None:
+        if "gate" in parts and self.flag(BIND) == LOOPBACK:
+            self.set_flag(BIND, bind_address)
+        if "tunnel" in parts and self.flag(EGRESS) == EGRESS_FILE:
+            self.set_flag(EGRESS, None)
+            for name in _MOUNTS:
+                self._unmount(name)
+
+
+class Pod(Description):
+    """The static pod, or its mirror in the API."""
+
+    def __init__(self, document: Object) -> None:
+        super().__init__(document)
+        self._spec = self.document["spec"]
+        self._container = next(c for c in self._spec["containers"] if c["name"] == "kube-apiserver")
+        self.command: list[str] = self._container["command"]
+
+    @classmethod
+    def parse(cls, content: bytes) -> "Pod":
+        try:
+            pod = cls(yaml.safe_load(content))
+            usable = pod.advertise_address and pod.address and all(pod.probe_hosts)
+        except (yaml.YAMLError, StopIteration, LookupError, TypeError, AttributeError, ValueError):
+            usable = False
+        if not usable:
+            raise SettingError(f"{MANIFEST} is not a kube-apiserver pod as kubeadm writes it")
+        return pod
+
+    @property
+    def advertise_address(self) -> str:
+        return self.flag("advertise-address") or ""
+
+    @property
+    def address(self) -> HostPort:
+        """Where its own host reaches it."""
+        bind = self.flag(BIND)
+        host = LOOPBACK if bind is None or bind in ("0.0.0.0", "::") else bind
+        return HostPort(host, int(self.flag("secure-port") or DEFAULT_PORT))
+
+    @property
+    def probe_hosts(self) -> list[str | None]:
+        return [request.get("host") for request in self._probes()]
+
+    def host_path(self, path: str) -> str:
+        """Where a file that the container names lies on the host."""
+        folders = {v["name"]: v["hostPath"]["path"] for v in self._volumes() if "hostPath" in v}
+        mounts = self._container.get("volumeMounts", [])
+        for mount in sorted(mounts, key=lambda mount: -len(mount["mountPath"])):
+            inside = mount["mountPath"].rstrip("/")
+            if mount["name"] in folders and f"{path}/".startswith(f"{inside}/"):
+                return str(folders[mount["name"]].rstrip("/") + path.removeprefix(inside))
+        return path
+
+    def flag(self, name: str) -> str | None:
+        values = [word.partition("=")[2] for word in self.command if word.startswith(f"--{name}=")]
+        return values[-1] if values else None
+
+    def set_flag(self, name: str, value: str | None) -> None:
+        others = [word for word in self.command if not word.startswith(f"--{name}=")]
+        word = f"--{name}={value}"
+        # kubeadm sorts the flags. In the same place, ours give an upgrade nothing to reorder.
+        at = next((n for n, other in enumerate(others) if n and other > word), len(others))
+        self.command[:] = others if value is None else [*others[:at], word, *others[at:]]
+
+    def attach(self, parts: Collection[str]) -> None:
+        super().attach(parts)
+        for request in self._probes() if "gate" in parts else ():
+            request["host"] = LOOPBACK
+
+    def detach(self, parts: Collection[str], bind_address: str | None) -> None:
+        super().detach(parts, bind_address)
+        for request in self._probes() if "gate" in parts else ():
+            if request["host"] == LOOPBACK:
+                request["host"] = self.advertise_address
+
+    def _probes(self) -> list[Object]:
+        probes = (self._container.get(probe, {}) for probe in _PROBES)
+        return [probe["httpGet"] for probe in probes if "httpGet" in probe]
+
+    def _volumes(self) -> list[Object]:
+        return list(self._spec.get("volumes", []))
+
+    def _mount(self, name: str, folder: str) -> None:
+        mounts = self._container.setdefault("volumeMounts", [])
+        if all(mount["mountPath"].rstrip("/") != folder for mount in mounts):
+            mounts.append({"mountPath": folder, "name": name, "readOnly": True})
+            volume = {"hostPath": {"path": folder, "type": "DirectoryOrCreate"}, "name": name}
+            self._spec.setdefault("volumes", []).append(volume)
+
+    def _unmount(self, name: str) -> None:
+        _drop_named(self._container, "volumeMounts", name)
+        _drop_named(self._spec, "volumes", name)
+
+
+class ClusterConfiguration(Description):
+    """kubeadm's, in v1beta4, where extraArgs is a list, or v1beta3, where it is a mapping."""
+
+    def __init__(self, document: Object) -> None:
+        super().__init__(document)
+        self._server = self.document["apiServer"] = self.document.get("apiServer") or {}
+        self._args_are_a_list = not self.document["apiVersion"].endswith("/v1beta3")
+
+    def flag(self, name: str) -> str | None:
+        args = self._server.get("extraArgs") or {}
+        values = {arg["name"]: arg["value"] for arg in args} if self._args_are_a_list else args
+        return values.get(name)
+
+    def set_flag(self, name: str, value: str | None) -> None:
+        if self._args_are_a_list:
+            _drop_named(self._server, "extraArgs", name)
+            if value is not None:
+                self._append("extraArgs", {"name": name, "value": value})
+        else:
+            args = (self._server.get("extraArgs") or {}) | {name: value}
+            _assign(self._server, "extraArgs", {k: v for k, v in args.items() if v is not None})
+
+    def name_loopback(self, named: bool) -> None:
+        """Add 127.0.0.1 to the names of future serving certificates, or take it out."""
+        names = self._server.get("certSANs") or []
+        if named and LOOPBACK not in names:
+            self._append("certSANs", LOOPBACK)
+        elif not named:
+            _assign(self._server, "certSANs", [name for name in names if name != LOOPBACK])
+
+    def _mount(self, name: str, folder: str) -> None:
+        volumes = self._server.get("extraVolumes") or []
+        if all(volume["mountPath"].rstrip("/") != folder for volume in volumes):
+            paths = {"hostPath": folder, "mountPath": folder, "pathType": "DirectoryOrCreate"}
+            self._append("extraVolumes", {"name": name, **paths, "readOnly": True})
+
+    def _unmount(self, name: str) -> None:
+        _drop_named(self._server, "extraVolumes", name)
+
+    def _append(self, key: str, item: object) -> None:
+        self._server[key] = [*(self._server.get(key) or []), item]
+
+
+def _drop_named(parent: Object, key: str, name: str) -> None:
+    _assign(parent, key, [item for item in parent.get(key) or [] if item["name"] != name])
+
+
+def _assign(parent: Object, key: str, items: Collection[object]) -> None:
+    if items:
+        parent[key] = items
+    else:
+        parent.pop(key, None)

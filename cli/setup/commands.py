@@ -1,0 +1,262 @@
+"""The options of `kubegate setup`, and showing, applying or rendering a plan."""
+
+import sys
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import click
+
+from cli import options
+from cli.setup import api_server, certificates, control_plane, render, worker
+from cli.setup.settings import Config
+from cli.setup.steps import Machine, StepError, Steps
+from kubegate.cluster.api import ApiError
+from kubegate.runtime.errors import SettingError, describe
+from kubegate.wire.address import HostPort, IPAddress
+
+_RENDERED_EXECUTABLE = "/usr/local/bin/kubegate"
+_BALANCER = options.Parsed(
+    "cidr", lambda text: text if text == "none" else str(options.parse_cidr(text))
+)
+
+
+def _plan_options(parts: Sequence[str]) -> Callable[[options.Command], options.Command]:
+    decorators = [
+        click.option("--apply", is_flag=True, help="Make the changes, rather than show them."),
+        click.option("--undo", is_flag=True, help="Take the parts away again."),
+        click.option(
+            "--render",
+            "render_to",
+            type=options.DIRECTORY,
+            help="Write the files into this folder, for another machine. Reads nothing here.",
+        ),
+        click.option(
+            "--part",
+            "parts",
+            type=click.Choice(parts),
+            multiple=True,
+            default=parts,
+            help="Deal with this part only, and leave the others as they are. Repeatable.",
+        ),
+        click.option(
+            "--executable",
+            metavar="PATH",
+            help="The kubegate that the units run.  "
+            f"[default: this one; with --render, {_RENDERED_EXECUTABLE}]",
+        ),
+    ]
+
+    def decorate(function: options.Command) -> options.Command:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+@click.group("setup")
+def command() -> None:
+    """Show or write what a kubeadm node needs to run KubeGate.
+
+    Nothing changes without --apply. It is safe to run again, and --undo takes it back.
+
+    \b
+    Examples:
+      kubegate setup worker
+      kubegate setup control-plane --load-balancer 192.0.2.10 --apply
+    """
+
+
+@command.command("control-plane")
+@_plan_options(control_plane.PARTS)
+@click.option(
+    "--load-balancer",
+    "load_balancers",
+    type=_BALANCER,
+    multiple=True,
+    help="The addresses that the balancer connects from, or `none`. Repeatable.",
+)
+@click.option(
+    "--proxy-protocol",
+    type=click.Choice(["off", "optional", "required"]),
+    help="Whether the balancer sends PROXY headers.  [default: as it is; at first optional]",
+)
+@click.option(
+    "--mode",
+    type=click.Choice(["audit", "enforce"]),
+    help="Whether the gate turns outsiders away.  [default: as it is; at first audit]",
+)
+@click.option(
+    "--node-ip",
+    type=options.IP,
+    help="This control plane's address.  [default: the one its API server advertises]",
+)
+@click.option(
+    "--admin-kubeconfig",
+    type=options.FILE,
+    default=options.ADMIN_KUBECONFIG,
+    help="The credentials with which to write the RBAC and kubeadm-config.",
+)
+@click.option(
+    "--timeout",
+    type=options.DURATION,
+    default="5m",
+    help="How long the API server may take to come back before its old manifest is restored.",
+)
+def set_up_control_plane(
+    apply: bool,
+    undo: bool,
+    render_to: Path | None,
+    parts: tuple[str, ...],
+    executable: str | None,
+    load_balancers: tuple[str, ...],
+    proxy_protocol: str | None,
+    mode: str | None,
+    node_ip: IPAddress | None,
+    admin_kubeconfig: Path,
+    timeout: float,
+) -> None:
+    """Set up the gate, the tunnel and the agent, and put the API server behind them.
+
+    The first --apply restarts this node's API server, so take one control plane at a time. Later
+    ones change only what is given. On a new machine, run it before kubeadm and again after.
+
+    \b
+    Examples:
+      kubegate setup control-plane --load-balancer 192.0.2.10
+      kubegate setup control-plane --load-balancer 192.0.2.10 --apply
+      kubegate setup control-plane --proxy-protocol required --mode enforce --apply
+      kubegate setup control-plane --load-balancer 192.0.2.10 --render files
+      kubegate setup control-plane --undo --apply
+    """
+    if "none" in load_balancers and len(load_balancers) > 1:
+        raise SettingError("--load-balancer is either `none` or addresses, not both")
+    request = control_plane.Request(
+        parts=[part for part in control_plane.PARTS if part in parts],
+        executable=_executable(executable, render_to),
+        node_ip=None if node_ip is None else str(node_ip),
+        load_balancers=load_balancers,
+        proxy_protocol=proxy_protocol,
+        mode=mode,
+        admin_kubeconfig=admin_kubeconfig,
+        timeout=timeout,
+    )
+    if render_to:
+        wanted = control_plane.installation(request, Config(None))
+        files = render.control_plane(wanted, request.parts, request.executable, request.node_ip)
+        _render(files, render_to, apply or undo)
+        return
+    node = control_plane.ControlPlane(Machine(), request)
+    _carry_out(node.undo() if undo else node.install(), apply)
+    if node.pod is None and request.serving and not undo:
+        click.echo(
+            "This node has no API server yet. Run kubeadm with the settings that --render writes, "
+            "then run this again."
+        )
+
+
+@command.command("worker")
+@_plan_options(worker.PARTS)
+@click.option(
+    "--balancer",
+    type=options.host_port(6443),
+    help="The cluster's endpoint, for a node that is to join through its proxy.",
+)
+@click.option("--ca-file", type=options.FILE, help="The cluster's CA, for such a node.")
+@click.option("--ticket-file", type=options.FILE, help="The ticket that lets such a node in.")
+def set_up_worker(
+    apply: bool,
+    undo: bool,
+    render_to: Path | None,
+    parts: tuple[str, ...],
+    executable: str | None,
+    balancer: HostPort | None,
+    ca_file: Path | None,
+    ticket_file: Path | None,
+) -> None:
+    """Set up the agent, and the proxy with the service that points the kubelet at it.
+
+    The kubelet is restarted once, when the proxy has been proved to work. Pods keep running.
+
+    \b
+    Examples:
+      kubegate setup worker
+      kubegate setup worker --apply
+      kubegate setup worker --part proxy --apply
+      kubegate setup worker --undo --apply
+    """
+    request = worker.Request(
+        parts=[part for part in worker.PARTS if part in parts],
+        executable=_executable(executable, render_to),
+        balancer=balancer,
+        ca_file=ca_file,
+        ticket_file=ticket_file,
+    )
+    if render_to:
+        files = render.worker(worker.installation(request, Config(None)), request.executable)
+        _render(files, render_to, apply or undo)
+        return
+    machine = Machine()
+    if machine.exists(api_server.MANIFEST):
+        raise SettingError("this node runs an API server: run `kubegate setup control-plane` here")
+    _carry_out((worker.undo if undo else worker.install)(machine, request), apply)
+
+
+@command.command()
+def renew() -> None:
+    """Renew the certificate of the gate and the tunnel if it is due. A timer runs this daily.
+
+    \b
+    Examples:
+      kubegate setup renew
+    """
+    machine = Machine()
+    if signer := certificates.load_signer(machine):
+        _carry_out(certificates.renew_identity(machine, signer), apply=True)
+    else:
+        click.echo(f"Nothing can be renewed here without {certificates.CA_KEY}.")
+
+
+def _executable(given: str | None, render_to: Path | None) -> str:
+    if render_to:
+        return given or _RENDERED_EXECUTABLE
+    path = Path(given or sys.argv[0]).absolute()
+    if not given and path.name != "kubegate":
+        path = Path(sys.executable).with_name("kubegate")
+    if not path.is_file():
+        raise SettingError(f"there is no {path} for the units to run; pass --executable")
+    return str(path)
+
+
+def _render(files: Mapping[str, str], folder: Path, changes_this_node: bool) -> None:
+    if changes_this_node:
+        raise SettingError("--render touches no node, so it goes with neither --apply nor --undo")
+    target = Machine(folder)
+    for name, text in files.items():
+        try:
+            target.store(name, text.encode())
+        except OSError as error:
+            raise StepError(f"cannot write {target.path(name)}: {describe(error)}") from None
+        click.echo(target.path(name))
+
+
+def _carry_out(plan: Steps, apply: bool) -> None:
+    """The whole plan is made first, so that a bad setting is found before anything changes."""
+    try:
+        steps = list(plan)
+    except ApiError as error:
+        raise StepError(f"nothing was changed: {error}") from None
+    for step in steps:
+        click.secho(step.summary, bold=not apply)
+        if not apply:
+            click.echo(textwrap.indent(step.diff, "    "), nl=bool(step.diff))
+            continue
+        try:
+            step.run()
+        except (OSError, ApiError) as error:
+            raise StepError(f"cannot {step.summary}: {describe(error)}") from None
+    if not steps:
+        click.echo("Nothing to change.")
+    elif not apply:
+        click.echo("Nothing was changed. Add --apply to make these changes.")

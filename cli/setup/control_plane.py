@@ -1,0 +1,269 @@
+"""The plan for a control plane: its daemons first, then the API server that comes to need them."""
+
+import posixpath
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from cli import options
+from cli.setup import api_server, certificates, identity, replaced, services, settings, units
+from cli.setup.api_server import (
+    BIND,
+    EGRESS,
+    EGRESS_FILE,
+    LOOPBACK,
+    MANIFEST,
+    PROBE_PATCH,
+    ClusterConfiguration,
+    Pod,
+)
+from cli.setup.cluster import Cluster, attach
+from cli.setup.replaced import Replaced
+from cli.setup.services import Installation
+from cli.setup.settings import Config
+from cli.setup.steps import Machine, Step, StepError, Steps, diff, wait_until
+from kubegate.cluster.api import ApiError
+from kubegate.cluster.identity import Credentials
+from kubegate.runtime.documents import parse_document
+from kubegate.runtime.errors import SettingError
+from kubegate.wire.address import HostPort
+
+PARTS = ("gate", "tunnel", "agent")
+SERVING_PARTS = frozenset({"gate", "tunnel"})
+_GATE_UNIT = units.service_name("gate")
+_DEFAULT_API_SERVER = HostPort(LOOPBACK, api_server.DEFAULT_PORT)
+
+
+@dataclass(frozen=True)
+class Request:
+    """None, and no load balancers, mean: as the config file has it, or else the safe start."""
+
+    parts: Collection[str]
+    executable: str
+    node_ip: str | None = None
+    load_balancers: tuple[str, ...] = ()
+    proxy_protocol: str | None = None
+    mode: str | None = None
+    admin_kubeconfig: Path = Path(options.ADMIN_KUBECONFIG)
+    timeout: float = 300
+
+    @property
+    def serving(self) -> frozenset[str]:
+        return SERVING_PARTS.intersection(self.parts)
+
+
+def installation(
+    request: Request, config: Config, pod: Pod | None = None, foreign_socket: str | None = None
+) -> Installation:
+    """`pod` is the API server as it will be, on a node that has one."""
+    texts, files = {}, {}
+    for part in request.parts:
+        socket = foreign_socket or config.effective("tunnel").get("socket", api_server.SOCKET)
+        folder = posixpath.dirname(socket) if part == "tunnel" else None
+        texts[units.service_name(part)] = units.daemon(part, request.executable, folder)
+    for part in sorted(request.serving):
+        config.update(part, _addresses(part, request, config.effective(part), pod))
+        texts |= units.renewal(request.executable)
+    if "gate" in request.parts:
+        config.update("gate", _gate_settings(request, config.effective("gate")))
+        files[PROBE_PATCH] = api_server.probe_patch()
+    if "tunnel" in request.parts and foreign_socket:
+        config.update("tunnel", {"socket": foreign_socket})
+    elif "tunnel" in request.parts:
+        files[EGRESS_FILE] = api_server.egress_selector()
+    return Installation(texts, config, files)
+
+
+def _addresses(
+    part: str, request: Request, current: Mapping[str, Any], pod: Pod | None
+) -> dict[str, object]:
+    values: dict[str, object] = {}
+    if request.node_ip:
+        values["node-ip"] = request.node_ip
+    elif pod and "node-ip" not in current:
+        values["node-ip"] = pod.advertise_address
+    if pod and str(pod.address) != current.get("api-server", str(_DEFAULT_API_SERVER)):
+        values["api-server"] = str(pod.address)
+        if part == "gate":
+            values["port"] = pod.address.port
+    return values
+
+
+def _gate_settings(request: Request, current: Mapping[str, Any]) -> dict[str, object]:
+    """The keys to set. A first run gets those that can turn nobody away."""
+    balancers = list(request.load_balancers) or current.get("load-balancer")
+    if not balancers:
+        raise SettingError(
+            "the gate needs --load-balancer: the address that the balancer connects from, or `none`"
+        )
+    is_balanced = balancers not in ("none", ["none"])
+    first_protocol = "optional" if is_balanced else "off"
+    protocol = request.proxy_protocol or current.get("proxy-protocol", first_protocol)
+    mode = request.mode or current.get("mode", "audit")
+    sees_sources = protocol == "required" or not is_balanced
+    if mode == "enforce" and not (sees_sources or current.get("cluster-bypasses-balancer")):
+        raise SettingError(
+            "--mode enforce needs --proxy-protocol required, "
+            "or the gate would turn away the cluster's own traffic through the balancer"
+        )
+    wanted = {"load-balancer": balancers, "proxy-protocol": protocol, "mode": mode}
+    return {key: value for key, value in wanted.items() if current.get(key) != value}
+
+
+class ControlPlane:
+    """This node as it is now. Before `kubeadm init` or `join` it has no `pod`."""
+
+    def __init__(self, machine: Machine, request: Request) -> None:
+        self._machine, self._request = machine, request
+        self.pod = self._read_pod()
+        if self.pod is None and machine.exists(options.KUBELET_KUBECONFIG):
+            raise SettingError(f"this node has no {MANIFEST}: run `kubegate setup worker` here")
+
+    def install(self) -> Steps:
+        machine, request, parts = self._machine, self._request, self._request.serving
+        config = Config(machine.read(settings.FILE))
+        if self.pod is None or not parts:
+            yield from services.install(machine, installation(request, config))
+            return
+        wanted = Pod(self.pod.document)
+        wanted.attach(parts)
+        files = installation(request, config, wanted, self._foreign_socket(wanted))
+        cluster = self._cluster()
+        yield from cluster.grant()
+        if "gate" in parts:
+            yield from self._remember(self.pod, cluster)
+        yield from self._certify()
+        yield from services.install(machine, files)
+        yield from self._restart_api_server(self.pod, wanted, cluster, may_retreat=True)
+        yield from cluster.configure(partial(attach, parts))
+
+    def undo(self) -> Steps:
+        machine, parts = self._machine, self._request.serving
+        original = Replaced.load(machine)
+        staying = {part for part in SERVING_PARTS - parts if services.is_installed(machine, part)}
+        if "gate" in parts:
+            self._require_plain_balancer()
+            # The API server cannot have its port back while the gate holds it.
+            yield from services.stop(machine, _GATE_UNIT)
+        if self.pod and parts:
+            wanted, cluster = Pod(self.pod.document), self._cluster()
+            wanted.detach(parts, original.bind_address)
+            yield from self._restart_api_server(self.pod, wanted, cluster, may_retreat=False)
+            yield from _now_or_later(partial(self._leave, cluster, wanted, original, staying))
+        for part in self._request.parts:
+            retire = services.remove if part == "gate" else services.uninstall
+            yield from retire(machine, units.service_name(part))
+        if parts and not staying:
+            yield from services.uninstall(machine, f"{units.RENEWAL}.timer")
+            yield from services.remove(machine, f"{units.RENEWAL}.service")
+            if machine.exists(certificates.CA_KEY):  # Otherwise the operator supplied it.
+                yield from machine.remove(identity.KUBECONFIG)
+        own_files = {"gate": (PROBE_PATCH, replaced.FILE), "tunnel": (EGRESS_FILE,)}
+        for name in (name for part in sorted(parts) for name in own_files[part]):
+            yield from machine.remove(name)
+        yield from services.forget_settings(machine, self._request.parts)
+
+    def _read_pod(self) -> Pod | None:
+        content = self._machine.read(MANIFEST)
+        return None if content is None else Pod.parse(content)
+
+    def _cluster(self) -> Cluster:
+        def address() -> HostPort:
+            pod = self._read_pod()
+            return pod.address if pod else _DEFAULT_API_SERVER
+
+        return Cluster(Credentials.for_command(self._request.admin_kubeconfig, None), address)
+
+    def _foreign_socket(self, pod: Pod) -> str | None:
+        """The socket of an egress selector that is not ours, for the tunnel to take over."""
+        selector = pod.flag(EGRESS)
+        if "tunnel" not in self._request.parts or selector in (None, EGRESS_FILE):
+            return None
+        file = pod.host_path(str(selector))
+        socket = api_server.socket_of(parse_document(self._machine.read(file) or b"", file))
+        if socket is None:
+            raise SettingError(
+                f"the API server's egress selector, {file}, "
+                f"must send `cluster` traffic to a Unix socket such as {api_server.SOCKET}"
+            )
+        return pod.host_path(socket)
+
+    def _remember(self, pod: Pod, cluster: Cluster) -> Steps:
+        if "gate" in pod.uses() or self._machine.exists(replaced.FILE):
+            return
+        shared = cluster.configuration().flag(BIND)
+        named = certificates.names_loopback(self._machine)
+        original = Replaced(pod.flag(BIND), None if shared == LOOPBACK else shared, named)
+        yield from self._machine.write(replaced.FILE, original.text())
+
+    def _certify(self) -> Steps:
+        if signer := certificates.load_signer(self._machine):
+            yield from certificates.renew_identity(self._machine, signer)
+            if "gate" in self._request.parts:
+                yield from certificates.name_loopback(self._machine, signer)
+        elif not self._machine.exists(identity.KUBECONFIG):
+            raise SettingError(
+                f"there is no {certificates.CA_KEY} to sign with: have your CA issue a client "
+                f"certificate with O={identity.GROUP}, and write {identity.KUBECONFIG} for it"
+            )
+
+    def _restart_api_server(
+        self, old: Pod, new: Pod, cluster: Cluster, *, may_retreat: bool
+    ) -> Steps:
+        machine, seconds = self._machine, self._request.timeout
+
+        def run() -> None:
+            previous = machine.read(MANIFEST) or b""
+            machine.store(MANIFEST, api_server.dump(new.document).encode())
+            obstacle = wait_until(lambda: cluster.obstacle(new), seconds)
+            if obstacle is None:
+                return
+            failure = f"the API server was not back after {seconds:g} s ({obstacle})"
+            if not may_retreat:
+                raise StepError(f"{failure}; see `journalctl -u kubelet`, then run this again")
+            machine.store(MANIFEST, previous)
+            if "gate" in new.uses() - old.uses():
+                machine.run("systemctl", "disable", "--now", _GATE_UNIT)
+            raise StepError(f"{failure}, so it has its previous manifest again")
+
+        if new.document != old.document:
+            change = diff(api_server.dump(old.document), api_server.dump(new.document))
+            yield Step(f"write {MANIFEST} and wait for the API server to restart", run, change)
+
+    def _require_plain_balancer(self) -> None:
+        gate = Config(self._machine.read(settings.FILE)).effective("gate")
+        if self.pod and gate.get("proxy-protocol") == "required":
+            raise SettingError(
+                "the balancer sends PROXY headers, which a bare API server cannot read: apply "
+                "`--mode audit --proxy-protocol optional` and switch the balancer back first"
+            )
+
+    def _leave(self, cluster: Cluster, own: Pod, original: Replaced, staying: set[str]) -> Steps:
+        """The last control plane to give up a part takes it out of what they all share."""
+        in_use = cluster.parts_used_by_others(own) | staying
+        unused = self._request.serving - in_use
+
+        def detach(configuration: ClusterConfiguration) -> None:
+            if "gate" in unused & configuration.uses() and not original.named_loopback:
+                configuration.name_loopback(False)
+            configuration.detach(unused, original.cluster_bind_address)
+
+        yield from cluster.configure(detach)
+        if not in_use:
+            yield from cluster.revoke()
+
+
+def _now_or_later(plan: Callable[[], Steps]) -> Steps:
+    """Undoing must work while the API server is down, since that may be the reason for it."""
+
+    def later() -> None:
+        for step in plan():
+            step.run()
+
+    try:
+        steps = list(plan())
+    except ApiError:
+        steps = [Step("remove from the cluster what no other control plane uses", later)]
+    yield from steps

@@ -1,0 +1,76 @@
+"""The files of `--render`: a node's own under etc/, and beside them those for its provisioner."""
+
+import shlex
+from collections.abc import Collection
+from functools import partial
+
+from cli.setup import api_server, identity
+from cli.setup.api_server import ClusterConfiguration, Object, dump
+from cli.setup.cluster import attach
+from cli.setup.services import Installation
+
+_KUBEADM = {"apiVersion": "kubeadm.k8s.io/v1beta4"}
+_EXAMPLE = "# An example: merge it into your own {kind}. Its machine image needs {executable}.\n"
+
+
+def control_plane(
+    wanted: Installation, parts: Collection[str], executable: str, node_ip: str | None
+) -> dict[str, str]:
+    cluster = ClusterConfiguration(_KUBEADM | {"kind": "ClusterConfiguration"})
+    attach(parts, cluster)
+    node = partial(_node_configuration, parts)
+    init = _KUBEADM | {"kind": "InitConfiguration"} | node()
+    join = _KUBEADM | {"kind": "JoinConfiguration", "controlPlane": {}} | node()
+    if node_ip:
+        init["localAPIEndpoint"] = {"advertiseAddress": node_ip}
+        join["controlPlane"] = {"localAPIEndpoint": {"advertiseAddress": node_ip}}
+    finish = [executable, "setup", "control-plane", *(f"--part={part}" for part in parts)]
+    spec = _bootstrap(wanted) | {
+        "clusterConfiguration": {"apiServer": cluster.document["apiServer"]},
+        "initConfiguration": node(),
+        "joinConfiguration": node(),
+        "postKubeadmCommands": [shlex.join([*finish, f"--executable={executable}", "--apply"])],
+    }
+    example = _example(
+        "controlplane", "KubeadmControlPlane", {"kubeadmConfigSpec": spec}, executable
+    )
+    return wanted.all_files() | {
+        "kubeadm-init.yaml": dump(init, cluster.document),
+        "kubeadm-join.yaml": dump(join),
+        "rbac.yaml": dump(*identity.rbac()),
+        "cluster-api.yaml": example,
+    }
+
+
+def worker(wanted: Installation, executable: str) -> dict[str, str]:
+    spec = {"template": {"spec": _bootstrap(wanted)}}
+    example = _example("bootstrap", "KubeadmConfigTemplate", spec, executable)
+    return wanted.all_files() | {"cluster-api.yaml": example}
+
+
+def _node_configuration(parts: Collection[str]) -> Object:
+    if "gate" not in parts:
+        return {}
+    return {
+        "nodeRegistration": {"ignorePreflightErrors": [f"Port-{api_server.DEFAULT_PORT}"]},
+        "patches": {"directory": api_server.PATCHES},
+    }
+
+
+def _bootstrap(wanted: Installation) -> Object:
+    return {
+        "files": [
+            {"path": path, "permissions": "0644", "content": text}
+            for path, text in wanted.all_files().items()
+        ],
+        "preKubeadmCommands": [
+            "systemctl daemon-reload",
+            shlex.join(["systemctl", "enable", "--now", *wanted.started]),
+        ],
+    }
+
+
+def _example(group: str, kind: str, spec: Object, executable: str) -> str:
+    head = {"apiVersion": f"{group}.cluster.x-k8s.io/v1beta2", "kind": kind}
+    document = head | {"metadata": {"name": "kubegate"}, "spec": spec}
+    return _EXAMPLE.format(kind=kind, executable=executable) + dump(document)

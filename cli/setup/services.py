@@ -1,0 +1,122 @@
+"""Bringing a node's units and config file to a wanted state, and restarting only what changed."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from cli.setup import settings, units
+from cli.setup.settings import Config
+from cli.setup.steps import Machine, Step, StepError, Steps, wait_until
+
+# A file here says that a unit runs with settings older than those on disk, so that a run which
+# was interrupted between writing and restarting is finished by the next. A boot clears both.
+_STALE = "/run/kubegate-setup"
+_RELOAD_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Installation:
+    """What a node gets, apart from its identity."""
+
+    units: Mapping[str, str]
+    config: Config
+    files: Mapping[str, str]
+
+    @property
+    def started(self) -> list[str]:
+        """The units to enable: all but the one that the timer starts."""
+        return [unit for unit in self.units if unit != f"{units.RENEWAL}.service"]
+
+    def all_files(self) -> dict[str, str]:
+        config = {} if self.config.is_blank() else {settings.FILE: self.config.text}
+        texts = {f"{units.FOLDER}/{unit}": text for unit, text in self.units.items()}
+        return {**self.files, **config, **texts}
+
+
+def is_installed(machine: Machine, daemon: str) -> bool:
+    return machine.exists(f"{units.FOLDER}/{units.service_name(daemon)}")
+
+
+def install(machine: Machine, wanted: Installation) -> Steps:
+    verbs = {unit: verb for unit in wanted.started if (verb := _refresh(machine, wanted, unit))}
+
+    def write(step: Step) -> None:
+        for unit, verb in verbs.items():
+            machine.store(f"{_STALE}/{unit}", verb.encode())
+        step.run()
+
+    for name, text in wanted.all_files().items():
+        for step in machine.write(name, text):
+            yield Step(step.summary, partial(write, step), step.diff)
+    for unit in wanted.started:
+        if _show(machine, unit, "ActiveState") != "active":
+            yield Step(f"enable and start {unit}", partial(_start, machine, unit, "restart"))
+        elif verb := verbs.get(unit):
+            yield Step(f"{verb} {unit}", partial(_start, machine, unit, verb))
+        elif _show(machine, unit, "UnitFileState") != "enabled":
+            yield Step(f"enable {unit}", partial(machine.run, "systemctl", "enable", unit))
+
+
+def stop(machine: Machine, unit: str) -> Steps:
+    if machine.exists(f"{units.FOLDER}/{unit}"):
+        disable = partial(machine.run, "systemctl", "disable", "--now", unit)
+        yield Step(f"stop and disable {unit}", disable)
+
+
+def remove(machine: Machine, unit: str) -> Steps:
+    def run() -> None:
+        machine.discard(f"{units.FOLDER}/{unit}")
+        machine.discard(f"{_STALE}/{unit}")
+        machine.run("systemctl", "daemon-reload")
+
+    if machine.exists(f"{units.FOLDER}/{unit}"):
+        yield Step(f"remove {units.FOLDER}/{unit}", run)
+
+
+def uninstall(machine: Machine, unit: str) -> Steps:
+    yield from stop(machine, unit)
+    yield from remove(machine, unit)
+
+
+def forget_settings(machine: Machine, daemons: Collection[str]) -> Steps:
+    config = Config(machine.read(settings.FILE))
+    before = config.text
+    for daemon in daemons:
+        config.update(daemon, dict.fromkeys(settings.MANAGED.get(daemon, ())))
+    if config.is_blank():
+        yield from machine.remove(settings.FILE)
+    elif config.text != before:
+        yield from machine.write(settings.FILE, config.text)
+
+
+def _refresh(machine: Machine, wanted: Installation, unit: str) -> str | None:
+    """The systemctl verb that brings a running unit up to date, if it needs one."""
+    daemon = unit.removeprefix("kubegate-").partition(".")[0]
+    pending = machine.read(f"{_STALE}/{unit}")
+    if (
+        pending == b"restart"
+        or machine.read(f"{units.FOLDER}/{unit}") != wanted.units[unit].encode()
+    ):
+        return "restart"
+    current = Config(machine.read(settings.FILE))
+    if pending or current.effective(daemon) != wanted.config.effective(daemon):
+        return "reload" if daemon == "gate" else "restart"
+    return None
+
+
+def _start(machine: Machine, unit: str, verb: str) -> None:
+    machine.run("systemctl", "daemon-reload")
+    machine.run("systemctl", "enable", unit)
+    old = _show(machine, unit, "MainPID")
+    machine.run("systemctl", verb, unit)
+
+    def still_old() -> str | None:
+        return old if _show(machine, unit, "MainPID") == old else None
+
+    if verb == "reload" and wait_until(still_old, _RELOAD_SECONDS):
+        raise StepError(f"{unit} still runs with its old settings; see `journalctl -u {unit}`")
+    machine.discard(f"{_STALE}/{unit}")
+
+
+def _show(machine: Machine, unit: str, name: str) -> str:
+    return machine.run("systemctl", "show", "--value", f"--property={name}", unit, check=False)

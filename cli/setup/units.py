@@ -1,0 +1,142 @@
+"""The text of the systemd units."""
+
+import re
+
+from kubegate.runtime.errors import SettingError
+
+FOLDER = "/etc/systemd/system"
+RENEWAL = "kubegate-renew"
+
+_HEAD = "# Written by `kubegate setup`. Put changes in a drop-in: systemctl edit {unit}\n"
+_DESCRIPTIONS = {
+    "gate": "admits ticket holders and the cluster to the API server",
+    "tunnel": "carries the API server's connections to nodes",
+    "agent": "holds this node's end of the tunnel",
+    "proxy": "keeps this node connected to a healthy control plane",
+    "repoint": "keeps the kubelet on the proxy while that works",
+}
+
+_DAEMON = """\
+[Unit]
+Description=KubeGate {name}: {description}
+Wants=network-online.target
+After=network-online.target
+{ordering}StartLimitIntervalSec=0
+
+[Service]
+Type=notify
+ExecStart={executable} {name}
+Restart=always
+RestartSec=1
+WatchdogSec=30
+TimeoutStopSec=60
+LimitNOFILE=1048576
+OOMScoreAdjust=-999
+StateDirectory=kubegate
+StateDirectoryMode=0700
+{own}
+{sandbox}RestrictAddressFamilies=AF_INET AF_INET6 AF_UNIX AF_NETLINK
+
+[Install]
+WantedBy=multi-user.target
+"""
+
+# MemoryDenyWriteExecute is left out: pyOpenSSL's callbacks need executable memory.
+_SANDBOX = """\
+# The user is root because only root may read kubeadm's keys. It has none of root's powers.
+CapabilityBoundingSet=
+NoNewPrivileges=yes
+UMask=0077
+ProtectSystem=strict
+ProtectHome=read-only
+ProtectProc=invisible
+ProtectClock=yes
+ProtectControlGroups=yes
+ProtectHostname=yes
+ProtectKernelLogs=yes
+ProtectKernelModules=yes
+ProtectKernelTunables=yes
+PrivateDevices=yes
+PrivateTmp=yes
+LockPersonality=yes
+RestrictNamespaces=yes
+RestrictRealtime=yes
+RestrictSUIDSGID=yes
+SystemCallArchitectures=native
+SystemCallFilter=@system-service
+SystemCallErrorNumber=EPERM
+"""
+
+_GATE = """\
+# On a reload the gate hands its sockets to a successor, which becomes the main process.
+# Across a restart systemd holds them. Either way no connection is refused.
+ExecReload=/bin/kill -HUP $MAINPID
+NotifyAccess=all
+FileDescriptorStoreMax=16
+KillMode=mixed
+"""
+
+_RENEWAL_SERVICE = """\
+[Unit]
+Description=KubeGate: renews the certificate of the gate and the tunnel
+
+[Service]
+Type=oneshot
+ExecStart={executable} setup renew
+ReadWritePaths=/etc/kubernetes
+
+{sandbox}RestrictAddressFamilies=AF_UNIX
+"""
+
+_RENEWAL_TIMER = """\
+[Unit]
+Description=KubeGate: checks daily whether the certificate of the gate and the tunnel is due
+
+[Timer]
+OnBootSec=1min
+OnCalendar=daily
+RandomizedDelaySec=10min
+
+[Install]
+WantedBy=timers.target
+"""
+
+
+def service_name(daemon: str) -> str:
+    return f"kubegate-{daemon}.service"
+
+
+def daemon(name: str, executable: str, writes_to: str | None = None) -> str:
+    own = _GATE if name == "gate" else ""
+    if writes_to:
+        folder = _word(writes_to)
+        own += f"ExecStartPre=+/bin/mkdir -p {folder}\nReadWritePaths={folder}\n"
+    return _HEAD.format(unit=service_name(name)) + _DAEMON.format(
+        name=name,
+        description=_DESCRIPTIONS[name],
+        ordering="Before=kubelet.service\n" if name in ("gate", "proxy") else "",
+        executable=_word(executable),
+        own=own,
+        sandbox=_SANDBOX,
+    )
+
+
+def renewal(executable: str) -> dict[str, str]:
+    """The timer and its service, by unit name."""
+    texts = {
+        f"{RENEWAL}.service": _RENEWAL_SERVICE.format(
+            executable=_word(executable), sandbox=_SANDBOX
+        ),
+        f"{RENEWAL}.timer": _RENEWAL_TIMER,
+    }
+    return {unit: _HEAD.format(unit=unit) + text for unit, text in texts.items()}
+
+
+def _word(path: str) -> str:
+    """A path that systemd reads as it stands, with nothing in it to split or expand."""
+    if not re.fullmatch(r"/[\w@+=.,/-]*", path):
+        raise SettingError(
+            f"{path!r} cannot stand in a systemd unit: "
+            "it must be absolute, with no spaces, quotes, % or $"
+        )
+    return path

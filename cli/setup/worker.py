@@ -1,0 +1,69 @@
+"""The plan for the daemons that dial out: the agent, the proxy and repoint."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from cli import options
+from cli.setup import services, settings, units
+from cli.setup.services import Installation
+from cli.setup.settings import Config
+from cli.setup.steps import Machine, Step, StepError, Steps
+from kubegate.cluster.kubeconfig import Kubeconfig
+from kubegate.wire.address import HostPort
+
+PARTS = ("agent", "proxy")
+_PROXY = "127.0.0.1:7443"
+
+
+@dataclass(frozen=True)
+class Request:
+    parts: Collection[str]
+    executable: str
+    balancer: HostPort | None = None
+    ca_file: Path | None = None
+    ticket_file: Path | None = None
+
+
+def installation(request: Request, config: Config) -> Installation:
+    texts = {}
+    if "agent" in request.parts:
+        texts["agent"] = units.daemon("agent", request.executable)
+    if "proxy" in request.parts:
+        texts["proxy"] = units.daemon("proxy", request.executable)
+        kubeconfig = Path(config.effective("repoint").get("kubeconfig", options.KUBELET_KUBECONFIG))
+        texts["repoint"] = units.daemon("repoint", request.executable, str(kubeconfig.parent))
+        given = {
+            "balancer": request.balancer,
+            "ca-file": request.ca_file and request.ca_file.absolute(),
+            "ticket-file": request.ticket_file and request.ticket_file.absolute(),
+        }
+        config.update("proxy", {key: str(value) for key, value in given.items() if value})
+    return Installation({units.service_name(d): text for d, text in texts.items()}, config, {})
+
+
+def install(machine: Machine, request: Request) -> Steps:
+    wanted = installation(request, Config(machine.read(settings.FILE)))
+    yield from services.install(machine, wanted)
+
+
+def undo(machine: Machine, request: Request) -> Steps:
+    if "proxy" in request.parts and services.is_installed(machine, "proxy"):
+        repoint = units.service_name("repoint")
+        yield from services.stop(machine, repoint)
+        if machine.exists(options.KUBELET_KUBECONFIG):
+            yield Step("put the kubelet back on its own server", lambda: _release(machine, request))
+        yield from services.remove(machine, repoint)
+    for part in request.parts:
+        yield from services.uninstall(machine, units.service_name(part))
+    yield from services.forget_settings(machine, request.parts)
+
+
+def _release(machine: Machine, request: Request) -> None:
+    machine.run(request.executable, "repoint", "--undo")
+    proxy = Config(machine.read(settings.FILE)).effective("repoint").get("proxy", _PROXY)
+    if str(Kubeconfig.load(machine.path(options.KUBELET_KUBECONFIG)).address) == proxy:
+        raise StepError(
+            f"the proxy stays, because the kubelet knows no other server: name the balancer in "
+            f"{options.KUBELET_KUBECONFIG}, restart the kubelet and run this again"
+        )
