@@ -166,6 +166,7 @@ class Client:
         server_name: str = "kubernetes",
     ) -> None:
         self.connections = 0
+        self.headers = {"Content-Type": "application/json"}
         self._connect = connect
         self._context = context
         self._server_name = server_name
@@ -195,7 +196,7 @@ class Client:
             self._http.sock = self._secure(self._connect())
             self.connections += 1
         data = None if body is None else json.dumps(body).encode()
-        self._http.request(method, path, data, {"Content-Type": "application/json"})
+        self._http.request(method, path, data, self.headers)
         return self._http.getresponse()
 
     def fileno(self) -> int:
