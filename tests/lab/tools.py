@@ -11,6 +11,7 @@ _USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 CACHE = Path(os.environ.get("KUBE_LAB_CACHE") or _USER_CACHE / "kube-lab").absolute()
 KUBERNETES = CACHE / "kubernetes/bin"
 BUSYBOX = CACHE / "debian/bin/busybox"
+PROMTOOL = CACHE / "monitoring/usr/bin/promtool"
 CNI_PLUGINS = CACHE / "debian/usr/lib/cni"
 
 
