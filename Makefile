@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test test-cluster lint
+.PHONY: demo test test-cluster lint loadtest
 
 demo: $(VENV)/.runtime
 	@$(BIN)/kubegate demo
@@ -14,6 +14,9 @@ test: $(VENV)/.dev
 test-cluster: $(VENV)/.dev
 	tests/lab/setup
 	$(BIN)/pytest tests/cluster --numprocesses=3 --dist=loadfile $(ARGS)
+
+loadtest: $(VENV)/.dev
+	$(BIN)/python -m loadtest.scenarios $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

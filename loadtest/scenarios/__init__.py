@@ -1,0 +1,1 @@
+"""Locust scenarios, against the demo stack or any deployment: `python -m loadtest.scenarios`."""
