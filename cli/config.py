@@ -217,6 +217,8 @@ def _scalar(value: object, option: click.Option, file: Path, origin: str) -> str
     if value is None or isinstance(value, Mapping | list):
         expected = "a list of plain values" if option.multiple else "one plain value"
         raise SettingError(f"{origin} takes {expected}")
+    if value == "" and isinstance(option.type, click.Path):
+        raise SettingError(f"{origin} is empty; give a path or leave the key out")
     if isinstance(value, bool) and not option.is_flag:
         raise SettingError(f"{origin} is not a yes-or-no setting; put its value in quotes")
     if isinstance(option.type, click.Path) and value != "-":

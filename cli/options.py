@@ -49,7 +49,8 @@ class Parsed(click.ParamType[T, Any], Generic[T]):
         try:
             return self._parse(value.strip())
         except (ValueError, SettingError) as error:
-            self.fail(str(error), param, ctx)
+            listed = "," in value and param is not None and param.multiple
+            self.fail(f"{error}{'; repeat the flag for each value' if listed else ''}", param, ctx)
 
 
 def parse_duration(text: str) -> float:
