@@ -335,6 +335,6 @@ def remove(state_dir: Path) -> None:
     control = Control(state_dir)
     with _reported(), control.exclusively():
         existed = nft.exists()
-        nft.load(ruleset.REMOVAL)
         control.end_trial()
+        nft.load(ruleset.REMOVAL)
     click.echo(f"Removed table {ruleset.TABLE}." if existed else "There was no table to remove.")
