@@ -55,6 +55,8 @@ class ApiServer(Server):
         self.store = store
         self.egress_socket = egress_socket
         self.ready = True
+        # As during --shutdown-delay-duration: /readyz fails and everything else still works.
+        self.stopping = False
         # Users who get 401, such as an expired credential's or "system:anonymous".
         self.unauthorized: set[str] = set()
         # Requests so far, by path without the query.
@@ -73,6 +75,8 @@ class ApiServer(Server):
                 raise StatusError(401, "Unauthorized", "Unauthorized")
             if path == "/readyz" and not self.ready:
                 request.reply(500, b"[-]etcd failed: reason withheld\nreadyz check failed\n")
+            elif path == "/readyz" and self.stopping:
+                request.reply(500, b"[-]shutdown failed: reason withheld\nreadyz check failed\n")
             elif path in ("/readyz", "/livez", "/healthz"):
                 request.reply(200, b"ok")
             elif path == "/version":
