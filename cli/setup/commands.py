@@ -21,7 +21,9 @@ _BALANCER = options.Parsed(
 )
 
 
-def _plan_options(parts: Sequence[str]) -> Callable[[options.Command], options.Command]:
+def _plan_options(
+    parts: Sequence[str], usual: Sequence[str]
+) -> Callable[[options.Command], options.Command]:
     decorators = [
         click.option("--apply", is_flag=True, help="Make the changes, rather than show them."),
         click.option("--undo", is_flag=True, help="Take the parts away again."),
@@ -36,8 +38,8 @@ def _plan_options(parts: Sequence[str]) -> Callable[[options.Command], options.C
             "parts",
             type=click.Choice(parts),
             multiple=True,
-            default=parts,
-            help="Deal with this part only, and leave the others as they are. Repeatable.",
+            help="Deal with this part only, and leave the others as they are. Repeatable.  "
+            f"[default: {', '.join(usual)}; with --undo, all]",
         ),
         click.option(
             "--executable",
@@ -69,7 +71,7 @@ def command() -> None:
 
 
 @command.command("control-plane")
-@_plan_options(control_plane.PARTS)
+@_plan_options(control_plane.PARTS, control_plane.USUAL_PARTS)
 @click.option(
     "--load-balancer",
     "load_balancers",
@@ -133,7 +135,7 @@ def set_up_control_plane(
     if "none" in load_balancers and len(load_balancers) > 1:
         raise SettingError("--load-balancer is either `none` or addresses, not both")
     request = control_plane.Request(
-        parts=[part for part in control_plane.PARTS if part in parts],
+        parts=_chosen(parts, control_plane.PARTS, control_plane.USUAL_PARTS, undo),
         executable=_executable(executable, render_to),
         node_ip=None if node_ip is None else str(node_ip),
         load_balancers=load_balancers,
@@ -157,7 +159,7 @@ def set_up_control_plane(
 
 
 @command.command("worker")
-@_plan_options(worker.PARTS)
+@_plan_options(worker.PARTS, worker.USUAL_PARTS)
 @click.option(
     "--balancer",
     type=options.host_port(6443),
@@ -187,7 +189,7 @@ def set_up_worker(
       kubegate setup worker --undo --apply
     """
     request = worker.Request(
-        parts=[part for part in worker.PARTS if part in parts],
+        parts=_chosen(parts, worker.PARTS, worker.USUAL_PARTS, undo),
         executable=_executable(executable, render_to),
         balancer=balancer,
         ca_file=ca_file,
@@ -216,6 +218,12 @@ def renew() -> None:
         _carry_out(certificates.renew_identity(machine, signer), apply=True)
     else:
         click.echo(f"Nothing can be renewed here without {certificates.CA_KEY}.")
+
+
+def _chosen(
+    given: Sequence[str], known: Sequence[str], usual: Sequence[str], undo: bool
+) -> Sequence[str]:
+    return [part for part in known if part in given] or (known if undo else usual)
 
 
 def _executable(given: str | None, render_to: Path | None) -> str:

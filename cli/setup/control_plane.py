@@ -30,7 +30,8 @@ from kubegate.runtime.documents import parse_document
 from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import HostPort
 
-PARTS = ("gate", "tunnel", "agent")
+USUAL_PARTS = ("gate", "tunnel", "agent")
+PARTS = (*USUAL_PARTS, "proxy", "lockdown")
 SERVING_PARTS = frozenset({"gate", "tunnel"})
 _GATE_UNIT = units.service_name("gate")
 _DEFAULT_API_SERVER = HostPort(LOOPBACK, api_server.DEFAULT_PORT)
@@ -69,6 +70,9 @@ def installation(
     if "gate" in request.parts:
         config.update("gate", _gate_settings(request, config.effective("gate")))
         files[PROBE_PATCH] = api_server.probe_patch()
+    if "lockdown" in request.parts:
+        known = config.effective("gate") | config.effective("lockdown")
+        config.update("lockdown", {"load-balancer": _balancers(request, known)})
     if "tunnel" in request.parts and foreign_socket:
         config.update("tunnel", {"socket": foreign_socket})
     elif "tunnel" in request.parts:
@@ -91,13 +95,15 @@ def _addresses(
     return values
 
 
+def _balancers(request: Request, current: Mapping[str, Any]) -> object:
+    if balancers := list(request.load_balancers) or current.get("load-balancer"):
+        return balancers
+    raise SettingError("pass --load-balancer: the address that it connects from, or `none`")
+
+
 def _gate_settings(request: Request, current: Mapping[str, Any]) -> dict[str, object]:
     """The keys to set. A first run gets those that can turn nobody away."""
-    balancers = list(request.load_balancers) or current.get("load-balancer")
-    if not balancers:
-        raise SettingError(
-            "the gate needs --load-balancer: the address that the balancer connects from, or `none`"
-        )
+    balancers = _balancers(request, current)
     is_balanced = balancers not in ("none", ["none"])
     first_protocol = "optional" if is_balanced else "off"
     protocol = request.proxy_protocol or current.get("proxy-protocol", first_protocol)
@@ -124,6 +130,8 @@ class ControlPlane:
     def install(self) -> Steps:
         machine, request, parts = self._machine, self._request, self._request.serving
         config = Config(machine.read(settings.FILE))
+        if "lockdown" in request.parts and not (parts or machine.exists(identity.KUBECONFIG)):
+            raise SettingError("lockdown uses the identity of the gate or the tunnel: set one up")
         if self.pod is None or not parts:
             yield from services.install(machine, installation(request, config))
             return
@@ -142,7 +150,8 @@ class ControlPlane:
     def undo(self) -> Steps:
         machine, parts = self._machine, self._request.serving
         original = Replaced.load(machine)
-        staying = {part for part in SERVING_PARTS - parts if services.is_installed(machine, part)}
+        others = {*SERVING_PARTS, "lockdown"}.difference(self._request.parts)
+        staying = {part for part in others if services.is_installed(machine, part)}
         if "gate" in parts:
             self._require_plain_balancer()
             # The API server cannot have its port back while the gate holds it.
@@ -153,13 +162,12 @@ class ControlPlane:
             yield from self._restart_api_server(self.pod, wanted, cluster, may_retreat=False)
             yield from _now_or_later(partial(self._leave, cluster, wanted, original, staying))
         for part in self._request.parts:
-            retire = services.remove if part == "gate" else services.uninstall
-            yield from retire(machine, units.service_name(part))
-        if parts and not staying:
-            yield from services.uninstall(machine, f"{units.RENEWAL}.timer")
-            yield from services.remove(machine, f"{units.RENEWAL}.service")
-            if machine.exists(certificates.CA_KEY):  # Otherwise the operator supplied it.
-                yield from machine.remove(identity.KUBECONFIG)
+            if part == "gate":
+                yield from services.remove(machine, _GATE_UNIT)
+            else:
+                yield from services.uninstall(machine, part, self._request.executable)
+        if not staying:
+            yield from self._remove_identity()
         own_files = {"gate": (PROBE_PATCH, replaced.FILE), "tunnel": (EGRESS_FILE,)}
         for name in (name for part in sorted(parts) for name in own_files[part]):
             yield from machine.remove(name)
@@ -208,6 +216,13 @@ class ControlPlane:
                 f"there is no {certificates.CA_KEY} to sign with: have your CA issue a client "
                 f"certificate with O={identity.GROUP}, and write {identity.KUBECONFIG} for it"
             )
+
+    def _remove_identity(self) -> Steps:
+        yield from services.stop(self._machine, f"{units.RENEWAL}.timer")
+        for kind in ("timer", "service"):
+            yield from services.remove(self._machine, f"{units.RENEWAL}.{kind}")
+        if self._machine.exists(certificates.CA_KEY):  # Otherwise the operator supplied it.
+            yield from self._machine.remove(identity.KUBECONFIG)
 
     def _restart_api_server(
         self, old: Pod, new: Pod, cluster: Cluster, *, may_retreat: bool

@@ -73,9 +73,11 @@ def remove(machine: Machine, unit: str) -> Steps:
         yield Step(f"remove {units.FOLDER}/{unit}", run)
 
 
-def uninstall(machine: Machine, unit: str) -> Steps:
-    yield from stop(machine, unit)
-    yield from remove(machine, unit)
+def uninstall(machine: Machine, daemon: str, executable: str) -> Steps:
+    yield from stop(machine, units.service_name(daemon))
+    if daemon == "lockdown" and is_installed(machine, daemon):  # Its table outlives it.
+        yield Step("remove the firewall table", partial(machine.run, executable, daemon, "remove"))
+    yield from remove(machine, units.service_name(daemon))
 
 
 def forget_settings(machine: Machine, daemons: Collection[str]) -> Steps:

@@ -13,6 +13,7 @@ MANAGED = {
     "gate": ("node-ip", "port", "api-server", "load-balancer", "proxy-protocol", "mode"),
     "tunnel": ("node-ip", "api-server", "socket"),
     "proxy": ("balancer", "ca-file", "ticket-file"),
+    "lockdown": ("load-balancer",),
 }
 
 

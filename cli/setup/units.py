@@ -14,6 +14,7 @@ _DESCRIPTIONS = {
     "agent": "holds this node's end of the tunnel",
     "proxy": "keeps this node connected to a healthy control plane",
     "repoint": "keeps the kubelet on the proxy while that works",
+    "lockdown": "keeps this host's firewall table in step with the cluster",
 }
 
 _DAEMON = """\
@@ -25,7 +26,7 @@ After=network-online.target
 
 [Service]
 Type=notify
-ExecStart={executable} {name}
+ExecStart={executable} {arguments}
 Restart=always
 RestartSec=1
 WatchdogSec=30
@@ -43,8 +44,8 @@ WantedBy=multi-user.target
 
 # MemoryDenyWriteExecute is left out: pyOpenSSL's callbacks need executable memory.
 _SANDBOX = """\
-# The user is root because only root may read kubeadm's keys. It has none of root's powers.
-CapabilityBoundingSet=
+# The user is root because only root may read kubeadm's keys. Root's powers are dropped.
+CapabilityBoundingSet={capabilities}
 NoNewPrivileges=yes
 UMask=0077
 ProtectSystem=strict
@@ -116,8 +117,9 @@ def daemon(name: str, executable: str, writes_to: str | None = None) -> str:
         description=_DESCRIPTIONS[name],
         ordering="Before=kubelet.service\n" if name in ("gate", "proxy") else "",
         executable=_word(executable),
+        arguments="lockdown watch" if name == "lockdown" else name,
         own=own,
-        sandbox=_SANDBOX,
+        sandbox=_SANDBOX.format(capabilities="CAP_NET_ADMIN" if name == "lockdown" else ""),
     )
 
 
@@ -125,7 +127,7 @@ def renewal(executable: str) -> dict[str, str]:
     """The timer and its service, by unit name."""
     texts = {
         f"{RENEWAL}.service": _RENEWAL_SERVICE.format(
-            executable=_word(executable), sandbox=_SANDBOX
+            executable=_word(executable), sandbox=_SANDBOX.format(capabilities="")
         ),
         f"{RENEWAL}.timer": _RENEWAL_TIMER,
     }

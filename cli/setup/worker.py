@@ -12,7 +12,8 @@ from cli.setup.steps import Machine, Step, StepError, Steps
 from kubegate.cluster.kubeconfig import Kubeconfig
 from kubegate.wire.address import HostPort
 
-PARTS = ("agent", "proxy")
+USUAL_PARTS = ("agent", "proxy")
+PARTS = (*USUAL_PARTS, "lockdown")
 _PROXY = "127.0.0.1:7443"
 
 
@@ -26,11 +27,8 @@ class Request:
 
 
 def installation(request: Request, config: Config) -> Installation:
-    texts = {}
-    if "agent" in request.parts:
-        texts["agent"] = units.daemon("agent", request.executable)
+    texts = {part: units.daemon(part, request.executable) for part in request.parts}
     if "proxy" in request.parts:
-        texts["proxy"] = units.daemon("proxy", request.executable)
         kubeconfig = Path(config.effective("repoint").get("kubeconfig", options.KUBELET_KUBECONFIG))
         texts["repoint"] = units.daemon("repoint", request.executable, str(kubeconfig.parent))
         given = {
@@ -55,7 +53,7 @@ def undo(machine: Machine, request: Request) -> Steps:
             yield Step("put the kubelet back on its own server", lambda: _release(machine, request))
         yield from services.remove(machine, repoint)
     for part in request.parts:
-        yield from services.uninstall(machine, units.service_name(part))
+        yield from services.uninstall(machine, part, request.executable)
     yield from services.forget_settings(machine, request.parts)
 
 

@@ -30,11 +30,14 @@ listen api
 def start_balancer(
     host: Host, targets: Sequence[Host], *, send_proxy: bool, readyz_port: int | None
 ) -> Process:
-    """Start HAProxy, in place of the one that runs."""
+    """Start HAProxy, in place of the one that runs. A `readyz_port` of 6443 is asked over TLS."""
     config, options = _PREAMBLE, "check send-proxy-v2" if send_proxy else "check"
     if readyz_port:
         config += "    option httpchk GET /readyz\n"
         options += f" port {readyz_port}"
+    if readyz_port == PORT:
+        config += "    timeout check 10s\n"
+        options += " check-ssl verify none"
     config += "".join(f"    server {t.name} {t.ip}:{PORT} {options}\n" for t in targets)
     if "haproxy" in host.processes:
         host.kill("haproxy")

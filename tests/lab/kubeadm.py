@@ -7,6 +7,9 @@ kubelet as a unit. There is no DNS and no kube-proxy.
 import json
 import subprocess
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +22,6 @@ from tests.lab.hosts import Host, wait_for
 from tests.lab.image import build_image, build_kubernetes_image
 from tests.lab.network import Network
 
-MANIFEST = "/etc/kubernetes/manifests/kube-apiserver.yaml"
 # The preflight checks of what the lab lacks.
 IGNORED = [
     "SystemVerification",
@@ -31,7 +33,15 @@ IGNORED = [
     "FileContent--proc-sys-net-bridge-bridge-nf-call-iptables",
 ]
 _API_VERSION = {"apiVersion": "kubeadm.k8s.io/v1beta4"}
-_KUBEADM_SECONDS = 280
+_KUBEADM_SECONDS = 400
+_SHARED_BY_CONTROL_PLANES = [
+    "ca.crt",
+    "ca.key",
+    "front-proxy-ca.crt",
+    "front-proxy-ca.key",
+    "sa.key",
+    "sa.pub",
+]
 
 _KUBELET_UNIT = f"""\
 [Unit]
@@ -58,7 +68,7 @@ PrivateTmp=no
 
 
 class KubeadmCluster(Network):
-    """Machines that are ready for `init` and `join`, behind a plain TCP balancer."""
+    """Machines that are ready for `init` and `join`, behind a balancer."""
 
     def __init__(self, control_planes: int = 1, workers: int = 1) -> None:
         self.cp_names = [f"cp{n + 1}" for n in range(control_planes)]
@@ -92,9 +102,9 @@ class KubeadmCluster(Network):
         host.run(["systemctl", "enable", "kubelet"])
 
     def balance(self, *, gates: bool) -> None:
-        """Restart the balancer: with PROXY headers and probes for gates, or as plain TCP."""
+        """Restart the balancer: with PROXY headers and probes for gates, or as for bare servers."""
         targets = [self.host(cp) for cp in self.cp_names]
-        port = 9443 if gates else None
+        port = 9443 if gates else PORT
         start_balancer(self.host("lb"), targets, send_proxy=gates, readyz_port=port)
 
     def init(self, *given: dict[str, Any]) -> None:
@@ -114,29 +124,21 @@ class KubeadmCluster(Network):
         init = _for_lab(by_kind.get("InitConfiguration", {"kind": "InitConfiguration"}))
         self._kubeadm("cp1", "init", init, _API_VERSION | cluster, node.KUBELET_SETTINGS)
 
-    def token(self) -> str:
-        return self.host("cp1").run(["kubeadm", "token", "create"]).stdout.strip()
+    def join(self, *names: str, configuration: dict[str, Any] | None = None) -> None:
+        """Run `kubeadm join` with token discovery on these hosts, all at once."""
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(partial(self._join, configuration or {}), names))
 
-    def join(self, name: str, *given: dict[str, Any]) -> None:
-        """Run `kubeadm join`, by token discovery unless the given configuration says otherwise."""
-        join = {"kind": "JoinConfiguration"}
-        for document in given:
-            join |= document
-        if "discovery" not in join:
-            token = {"apiServerEndpoint": self.endpoint, "unsafeSkipCAVerification": True}
-            join["discovery"] = {"bootstrapToken": token | {"token": self.token()}}
+    def _join(self, given: dict[str, Any], name: str) -> None:
+        token = self.host("cp1").run(["kubeadm", "token", "create"]).stdout.strip()
+        source = {"apiServerEndpoint": self.endpoint, "unsafeSkipCAVerification": True}
+        discovery = {"bootstrapToken": source | {"token": token}}
+        join = {"kind": "JoinConfiguration", "discovery": discovery}
         if name in self.cp_names:
             join["controlPlane"] = {}
-            for file in (
-                "ca.crt",
-                "ca.key",
-                "sa.key",
-                "sa.pub",
-                "front-proxy-ca.crt",
-                "front-proxy-ca.key",
-            ):
+            for file in _SHARED_BY_CONTROL_PLANES:
                 self.copy(f"{control_plane.PKI}/{file}", "cp1", name)
-        self._kubeadm(name, "join", _for_lab(join))
+        self._kubeadm(name, "join", _for_lab(join | given))
 
     def copy(self, path: str, source: str, target: str) -> str:
         return self.host(target).write(path, self.host(source).path(path).read_bytes(), 0o600)
@@ -160,6 +162,28 @@ class KubeadmCluster(Network):
     def is_ready(self, *what: str) -> bool:
         conditions = self.get(*what)["status"].get("conditions", [])
         return any(c["type"] == "Ready" and c["status"] == "True" for c in conditions)
+
+    def wait_for_heartbeat(self, name: str) -> None:
+        """Wait until a node's kubelet next renews its lease."""
+        now = datetime.now(UTC)
+
+        def renewed() -> datetime:
+            lease = self.get("-nkube-node-lease", "lease", name)
+            return datetime.fromisoformat(lease["spec"]["renewTime"])
+
+        wait_for(f"heartbeat of {name}", lambda: renewed() > now, 120)
+
+    def logs(self, pod: str, *, through: str) -> str:
+        """A pod's log by way of one control plane. It waits for a kubelet that is restarting."""
+
+        def attempt() -> str:
+            server = f"--server=https://{self.host(through).ip}:{PORT}"
+            result = self.kubectl(server, "logs", pod, on=through, check=False)
+            if result.returncode:
+                raise OSError(result.stderr)
+            return result.stdout
+
+        return wait_for(f"log of {pod} through {through}", attempt)
 
     def run_pod(self, name: str, on: str) -> None:
         """Start a pod that logs "hello from NAME"."""
