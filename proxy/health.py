@@ -14,18 +14,23 @@ SLOWNESS_KEPT = 0.9
 
 
 class State(StrEnum):
+    """From the most promising place for a client to the least."""
+
     READY = "ready"
     RECOVERING = "recovering"  # Ready, but on probation after a failure.
     UNVERIFIED = "unverified"  # It answers, but will not tell us whether it is ready.
     STOPPING = "stopping"  # It has announced its shutdown and still serves.
     UNREADY = "unready"
     CONNECTING = "connecting"  # Nothing is known yet.
+    STANDBY = "standby"  # The balancer, while nothing needs it.
     SILENT = "silent"  # A probe is overdue.
     REFUSED = "refused"  # A gate does not let this node in.
     UNREACHABLE = "unreachable"
 
 
 SERVING = frozenset({State.READY, State.RECOVERING, State.UNVERIFIED})
+ANSWERING = SERVING | {State.STOPPING, State.UNREADY}
+UNKNOWN = frozenset({State.CONNECTING, State.STANDBY})
 _FAILURES = frozenset({State.UNREADY, State.REFUSED, State.UNREACHABLE})
 
 
@@ -34,6 +39,8 @@ class Health:
     since: float
     state: State = State.CONNECTING
     detail: str = ""
+    turned_at: float = float("-inf")
+    """When it last stopped serving, or began again."""
     vouched_at: float = float("-inf")
     """When the latest probe that was answered had been sent."""
     slowness: float = 0.0
@@ -52,6 +59,8 @@ class Health:
         self.detail = detail
         if state is self.state:
             return False
+        if (state in SERVING) != (self.state in SERVING) and self.state not in UNKNOWN:
+            self.turned_at = now
         self.state, self.since = state, now
         return True
 

@@ -14,14 +14,20 @@ MAX_RESTARTS = 10
 
 
 class Outcome(StrEnum):
+    """Each completes the sentence "The kubelet is"."""
+
     ON_PROXY = "on the proxy"
     ON_ORIGINAL = "on the original server, because the proxy does not work"
-    TO_PROXY = "moving to the proxy"
-    TO_ORIGINAL = "moving to the original server"
-    FINISH = "finishing an interrupted change"
+    TO_PROXY = "now on the proxy"
+    TO_ORIGINAL = "now back on the original server"
+    FINISH = "restarted, to finish an interrupted change"
     BOTH_DOWN = "left as it is, because no path works"
-    HELD_BACK = "left as it is, because the kubelet has been restarted too often"
+    HELD_BACK = "left as it is, because it has been restarted too often"
     CONTROL_PLANE = "left alone, because this node is a control plane"
+
+    @property
+    def ok(self) -> bool:
+        return self not in (Outcome.BOTH_DOWN, Outcome.HELD_BACK)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from proxy.choice import UNREADY_GRACE, choose, should_leave, worth_waiting
+from proxy.choice import REVIVAL_GRACE, UNREADY_GRACE, choose, should_leave, worth_waiting
 from proxy.health import FIRST_PROBATION, FORGIVEN_AFTER, LONGEST_PROBATION, SERVING, Health, State
 
 
@@ -135,3 +135,22 @@ def test_an_unready_server_is_left_after_a_grace_and_only_for_a_trusted_one():
     assert not should_leave(unready, [witness(later - 0.1)])
     assert not should_leave(unready, [witness(later, State.RECOVERING)])
     assert should_leave(unready, [witness(later)])
+
+
+def test_after_an_outage_of_all_the_first_one_back_does_not_empty_the_rest():
+    first, second = Health(0, State.READY), Health(0, State.READY)
+    for health in (first, second):
+        health.report(State.SILENT, 10)
+    first.report(State.READY, 20)
+    first.answered(20.5, 20.6)
+    assert not should_leave(second, [first])
+    first.answered(20 + REVIVAL_GRACE, 24)
+    assert should_leave(second, [first])
+
+
+def test_a_slow_start_is_repeated_only_to_an_equal():
+    slow, equal = place(State.READY), place(State.READY, 5)
+    worse = [place(State.UNREADY), place(State.READY, balancer=True)]
+    assert choose([*worse, equal], random.Random(1), [slow]) is equal
+    assert choose(worse, random.Random(1), [slow]) is None
+    assert choose(worse, random.Random(1), [place(State.SILENT)]) is worse[1]

@@ -1,0 +1,127 @@
+"""`kubegate proxy` as a daemon: its parts wired together, and what it says about itself."""
+
+import time
+from collections import Counter
+
+from prometheus_client import CollectorRegistry
+
+from kubegate.runtime import log
+from kubegate.runtime.errors import SettingError, describe
+from kubegate.runtime.status import Check, Row, Status, Timeline
+from kubegate.runtime.tasks import Tasks
+from kubegate.wire.sockets import Listener, listen_tcp
+from proxy.backend import Backend, Path
+from proxy.choice import doubted
+from proxy.clients import Clients
+from proxy.health import SERVING, State
+from proxy.metrics import Metrics
+from proxy.passport import Passport
+from proxy.pool import Pool
+from proxy.settings import Settings
+
+
+class ProxyDaemon:
+    name = "proxy"
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._timeline = Timeline()
+        self._changes: Counter[State] = Counter()
+        self._passport = Passport(settings)
+        self._pool = Pool(settings, self._passport, self._on_change)
+        self._clients = Clients(self._pool, settings.move_within, self._timeline)
+        self._listener: Listener | None = None
+        self.registry = CollectorRegistry()
+        self.registry.register(Metrics(self._clients, self._changes))
+
+    def start(self, tasks: Tasks) -> None:
+        listen = self._settings.listen
+        try:
+            self._listener = Listener(listen_tcp(listen), self._clients.accept)
+        except OSError as error:
+            raise SettingError(f"cannot listen on --listen {listen}: {describe(error)}") from error
+        log.info("listening", address=listen)
+        self._pool.start(tasks)
+        tasks.spawn("sweep", self._clients.keep_sweeping)
+
+    def drain(self) -> None:
+        if self._listener is not None:
+            self._listener.close()
+        self._clients.drain(self._settings.drain_timeout)
+
+    def checks(self) -> list[Check]:
+        backends = self._pool.backends
+        if serving := [str(backend) for backend in backends if backend.health.state in SERVING]:
+            return [Check("control-plane", True, f"serving: {', '.join(serving)}")]
+        why = "; ".join(map(_sentence, backends)) or self._why_none_is_known()
+        return [Check("control-plane", False, why)]
+
+    def status(self) -> Status:
+        clients = self._clients
+        backends = sorted(self._pool.backends, key=lambda b: (b.is_balancer, b.address))
+        direct = [backend for backend in backends if not backend.is_balancer]
+        return Status(
+            warnings=self._warnings(direct),
+            figures={
+                "listening_on": str(self._settings.listen),
+                "control_planes": len(direct),
+                "serving": sum(backend.health.state in SERVING for backend in direct),
+                "connections": len(clients),
+                "clients_served": clients.outcomes["served"],
+                "clients_moved": clients.moved.total(),
+                "relayed_bytes": clients.bytes_up + clients.bytes_down,
+            },
+            tables={"control_planes": [_row(backend) for backend in backends]},
+            certificates=self._passport.credentials.certificates("client"),
+            timeline=list(self._timeline),
+        )
+
+    def _on_change(self, path: Path) -> None:
+        self._clients.look_again()
+        if not path.retired:
+            health = path.health
+            self._changes[health.state] += 1
+            self._timeline.add(_sentence(path.backend))
+            (log.warning if doubted(health) else log.info)(
+                "control plane changed",
+                control_plane=path.backend,
+                state=health.state,
+                detail=health.detail or None,
+            )
+
+    def _why_none_is_known(self) -> str:
+        settings, credentials = self._settings, self._passport.credentials
+        if credentials.kubeconfig() is None:
+            return f"{credentials.problem}; before a join, give --balancer and --ca-file"
+        return f"{settings.kubeconfig} names only this proxy; give --balancer or --server"
+
+    def _warnings(self, direct: list[Backend]) -> list[str]:
+        credentials = self._passport.credentials
+        # Before a join --ca-file stands in, and a missing kubeconfig is no fault.
+        stood_in = self._settings.ca_file and not self._settings.kubeconfig.exists()
+        problems = [None if stood_in else credentials.problem, self._passport.ticket_problem]
+        unwell = [b for b in direct if doubted(b.health) or b.health.state is State.UNVERIFIED]
+        warnings = [*filter(None, problems), *self._pool.problems, *map(_sentence, unwell)]
+        if [b.is_balancer for b in self._pool.backends if b.health.state in SERVING] == [True]:
+            warnings.append("Only the balancer serves, so this node would not outlast its failure")
+        return warnings
+
+
+def _sentence(backend: Backend) -> str:
+    health = backend.health
+    return f"{backend} is {health.state}" + (f": {health.detail}" if health.detail else "")
+
+
+def _row(backend: Backend) -> Row:
+    health, path = backend.health, backend.path
+    return {
+        "name": "balancer" if backend.is_balancer else backend.name or backend.address.host,
+        "ok": not doubted(health) and health.state is not State.CONNECTING,
+        "state": str(health.state),
+        "since": time.time() - (time.monotonic() - health.since),
+        "address": str(backend.address),
+        "kind": None if path is None else "gate" if path.link else "API server",
+        "connections": backend.clients,
+        "probe_seconds": health.slowness if path else None,
+        "detail": health.detail,
+    }

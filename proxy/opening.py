@@ -1,0 +1,227 @@
+"""A client's first moments, until some server answers it.
+
+An open port proves little: a frozen server's kernel accepts too, and so does a balancer with
+nothing behind it. So the client's first bytes, which are a ClientHello and ask for nothing, are
+kept and repeated to one control plane after another. The first to answer gets the client.
+"""
+
+import random
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, cast
+
+import gevent
+
+from kubegate.runtime.errors import describe
+from kubegate.runtime.tasks import Greenlet, spawn_job
+from kubegate.wire.ends import Bytes, End, join
+from proxy.backend import Backend, Path
+from proxy.choice import choose, worth_waiting
+
+# How long one control plane has to itself, beyond its usual round trips (as in RFC 8305).
+HEAD_START = 0.25
+# Go clients give a TLS handshake 10 s, and a silent client must be gone by then too.
+OPENING_TIMEOUT = 9.0
+# How long a client that arrives at boot waits to learn of a control plane that serves.
+BOOT_WAIT = 1.5
+BOOT_POLL = 0.05
+# A ClientHello takes under 2 KiB. A client that sends more unanswered stays where it is.
+MAX_REPEATED_BYTES = 16 << 10
+
+_rng = random.Random()
+
+
+class Owner(Protocol):
+    @property
+    def backends(self) -> Sequence[Backend]: ...
+
+    def place(self, client: End, server: End, path: Path, answer: bytes) -> None:
+        """Join the two Ends. `answer` has been read from the server."""
+
+    def passed_over(self, backend: Backend, cause: str | None) -> None:
+        """A control plane failed a client for this cause, or without one was too slow for it."""
+
+    def opening_ended(self, failure: str | None, cause: str = "") -> None:
+        """Called once for each Opening. `failure` is one of a few fixed words."""
+
+
+class _Attempt(End):
+    """Stands in for the client towards one server."""
+
+    __slots__ = ("_opening", "backend", "dial", "path")
+
+    def __init__(self, opening: "Opening", backend: Backend) -> None:
+        super().__init__()
+        self._opening, self.backend = opening, backend
+        self.dial: Greenlet | None = None
+        self.path: Path | None = None
+        """Set once the server is connected, which is then `peer`."""
+
+    def write(self, data: Bytes) -> None:
+        if not self.closed:
+            self._opening.settle(self, data)
+
+    def write_eof(self) -> None:
+        self.abort("it closed the connection without an answer")
+
+    def _release(self, cause: str | None) -> None:
+        self.backend.awaiting -= 1
+        if self.dial is not None:
+            self.dial.kill(block=False)
+        self._opening.lose(self, cause)
+
+
+class Opening(End):
+    """Stands in for the server towards the client. Closed once the client is placed or gone."""
+
+    __slots__ = (
+        "_attempts",
+        "_began",
+        "_cause",
+        "_eof",
+        "_failure",
+        "_owner",
+        "_sent",
+        "_timer",
+        "_tried",
+    )
+
+    def __init__(self, owner: Owner) -> None:
+        super().__init__()
+        self._owner = owner
+        self._began = time.monotonic()
+        self._sent, self._eof = b"", False
+        self._attempts: list[_Attempt] = []
+        self._tried: list[Backend] = []
+        self._failure, self._cause = "abandoned", "no control plane is known"
+        self._timer: Any = None
+
+    def run(self, client: End) -> None:
+        """Begin. The first dial is made in the calling greenlet, which saves starting another."""
+        join(client, self)
+        if attempt := self._next_attempt():
+            attempt.dial = cast(Greenlet, gevent.getcurrent())
+            self._connect(attempt)
+
+    # From the client
+
+    def write(self, data: Bytes) -> None:
+        self._sent += bytes(data)
+        for attempt in list(self._attempts):
+            if attempt.path is not None:
+                attempt.peer.write(data)
+        self._settle_if_unrepeatable()
+
+    def write_eof(self) -> None:
+        self._eof = True
+        if self._sent:
+            self._settle_if_unrepeatable()
+        else:
+            self.abort("the client left")
+
+    def _settle_if_unrepeatable(self) -> None:
+        if self.closed or not (self._eof or len(self._sent) > MAX_REPEATED_BYTES):
+            return
+        if connected := next((a for a in self._attempts if a.path is not None), None):
+            self.settle(connected, b"")
+        else:
+            self.peer.pause()
+
+    # From the servers
+
+    def settle(self, attempt: _Attempt, answer: Bytes) -> None:
+        """Step out from between the client and this server."""
+        assert attempt.path
+        client, server = self.peer, attempt.peer
+        self._attempts.remove(attempt)
+        attempt._close(None)
+        self._close(None)
+        self._owner.place(client, server, attempt.path, bytes(answer))
+        if self._eof:
+            server.write_eof()
+
+    def lose(self, attempt: _Attempt, cause: str | None) -> None:
+        if cause is None or self.closed:
+            return
+        self._attempts.remove(attempt)
+        self._cause = f"{attempt.backend}: {cause}"
+        self._owner.passed_over(attempt.backend, cause)
+        self._try_another()
+
+    # Dialling
+
+    def _next_attempt(self) -> _Attempt | None:
+        """Pick the next control plane, if it is time for one, and set when to look again."""
+        backends = self._owner.backends
+        unknown = not backends or worth_waiting(backends)
+        if unknown and time.monotonic() < self._began + BOOT_WAIT:
+            self._after(BOOT_POLL, self._try_another)
+            return None
+        untried = [backend for backend in backends if backend not in self._tried]
+        backend = choose(untried, _rng, [attempt.backend for attempt in self._attempts])
+        if backend is None:
+            if self._attempts:
+                self._after(HEAD_START, self._on_slow)
+            else:
+                self._give_up("unreachable", self._cause)
+            return None
+        attempt = _Attempt(self, backend)
+        backend.awaiting += 1
+        self._tried.append(backend)
+        self._attempts.append(attempt)
+        self._after(HEAD_START + 3 * min(backend.health.slowness, 0.5), self._on_slow)
+        return attempt
+
+    def _try_another(self) -> None:
+        if attempt := self._next_attempt():
+            attempt.dial = spawn_job("dial", self._connect, attempt)
+
+    def _connect(self, attempt: _Attempt) -> None:
+        try:
+            server, path = attempt.backend.open(OPENING_TIMEOUT)
+        except OSError as error:
+            attempt.dial = None
+            attempt.abort(describe(error))
+            return
+        attempt.dial, attempt.path = None, path
+        join(server, attempt, reply=self._sent)
+        self._settle_if_unrepeatable()
+
+    def _on_slow(self) -> None:
+        waits_for_client = not self._sent and any(a.path is not None for a in self._attempts)
+        if time.monotonic() > self._began + OPENING_TIMEOUT:
+            if waits_for_client:
+                self._give_up("silent", "the client sent nothing")
+            else:
+                self._give_up("timeout", f"no control plane answered in {OPENING_TIMEOUT:g} s")
+        elif waits_for_client:
+            self._after(HEAD_START, self._on_slow)
+        else:
+            for attempt in self._attempts:
+                attempt.backend.prompt()
+            self._try_another()
+
+    def _after(self, seconds: float, step: Callable[[], None]) -> None:
+        self._stop_timer()
+        self._timer = gevent.get_hub().loop.timer(seconds)
+        self._timer.start(step)
+
+    def _stop_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.stop()
+            self._timer = None
+
+    # Ending
+
+    def _give_up(self, failure: str, cause: str) -> None:
+        self._failure = failure
+        self.abort(cause)
+
+    def _release(self, cause: str | None) -> None:
+        self._stop_timer()
+        attempts, self._attempts = self._attempts, []
+        for attempt in attempts:
+            if cause is None:
+                self._owner.passed_over(attempt.backend, None)
+            attempt.abort(cause or "another control plane answered first")
+        self._owner.opening_ended(cause and self._failure, cause or "")

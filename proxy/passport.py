@@ -1,0 +1,43 @@
+"""What the proxy shows a control plane: the node's credentials, and a ticket if it has one."""
+
+import socket
+from pathlib import Path
+
+from kubegate.cluster.identity import Credentials, node_name
+from kubegate.cluster.messages import Hello, Role
+from kubegate.runtime.documents import read_text
+from kubegate.runtime.files import Reloading
+from proxy.settings import Settings
+
+
+class Passport:
+    def __init__(self, settings: Settings) -> None:
+        self.credentials = Credentials(settings.kubeconfig, ca_file=settings.ca_file)
+        file = settings.ticket_file
+        self._ticket = Reloading(
+            [file] if file else [], lambda: _read_ticket(file) if file else None
+        )
+        self._seen = self._look()
+
+    @property
+    def ticket_problem(self) -> str | None:
+        return self._ticket.problem
+
+    def hello(self) -> Hello:
+        name = node_name(self.credentials.certificate()) or socket.gethostname()
+        return Hello(name, Role.PROXY, ticket=self._ticket.get())
+
+    def changed(self) -> bool:
+        """Whether a new connection would show something else than at the last call."""
+        before, self._seen = self._seen, self._look()
+        return self._seen != before
+
+    def _look(self) -> object:
+        return self.credentials.client_material(), self._ticket.get()
+
+
+def _read_ticket(path: Path) -> str:
+    words = read_text(path).split()
+    if len(words) != 1 or words[0].count(".") != 2:
+        raise ValueError(f"{path} does not hold a ticket from `kubegate ticket issue`")
+    return words[0]

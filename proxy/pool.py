@@ -1,0 +1,91 @@
+"""The set of backends: one for each member and one for the balancer, kept current."""
+
+from collections.abc import Callable
+from functools import partial
+
+from kubegate.cluster.members import Members
+from kubegate.runtime.tasks import Greenlet, Tasks
+from kubegate.wire.address import HostPort
+from proxy.backend import Backend, Path
+from proxy.balancer import SavedBalancer, is_proxy, named_balancer
+from proxy.contact import Contact
+from proxy.health import ANSWERING, SERVING
+from proxy.passport import Passport
+from proxy.settings import Settings
+
+REFRESH_INTERVAL = 2.0
+
+
+class Pool:
+    def __init__(
+        self, settings: Settings, passport: Passport, on_change: Callable[[Path], None]
+    ) -> None:
+        self.backends: list[Backend] = []
+        self._settings, self._passport, self._on_change = settings, passport, on_change
+        self._members = Members(
+            settings.state_dir / "proxy-members.json", settings.servers, self._reconcile
+        )
+        self._saved_balancer = SavedBalancer(settings.state_dir)
+        self._balancer = settings.balancer or self._saved_balancer.load()
+        self._config: object = None
+        self._contacts: dict[tuple[HostPort, bool], tuple[Contact, Greenlet]] = {}
+        self._tasks: Tasks | None = None
+
+    @property
+    def problems(self) -> list[str]:
+        return list(filter(None, (self._members.problem, self._saved_balancer.file.problem)))
+
+    def start(self, tasks: Tasks) -> None:
+        self._tasks = tasks
+        tasks.every("members", REFRESH_INTERVAL, self._refresh)
+
+    def _refresh(self) -> None:
+        if self._passport.changed():
+            for contact, _ in self._contacts.values():
+                contact.renew()
+        config = self._passport.credentials.kubeconfig()
+        if config is not None and config is not self._config and not self._settings.balancer:
+            self._config = config
+            self._balancer = named_balancer(config, self._settings.listen) or self._balancer
+        self._reconcile()
+        if self._balancer is not None:
+            self._saved_balancer.save(self._balancer)
+        self._members.age({b.address for b in self.backends if b.health.state in ANSWERING})
+
+    def _reconcile(self) -> None:
+        names = {(member.address, False): member.name for member in self._members.all()}
+        # A kubeconfig may name a control plane itself, which is then no last resort.
+        if self._balancer is not None and (self._balancer, False) not in names:
+            names[self._balancer, True] = ""
+        for key in self._contacts.keys() - names.keys():
+            contact, task = self._contacts[key]
+            if not contact.backend.load:  # Its clients are still judged by its health.
+                del self._contacts[key]
+                task.kill(block=False)
+        for key, name in names.items():
+            if key not in self._contacts and not is_proxy(key[0], self._settings.listen):
+                self._add(*key)
+            if name and key in self._contacts:
+                self._contacts[key][0].backend.name = name
+        self.backends = [contact.backend for contact, _ in self._contacts.values()]
+
+    def _add(self, address: HostPort, is_balancer: bool) -> None:
+        assert self._tasks
+        backend = Backend(address, self._settings, self._changed, is_balancer=is_balancer)
+        learn = partial(self._members.learn, address)
+        contact = Contact(backend, self._passport, learn, partial(self._is_wanted, backend))
+        task = self._tasks.spawn(f"contact {address}", contact.run)
+        self._contacts[address, is_balancer] = contact, task
+
+    def _is_wanted(self, backend: Backend) -> bool:
+        """A link from every node through the balancer would load the gates for nothing."""
+        if not backend.is_balancer or backend.load:
+            return True
+        return not any(b.health.state in SERVING and not b.is_balancer for b in self.backends)
+
+    def _changed(self, changed: Path) -> None:
+        if not changed.backend.is_balancer:
+            for backend in self.backends:
+                if backend.is_balancer:
+                    backend.prompt()
+        self._on_change(changed)

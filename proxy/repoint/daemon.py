@@ -1,0 +1,66 @@
+"""Repoint as a service. It is a process of its own, so that it outlives a dead proxy."""
+
+from gevent.lock import Semaphore
+from prometheus_client import CollectorRegistry, Counter, Gauge
+
+from kubegate.runtime import log
+from kubegate.runtime.errors import SettingError
+from kubegate.runtime.status import Check, Status, Timeline
+from kubegate.runtime.tasks import Tasks
+from proxy.repoint.decision import Outcome
+from proxy.repoint.repointer import Repointer, RepointError
+
+# A round that is cut short is finished by the next run, so a stop need not wait long for it.
+DRAIN_TIMEOUT = 5.0
+
+
+class RepointDaemon:
+    name = "repoint"
+
+    def __init__(self, repointer: Repointer) -> None:
+        self.registry = CollectorRegistry()
+        self._repointer = repointer
+        self._in_round = Semaphore()
+        self._check = Check("kubelet-path", False, "not checked yet")
+        self._timeline = Timeline()
+        self._on_proxy = Gauge(
+            "kubegate_repoint_on_proxy",
+            "Whether the kubelet's kubeconfig points at a proxy that works.",
+            registry=self.registry,
+        )
+        self._rounds = Counter(
+            "kubegate_repoint_rounds",
+            "Checks of the kubelet's path, by outcome.",
+            ["outcome"],
+            registry=self.registry,
+        )
+
+    def start(self, tasks: Tasks) -> None:
+        tasks.every("repoint", self._repointer.settings.interval, self._round)
+
+    def drain(self) -> None:
+        self._in_round.acquire(timeout=DRAIN_TIMEOUT)
+
+    def checks(self) -> list[Check]:
+        return [self._check]
+
+    def status(self) -> Status:
+        return Status(figures={"kubelet": self._check.detail}, timeline=list(self._timeline))
+
+    def _round(self) -> None:
+        try:
+            with self._in_round:
+                result = self._repointer.reconcile()
+        except (RepointError, SettingError) as error:
+            self._rounds.labels("error").inc()
+            self._note(False, str(error))
+            return
+        self._rounds.labels(result.outcome.name.lower()).inc()
+        self._on_proxy.set(result.outcome in (Outcome.ON_PROXY, Outcome.TO_PROXY))
+        self._note(result.outcome.ok, result.outcome, "; ".join(result.failures) or None)
+
+    def _note(self, ok: bool, detail: str, cause: str | None = None) -> None:
+        if detail != self._check.detail:
+            self._check = Check(self._check.name, ok, detail)
+            self._timeline.add(detail if cause is None else f"{detail} ({cause})")
+            (log.info if ok else log.warning)("kubelet's path", state=detail, cause=cause)

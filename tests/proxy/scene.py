@@ -1,0 +1,120 @@
+"""One worker's proxy before three control planes, and the questions that tests ask about it."""
+
+import shutil
+from contextlib import ExitStack, contextmanager
+from http.client import HTTPException
+
+from demo.stack import Stack
+from tests.support import eventually
+
+ENDPOINTS_WATCH = "/api/v1/namespaces/default/endpoints?watch=1"
+
+
+class Scene:
+    def __init__(self, stack):
+        self.stack = stack
+        self.worker = stack.workers[0]
+        self.proxy = self.worker.proxy
+        self.address = self.worker.proxy_address
+        self.state_dir = self.worker.state_dir("proxy")
+        self.gated = "gate" in stack.plan.parts
+        self._clients = ExitStack()
+
+    def boot(self, *flags):
+        """Start the proxy with these flags besides its usual ones."""
+        usual = list(self.proxy.command)
+        self.proxy.kill()
+        self.proxy.command += map(str, flags)
+        self.proxy.start()
+        self.proxy.command = usual
+        self.proxy.wait_live()
+
+    def rows(self):
+        return {row["address"]: row for row in self.proxy.status()["tables"]["control_planes"]}
+
+    def row(self, host):
+        return self.rows().get(str(host.address), {})
+
+    def await_state(self, state, *hosts):
+        for host in hosts or self.stack.control_planes:
+            eventually(lambda host=host: self.row(host).get("state") == state, f"{state} backend")
+
+    def client(self):
+        """A client that has made one request. `server` is the control plane that answered it."""
+        client = self._clients.enter_context(self.stack.client(self.address, self.worker.identity))
+        name = client.get("/version").json()["server"]
+        client.server = next(host for host in self.stack.control_planes if host.name == name)
+        return client
+
+    def client_of(self, host):
+        """The emptiest comes first, so a few tries reach every healthy control plane."""
+        return eventually(lambda: (c := self.client()).server is host and c, f"{host.name}'s turn")
+
+    def others(self, host):
+        return [other for other in self.stack.control_planes if other is not host]
+
+    def await_moved(self, state=None):
+        labels = {"state": state} if state else {}
+        eventually(
+            lambda: self.proxy.metric("kubegate_proxy_moved_clients_total", **labels),
+            "the proxy to close a client",
+        )
+
+    def reset(self):
+        """Undo what a test broke, and forget what the proxy learned."""
+        self._clients.close()
+        self.proxy.kill()
+        shutil.rmtree(self.state_dir)
+        self.state_dir.mkdir()
+        self.stack.publish_endpoints(self.stack.control_planes)
+
+
+@contextmanager
+def scene(*parts, control_planes=3, flags=None):
+    """The proxy is left for the test to start."""
+    parts = ["proxy", *parts]
+    with Stack(control_planes, 1, parts=parts, flags=flags, autostart=False) as stack:
+        gates = [host.gate.start() for host in stack.control_planes if "gate" in parts]
+        for gate in gates:
+            gate.wait_ready()
+        yield Scene(stack)
+
+
+@contextmanager
+def frozen(*things):
+    for thing in things:
+        thing.freeze()
+    try:
+        yield
+    finally:
+        for thing in things:
+            thing.thaw()
+
+
+@contextmanager
+def stopped(server):
+    server.stop()
+    try:
+        yield
+    finally:
+        server.start()
+
+
+@contextmanager
+def setting(thing, name, value):
+    before = getattr(thing, name)
+    setattr(thing, name, value)
+    try:
+        yield
+    finally:
+        setattr(thing, name, before)
+
+
+def works(client):
+    """Whether the client's first connection still answers."""
+    try:
+        return client.get("/version").status == 200 and client.connections == 1
+    except TimeoutError:
+        raise
+    except (OSError, HTTPException):
+        return False

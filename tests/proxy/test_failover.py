@@ -1,0 +1,147 @@
+"""Faults, before bare API servers and before gates. The proxy is a real process."""
+
+import time
+from collections import Counter
+
+import pytest
+
+from tests.proxy.scene import ENDPOINTS_WATCH, frozen, scene, setting, stopped, works
+from tests.support import eventually
+
+# For tests that promise that nothing is closed, however busy the machine is.
+PATIENT = ("--silence-timeout", "30s")
+QUICK = ("--probe-interval", "100ms")
+
+
+@pytest.fixture(scope="module", params=[(), ("gate",)], ids=["bare", "gates"])
+def stage(request):
+    with scene(*request.param) as stage:
+        yield stage
+
+
+@pytest.fixture
+def s(stage):
+    yield stage
+    log = stage.proxy.log()
+    stage.reset()
+    assert "unexpected error" not in log
+
+
+def boot(s, *flags):
+    s.boot(*QUICK, *flags)
+    s.await_state("ready")
+
+
+def test_clients_spread_out_and_do_not_notice_the_balancer_fail(s):
+    boot(s, *PATIENT)
+    assert {s.row(host)["kind"] for host in s.stack.control_planes} == {
+        "gate" if s.gated else "API server"
+    }
+    clients = [s.client() for _ in range(9)]
+    counts = Counter(client.server for client in clients)
+    overtaken = s.proxy.metric("kubegate_proxy_retries_total")
+    assert all(abs(counts[host] - 3) <= overtaken for host in s.stack.control_planes)
+
+    s.await_state("standby", s.stack.balancer)
+    for fault in (frozen, stopped):
+        with fault(s.stack.balancer):
+            assert all(map(works, [*clients, s.client()]))
+
+
+def test_a_frozen_control_plane_loses_its_clients_and_new_ones_do_not_notice(s):
+    boot(s)
+    held = s.client()
+    with frozen(held.server):
+        # Some of these are offered to the frozen one first.
+        assert all(s.client().server is not held.server for _ in range(5))
+        assert not works(held)
+    s.await_state("ready", held.server)
+    assert works(s.client_of(held.server))
+
+
+def test_an_api_server_that_freezes_alone_loses_its_clients(s):
+    boot(s)
+    held = s.client()
+    with frozen(held.server.api):
+        assert not works(held)
+        assert works(s.client())
+
+
+def test_a_dead_api_server_fails_no_new_client(s):
+    boot(s, "--probe-interval", "1m")
+    with stopped(s.stack.control_planes[0].api):
+        assert all(works(s.client()) for _ in range(6))
+
+
+def test_an_unready_server_loses_its_clients_and_then_waits_out_a_probation(s):
+    boot(s, *PATIENT)
+    held = s.client()
+    bystander = s.client_of(s.others(held.server)[0])
+    with setting(held.server.api, "ready", False):
+        s.await_moved("unready")
+        assert not works(held)
+        assert all(s.client().server is not held.server for _ in range(4))
+    s.await_state("ready", held.server)
+    assert s.proxy.metric("kubegate_proxy_state_changes_total", state="recovering")
+    assert works(bystander)
+
+
+def test_a_server_that_announces_its_shutdown_loses_its_clients_one_by_one(s):
+    boot(s, *PATIENT, "--move-within", "1m")
+    victim = s.stack.control_planes[0]
+    clients = [client for client in (s.client() for _ in range(90)) if client.server is victim]
+    with setting(victim.api, "stopping", True):
+        s.await_moved("stopping")
+        assert 0 < sum(map(works, clients)) < len(clients)
+        assert s.client().server is not victim
+
+
+def test_when_all_are_unready_none_is_closed_and_new_clients_are_served(s):
+    first, second, third = s.stack.control_planes
+    boot(s, *PATIENT)
+    held = s.client_of(third)
+    with setting(first.api, "ready", False), setting(second.api, "ready", False):
+        s.await_state("unready", first, second)
+        with setting(third.api, "ready", False):
+            s.await_state("unready")
+            eventually(lambda: s.proxy.get("/readyz").status != 200, "an unready proxy")
+            time.sleep(1)
+            assert works(held)
+            assert works(s.client())
+
+
+def test_when_all_are_silent_none_is_closed(s):
+    boot(s, "--silence-timeout", "300ms")
+    held = s.client()
+    # The client's server is the last to go and the first to return.
+    with frozen(*s.others(held.server), s.stack.balancer):
+        s.await_state("silent", *s.others(held.server))
+        with frozen(held.server):
+            s.await_state("silent", held.server)
+            time.sleep(0.5)
+        assert works(held)
+
+
+def test_a_quiet_watch_outlives_a_stall_of_the_proxy_itself(s):
+    boot(s, "--silence-timeout", "2s")
+    watch = s.stack.client(s.address).open("GET", ENDPOINTS_WATCH)
+    with watch:
+        assert b"ADDED" in watch.readline()
+        with frozen(s.proxy):
+            time.sleep(2.2)
+        s.await_state("ready")
+        s.stack.publish_endpoints(s.stack.control_planes[:2])
+        assert b"MODIFIED" in watch.readline()
+
+
+def test_a_boot_needs_only_the_saved_list(s):
+    boot(s)
+    dark, *rest = s.stack.control_planes
+    with frozen(s.stack.balancer, dark):
+        s.boot()
+        assert s.client().server in rest
+
+
+def test_the_first_client_of_a_first_boot_is_served(s):
+    s.boot()
+    assert works(s.client())

@@ -1,0 +1,188 @@
+"""`kubegate repoint` as a process, with a real proxy and a file for a kubelet."""
+
+import json
+import shlex
+import shutil
+import stat
+import subprocess
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from demo import objects
+from demo.daemon import KUBEGATE, Daemon
+from kubegate.runtime.state import decode_state
+from kubegate.wire.address import HostPort
+from proxy.repoint.edit import Endpoint
+from proxy.repoint.record import VERSION, Record, RecordFile
+from tests.proxy.scene import scene, stopped
+from tests.support import REPOSITORY, eventually
+
+SAMPLE = REPOSITORY / "tests/samples/repoint-v1.json"
+
+
+class Node:
+    def __init__(self, s):
+        self.s, self.kubeconfig = s, s.worker.kubeconfig
+        self.original = self.kubeconfig.read_bytes()
+        self._restarts = s.stack.dir / "restarts"
+        self._restarts.touch()
+        self.restart = f"echo >> {shlex.quote(str(self._restarts))}"
+        self.arguments = ["repoint", "--kubeconfig", self.kubeconfig, "--state-dir", s.state_dir]
+        self.arguments += ["--proxy", s.address, "--interval", "100ms"]
+
+    @property
+    def restarts(self):
+        return len(self._restarts.read_text())
+
+    @property
+    def cluster(self):
+        return json.loads(self.kubeconfig.read_text())["clusters"][0]["cluster"]
+
+    @property
+    def on_proxy(self):
+        return self.cluster["server"] == f"https://{self.s.address}"
+
+    def run(self, flag="--once", restart=None):
+        command = [*KUBEGATE, *self.arguments, flag, "--restart-command", restart or self.restart]
+        return subprocess.run(
+            list(map(str, command)), capture_output=True, text=True, timeout=100, check=False
+        )
+
+
+@pytest.fixture
+def node():
+    with scene(control_planes=1) as s:
+        s.boot()
+        s.await_state("ready")
+        yield Node(s)
+
+
+def test_it_moves_the_kubelet_once_and_can_be_undone(node):
+    target = node.kubeconfig.rename(node.kubeconfig.with_name("elsewhere"))
+    node.kubeconfig.symlink_to(target)
+    target.chmod(0o640)
+    for _ in range(2):
+        assert node.run().returncode == 0
+    assert (node.on_proxy, node.cluster["tls-server-name"], node.restarts) == (
+        True,
+        "kubernetes",
+        1,
+    )
+    assert node.kubeconfig.is_symlink()
+    assert stat.S_IMODE(target.stat().st_mode) == 0o640
+
+    # The original outlives the state folder, for the proxy as well as for --undo.
+    node.s.reset()
+    node.s.boot()
+    node.s.await_state("ready")
+    node.s.reset()
+    for _ in range(2):
+        assert node.run("--undo").returncode == 0
+    assert (node.kubeconfig.read_bytes(), node.restarts) == (node.original, 2)
+    assert not RecordFile(node.kubeconfig).path.exists()
+
+
+def test_the_service_follows_the_proxy_and_repairs_a_rewritten_file(node):
+    workspace = node.s.stack.workspace
+    admin = HostPort(node.s.worker.ip, workspace.free_port())
+    arguments = [*node.arguments, "--restart-command", node.restart]
+    service = Daemon(workspace, "repoint", arguments, admin).start()
+    eventually(lambda: node.on_proxy and node.restarts == 1, "the move")
+    node.s.proxy.kill()
+    eventually(lambda: node.restarts == 2, "the way back")
+    assert node.kubeconfig.read_bytes() == node.original
+    node.s.boot()
+    eventually(lambda: node.on_proxy and node.restarts == 3, "the return")
+    node.kubeconfig.write_bytes(node.original)
+    eventually(lambda: node.on_proxy and node.restarts == 4, "the repair")
+
+    rounds = ("kubegate_repoint_rounds_total",)
+    seen = service.metric(*rounds)
+    eventually(lambda: service.metric(*rounds) > seen + 3, "more rounds")
+    assert node.restarts == 4
+    assert service.stop() == 0
+
+
+def test_nothing_changes_while_both_paths_are_down(node):
+    node.run()
+    node.s.proxy.kill()
+    with stopped(node.s.stack.balancer):
+        result = node.run()
+    assert (result.returncode, node.on_proxy, node.restarts) == (1, True, 1)
+    assert "connection refused" in result.stdout
+
+
+def test_a_path_that_rejects_the_kubelet_does_not_work(node):
+    node.s.stack.control_planes[0].api.unauthorized.add(f"system:node:{node.s.worker.name}")
+    assert "401" in node.run().stdout
+    assert (node.on_proxy, node.restarts) == (False, 0)
+
+
+@pytest.mark.parametrize("accident", ["kill -9 $PPID", "echo no such unit; exit 5"])
+def test_an_interrupted_change_is_finished(node, accident):
+    result = node.run(restart=accident)
+    assert result.returncode == -9 or "exited with 5: no such unit" in result.stderr
+    assert (node.on_proxy, node.restarts) == (True, 0)
+    for _ in range(2):
+        assert node.run().returncode == 0
+    assert (node.on_proxy, node.restarts) == (True, 1)
+
+
+def test_a_node_that_joined_through_the_proxy_gets_its_name_and_a_way_back(node):
+    s = node.s
+    s.stack.authority.kubeconfig(
+        f"kubelet-{s.worker.name}", s.worker.identity, f"https://{s.address}"
+    )
+    node.run()
+    assert (node.on_proxy, node.cluster["tls-server-name"]) == (True, "kubernetes")
+    s.proxy.kill()
+    node.run()
+    assert node.kubeconfig.read_bytes() == node.original
+
+
+@pytest.mark.parametrize("sign", ["manifest", "label"])
+def test_a_control_plane_is_left_alone(node, sign):
+    worker = node.s.worker
+    if sign == "label":
+        node.s.stack.store.put(objects.node(worker.name, worker.ip, control_plane=True))
+    else:
+        (manifests := node.kubeconfig.parent / "manifests").mkdir()
+        (manifests / "kube-apiserver.yaml").touch()
+    assert "control plane" in node.run().stdout
+    assert (node.kubeconfig.read_bytes(), node.restarts) == (node.original, 0)
+
+
+def test_nothing_is_edited_if_the_original_cannot_be_kept(node):
+    RecordFile(node.kubeconfig).path.mkdir()
+    result = node.run()
+    assert result.returncode == 1
+    assert "cannot write" in result.stderr
+    assert (node.kubeconfig.read_bytes(), node.restarts) == (node.original, 0)
+
+
+def test_the_first_record_is_still_read(tmp_path):
+    file = RecordFile(tmp_path / "kubelet.conf")
+    shutil.copy(SAMPLE, file.path)
+    proxy = Endpoint("https://127.0.0.1:7443", "kubernetes")
+    original = Endpoint("https://lb.example.com:6443")
+    assert file.load() == Record(original, proxy.server, proxy, (1790000000.0,))
+
+
+JSON = st.recursive(
+    st.none() | st.integers() | st.text(max_size=8) | st.just("https://a"),
+    lambda inner: (
+        st.lists(inner) | st.dictionaries(st.sampled_from(["server", "server_name"]), inner)
+    ),
+    max_leaves=4,
+)
+
+
+@given(st.sampled_from(["version", "original", "proxy", "pending", "restarts"]), JSON)
+def test_a_damaged_record_is_read_or_rejected(key, value):
+    damaged = json.dumps(json.loads(SAMPLE.read_text()) | {key: value}).encode()
+    with suppress(ValueError):
+        record = decode_state(damaged, VERSION, Record.parse)
+        assert record.original is None or isinstance(record.original.server, str)
