@@ -1,0 +1,102 @@
+"""The sending half of a link: one writer, shared fairly between the streams."""
+
+from collections.abc import Callable
+from time import monotonic
+
+import gevent
+from h2.errors import ErrorCodes
+
+from kubegate.wire import frames
+from kubegate.wire.ends import LARGE_READ, Bytes, End
+from kubegate.wire.flow import FloodGuard
+from kubegate.wire.frames import ViolationError
+
+# DATA stops when the transport is full, but answers to the peer's frames do not. A peer that
+# lets this much of them pile up has stopped reading.
+MAX_UNREAD_CONTROL = 1 << 20
+
+
+class Outlet:
+    """Collects the frames of one turn of the loop, and writes them in one call."""
+
+    def __init__(self, transport: End) -> None:
+        self._transport = transport
+        self.guard = FloodGuard()
+        self._soon = gevent.get_hub().loop.run_callback
+        self.max_frame = 16384
+        self.sent_at = 0.0
+        self._credit = frames.DEFAULT_WINDOW
+        self._queue: list[Bytes] = []
+        self._queued = 0
+        self._congested = False
+        self._unread = 0
+        self._waiting: dict[Callable[[], None], None] = {}  # Streams in line, first in front.
+
+    def room(self) -> int:
+        return 0 if self._congested else min(self._credit, LARGE_READ)
+
+    def send(self, frame: bytes) -> None:
+        """Queue frames that flow control does not cover."""
+        if not self._queue:
+            self._soon(self.flush)
+        self._queue.append(frame)
+        if self._congested:
+            self._unread += len(frame)
+
+    def send_data(self, stream_id: int, data: Bytes, credit: int) -> int:
+        """Queue what the stream's `credit` and the link allow, and return how much that is."""
+        size = min(len(data), credit, self._credit)
+        if size <= 0 or self._congested:
+            return 0
+        queue = self._queue
+        if not queue:
+            self._soon(self.flush)
+        if size == len(data) <= self.max_frame:
+            queue += (frames.header(frames.DATA, 0, stream_id, size), data)
+        else:
+            view = memoryview(data)[:size]
+            for at in range(0, size, self.max_frame):
+                piece = view[at : at + self.max_frame]
+                queue += (frames.header(frames.DATA, 0, stream_id, len(piece)), piece)
+        self._credit -= size
+        self._queued += size
+        self.guard.earned += 4 + (size >> 12)  # Window updates, and the pings of a gRPC peer.
+        if self._queued >= LARGE_READ:
+            self.flush()
+        return size
+
+    def flush(self) -> None:
+        if self._queue:
+            data = b"".join(self._queue)
+            self._queue.clear()
+            self._queued, self.sent_at = 0, monotonic()
+            self._transport.write(data)
+
+    def check_peer_reads(self) -> None:
+        if self._unread > MAX_UNREAD_CONTROL:
+            raise ViolationError("frames while it read none", ErrorCodes.ENHANCE_YOUR_CALM)
+
+    def wait_for_room(self, turn: Callable[[], None]) -> None:
+        """Call `turn` once, when the link can take DATA again."""
+        self._waiting[turn] = None
+
+    def forget(self, turn: Callable[[], None]) -> None:
+        self._waiting.pop(turn, None)
+
+    def add_credit(self, increment: int) -> None:
+        self._credit += increment
+        if self._credit > frames.MAX_WINDOW:
+            raise ViolationError("too large a window", ErrorCodes.FLOW_CONTROL_ERROR)
+        self._serve_waiting()
+
+    def set_congested(self, congested: bool) -> None:
+        self._congested = congested
+        if not congested:
+            self._unread = 0
+            self._serve_waiting()
+
+    def _serve_waiting(self) -> None:
+        while self._waiting and self.room():
+            turn = next(iter(self._waiting))
+            del self._waiting[turn]
+            turn()

@@ -1,0 +1,111 @@
+"""The part of a link that h2 keeps: settings, headers and the state of streams.
+
+h2 never sees a payload or a window. Its own windows therefore never move, and stay out of the way.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+from h2.config import H2Configuration
+from h2.connection import H2Connection
+from h2.errors import ErrorCodes
+from h2.events import Event
+from h2.exceptions import H2Error, NoAvailableStreamIDError, StreamClosedError
+from h2.settings import SettingCodes, Settings
+
+from kubegate.wire import frames
+from kubegate.wire.ends import Bytes
+from kubegate.wire.frames import ViolationError
+from kubegate.wire.outlet import Outlet
+
+MAX_HEADER_BYTES = 8192
+
+_FRAMES_IN_RETURN = 3  # For each stream the peer may send headers, an end and a reset.
+
+
+class _Connection(H2Connection):
+    MAX_CLOSED_STREAMS = 1024  # h2 remembers 65,536, which takes 11 MiB a link.
+
+
+class Session:
+    def __init__(self, outlet: Outlet, *, client: bool, max_streams: int) -> None:
+        self._outlet, self.own_max_streams = outlet, max_streams
+        self._ended = False
+        self.first_credit = frames.DEFAULT_WINDOW
+        """What a new stream may send before the peer's first window update."""
+        config = H2Configuration(
+            client_side=client,
+            header_encoding="latin-1",
+            validate_outbound_headers=False,
+            normalize_outbound_headers=False,
+            normalize_inbound_headers=False,
+        )
+        self._h2 = _Connection(config)
+        settings = {
+            SettingCodes.ENABLE_PUSH: 0,
+            SettingCodes.MAX_CONCURRENT_STREAMS: max_streams,
+            SettingCodes.MAX_FRAME_SIZE: frames.MAX_DATA_FRAME,
+            SettingCodes.MAX_HEADER_LIST_SIZE: MAX_HEADER_BYTES,
+        }
+        # As initial values the limits hold at once, not only when the peer acknowledges them.
+        self._h2.local_settings = Settings(client=client, initial_values=settings)
+        self._h2.decoder.max_header_list_size = MAX_HEADER_BYTES
+        self._tell(self._h2.initiate_connection)
+        if not client:
+            self._h2.receive_data(frames.PREFACE)  # The frame reader checks the real one.
+
+    @property
+    def max_streams(self) -> int:
+        """How many streams both sides allow."""
+        return min(self.own_max_streams, self._h2.remote_settings.max_concurrent_streams)
+
+    def next_stream_id(self) -> int | None:
+        """None once they are used up. It is not reserved, so send its headers before yielding."""
+        try:
+            return self._h2.get_next_available_stream_id()
+        except NoAvailableStreamIDError:
+            return None
+
+    def has_opened(self, stream_id: int) -> bool:
+        """Whether this stream is open now, or was."""
+        highest = max(self._h2.highest_inbound_stream_id, self._h2.highest_outbound_stream_id)
+        return stream_id % 2 == 1 and stream_id <= highest
+
+    def receive(self, kind: int, flags: int, stream_id: int, payload: Bytes = b"") -> list[Event]:
+        try:
+            events = self._h2.receive_data(frames.pack(kind, flags, stream_id, payload))
+        except H2Error as error:  # Its text may quote headers, so only its kind is passed on.
+            code = getattr(error, "error_code", ErrorCodes.PROTOCOL_ERROR)
+            raise ViolationError(f"invalid HTTP/2 ({type(error).__name__})", code) from None
+        if answer := self._h2.data_to_send():
+            self._outlet.send(answer)
+        return events
+
+    def apply_settings(self) -> int:
+        """Take over the peer's settings, and return by how much they change each open window."""
+        settings, before = self._h2.remote_settings, self.first_credit
+        self._outlet.max_frame = min(settings.max_frame_size, frames.MAX_DATA_FRAME)
+        self.first_credit = settings.initial_window_size
+        return self.first_credit - before
+
+    def send_headers(self, stream_id: int, headers: Mapping[str, str], *, last: bool) -> None:
+        self._outlet.guard.earned += _FRAMES_IN_RETURN
+        self._tell(self._h2.send_headers, stream_id, headers.items(), last)
+
+    def send_end(self, stream_id: int) -> None:
+        self._tell(self._h2.end_stream, stream_id)
+
+    def send_reset(self, stream_id: int, code: ErrorCodes) -> None:
+        self._tell(self._h2.reset_stream, stream_id, code)
+
+    def end(self, code: ErrorCodes, reason: str) -> None:
+        """Send GOAWAY. h2 allows nothing after it, so later sends do nothing."""
+        self._h2.clear_outbound_data_buffer()  # After an error it holds a GOAWAY with no reason.
+        self._tell(self._h2.close_connection, code, reason.encode())
+        self._ended = True
+
+    def _tell(self, action: Callable[..., object], *args: object) -> None:
+        if not self._ended:
+            with suppress(StreamClosedError):  # The peer's reset came first.
+                action(*args)
+                self._outlet.send(self._h2.data_to_send())
