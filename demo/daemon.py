@@ -82,4 +82,5 @@ class ExitedError(WaitError):
 
 def ready_control_planes(proxy_status: Any) -> list[dict[str, Any]]:
     """The rows of a proxy's /status for the control planes that it would use."""
-    return [row for row in proxy_status["tables"]["control_planes"] if row["ok"]]
+    rows = proxy_status["tables"]["control_planes"]
+    return [row for row in rows if row["state"] == "ready" and row["name"] != "balancer"]
