@@ -137,7 +137,8 @@ class ControlPlane:
             return
         wanted = Pod(self.pod.document)
         wanted.attach(parts)
-        files = installation(request, config, wanted, self._foreign_socket(wanted))
+        foreign_socket = self._foreign_socket(wanted)
+        files = installation(request, config, wanted, foreign_socket)
         cluster = self._cluster()
         yield from cluster.grant()
         if "gate" in parts:
@@ -145,7 +146,8 @@ class ControlPlane:
         yield from self._certify()
         yield from services.install(machine, files)
         yield from self._restart_api_server(self.pod, wanted, cluster, may_retreat=True)
-        yield from cluster.configure(partial(attach, parts))
+        ours = parts - {"tunnel"} if foreign_socket else parts
+        yield from cluster.configure(partial(attach, ours))
 
     def undo(self) -> Steps:
         machine, parts = self._machine, self._request.serving

@@ -72,7 +72,6 @@ _GATE = """\
 # On a reload the gate hands its sockets to a successor, which becomes the main process.
 # Across a restart systemd holds them. Either way no connection is refused.
 ExecReload=/bin/kill -HUP $MAINPID
-NotifyAccess=all
 FileDescriptorStoreMax=16
 KillMode=mixed
 """

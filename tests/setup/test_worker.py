@@ -1,0 +1,54 @@
+from pathlib import Path
+
+import pytest
+import yaml
+
+from cli.options import KUBELET_KUBECONFIG
+from cli.setup import settings, worker
+from cli.setup.steps import StepError
+from kubegate.wire.address import HostPort
+from tests.setup.conftest import carry_out
+
+REQUEST = worker.Request(worker.USUAL_PARTS, "/usr/local/bin/kubegate")
+
+
+def point_kubelet(machine, authority, server):
+    kubeconfig = authority.kubeconfig("w1", authority.node("w1"), server)
+    machine.store(KUBELET_KUBECONFIG, kubeconfig.read_bytes())
+
+
+def test_the_kubelet_leaves_the_proxy_before_the_proxy_stops(machine, authority):
+    point_kubelet(machine, authority, "https://192.0.2.2:6443")
+    carry_out(worker.install(machine, REQUEST))
+    assert carry_out(worker.install(machine, REQUEST)) == []
+    machine.commands.clear()
+
+    carry_out(worker.undo(machine, REQUEST))
+
+    assert [command for command in machine.commands if "daemon-reload" not in command] == [
+        "systemctl disable --now kubegate-repoint.service",
+        "/usr/local/bin/kubegate repoint --undo",
+        "systemctl disable --now kubegate-agent.service",
+        "systemctl disable --now kubegate-proxy.service",
+    ]
+    assert [*machine.files()] == [KUBELET_KUBECONFIG]
+
+
+def test_the_proxy_stays_under_a_kubelet_that_knows_nothing_else(machine, authority):
+    point_kubelet(machine, authority, "https://127.0.0.1:7443")
+    carry_out(worker.install(machine, REQUEST))
+    with pytest.raises(StepError, match="the proxy stays"):
+        carry_out(worker.undo(machine, REQUEST))
+    assert machine.units["kubegate-proxy.service"]["ActiveState"] == "active"
+
+
+def test_join_settings_restart_the_proxy_alone_and_outlast_a_plain_run(machine):
+    carry_out(worker.install(machine, REQUEST))
+    joining = worker.Request(
+        REQUEST.parts, REQUEST.executable, HostPort("2001:db8::2", 6443), Path("/etc/ca.crt")
+    )
+    assert carry_out(worker.install(machine, joining))[1:] == ["restart kubegate-proxy.service"]
+    assert carry_out(worker.install(machine, REQUEST)) == []
+    assert yaml.safe_load(machine.read(settings.FILE)) == {
+        "proxy": {"balancer": "[2001:db8::2]:6443", "ca-file": "/etc/ca.crt"}
+    }
