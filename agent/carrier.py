@@ -1,0 +1,83 @@
+"""A tunnel's request for a connection: checked by the guard, dialled, and then carried."""
+
+import errno
+
+from kubegate.wire.stream import Stream
+from prometheus_client import CollectorRegistry, Counter, Gauge
+
+from agent.guard import Host, permit
+from agent.settings import Settings
+from kubegate.cluster.dials import ROUTE_HEADER, Denial, DeniedError, Route
+from kubegate.runtime import log
+from kubegate.runtime.errors import describe
+from kubegate.wire.address import HostPort
+from kubegate.wire.socket_end import SocketEnd
+from kubegate.wire.sockets import Socket, dial
+from kubegate.wire.traffic import Traffic
+
+PREFIX = "kubegate_agent"
+
+_ROUTES = {route.value: route for route in Route}
+_UNREACHABLE = (errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EACCES, errno.EPERM)
+
+
+def explain(error: OSError, address: HostPort, timeout: float) -> DeniedError:
+    """Never says "connection refused": kubectl would replace such a text with a hint of its own."""
+    if isinstance(error, ConnectionRefusedError):
+        return DeniedError(Denial.NOT_LISTENING, f"nothing is listening on {address}")
+    if isinstance(error, TimeoutError):
+        return DeniedError(
+            Denial.TIMED_OUT,
+            f"connecting to {address} timed out after {timeout:g} s; check network policies and"
+            " firewalls, or raise kubegate agent --dial-timeout",
+        )
+    denial = Denial.NO_ROUTE if error.errno in _UNREACHABLE else Denial.UNAVAILABLE
+    return DeniedError(denial, f"cannot connect to {address}: {describe(error)}")
+
+
+class Carrier:
+    def __init__(self, settings: Settings, registry: CollectorRegistry) -> None:
+        self.pending = 0
+        self.stopping = False
+        self.traffic = Traffic(PREFIX)
+        self._rules, self._timeout = settings.rules, settings.dial_timeout
+        self._failures = log.Summary("dial failed")
+        self._dials = Counter(
+            f"{PREFIX}_dials_total", "Dials asked of it.", ("route", "result"), registry=registry
+        )
+        pending = Gauge(f"{PREFIX}_pending_dials", "Dials with no answer yet.", registry=registry)
+        pending.set_function(lambda: self.pending)
+        registry.register(self.traffic)
+
+    def serve(self, stream: Stream, host: Host) -> None:
+        """Answer the stream. The link kills this greenlet if the dial is abandoned."""
+        route, result = _ROUTES.get(stream.headers.get(ROUTE_HEADER, "")), "abandoned"
+        self.pending += 1
+        try:
+            sock = self._connect(route, stream.authority, host)
+        except DeniedError as error:
+            result = error.denial.name.lower()
+            self._failures.add(result, target=stream.authority, error=str(error))
+            stream.refuse(error.denial.value, str(error))
+        else:
+            result = "ok"
+            stream.accept()
+            self.traffic.carry(stream, SocketEnd(sock))
+        finally:
+            self.pending -= 1
+            self._dials.labels(route or "none", result).inc()
+
+    def _connect(self, route: Route | None, authority: str, host: Host) -> Socket:
+        if self.stopping:
+            raise DeniedError(Denial.UNAVAILABLE, "the agent is stopping")
+        if route is None:
+            raise DeniedError(Denial.FORBIDDEN, "the agent does not know this route; upgrade it")
+        try:
+            address = target = HostPort.parse(authority)
+        except ValueError as error:
+            raise DeniedError(Denial.FORBIDDEN, f"the target {error}") from None
+        try:
+            address = permit(route, target, self._rules, host)
+            return dial(address, self._timeout)
+        except OSError as error:
+            raise explain(error, address, self._timeout) from None

@@ -1,0 +1,73 @@
+"""The ports that this node's hostNetwork pods declare, asked for when a dial needs them.
+
+A watch from each of 5,000 nodes would cost the API server more than these rare questions do.
+"""
+
+from collections.abc import Callable, Iterable
+from time import monotonic
+
+import gevent
+from gevent.lock import Semaphore
+
+from kubegate.cluster import objects
+from kubegate.cluster.api import Api, ApiError
+from kubegate.cluster.dials import Denial, DeniedError
+from kubegate.cluster.objects import Object
+
+FRESH_SECONDS = 5.0  # A port stays open this long after its pod has gone.
+STALE_SECONDS = 600.0  # The same while the API server cannot be asked.
+ASK_EVERY_SECONDS = 0.5
+ASK_TIMEOUT_SECONDS = 3.0
+
+
+def declared_ports(pods: Iterable[Object]) -> frozenset[int]:
+    ports = (
+        objects.port(entry, "containerPort")
+        for pod in pods
+        if objects.field(pod, "spec", "hostNetwork") is True
+        and objects.text(pod, "status", "phase") not in ("Succeeded", "Failed")
+        for kind in ("containers", "initContainers")
+        for container in objects.items(pod, "spec", kind)
+        for entry in objects.items(container, "ports")
+        if objects.text(entry, "protocol") in ("", "TCP")
+    )
+    return frozenset(filter(None, ports))
+
+
+class NodePorts:
+    def __init__(self, api: Api, node: Callable[[], str | None]) -> None:
+        self._api, self._node = api, node
+        self._ports: frozenset[int] = frozenset()
+        self._problem: str | None = None
+        self._asked_at = self._answered_at = self._settled_at = float("-inf")
+        self._asking = Semaphore()
+
+    def declares(self, port: int) -> bool:
+        """A "no" always rests on a question asked after this call began. Raises DeniedError."""
+        began = monotonic()
+        if port not in self._ports or began - self._settled_at > FRESH_SECONDS:
+            with self._asking:
+                if self._asked_at < began:
+                    self._ask()
+        if self._problem is None:
+            return port in self._ports
+        if port in self._ports and began - self._answered_at < STALE_SECONDS:
+            return True
+        raise DeniedError(
+            Denial.UNAVAILABLE,
+            f"port {port} is refused: the agent cannot list the node's pods ({self._problem});"
+            f" with kubegate agent --node-port {port} it need not",
+        )
+
+    def _ask(self) -> None:
+        gevent.sleep(max(0, self._asked_at + ASK_EVERY_SECONDS - monotonic()))
+        asked_at = monotonic()
+        query = {"fieldSelector": f"spec.nodeName={self._node()}"}
+        try:
+            with gevent.Timeout(ASK_TIMEOUT_SECONDS, ApiError(0, "the API server did not answer")):
+                self._ports = declared_ports(self._api.list("/api/v1/pods", query))
+            self._problem, self._answered_at = None, asked_at
+        except ApiError as error:
+            self._problem = str(error)
+        # Set last: if this dial is abandoned midway, the next in line must ask again.
+        self._asked_at, self._settled_at = asked_at, monotonic()

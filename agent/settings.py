@@ -1,0 +1,19 @@
+"""The flags of `kubegate agent`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from agent.guard import Rules
+from kubegate.wire.address import HostPort
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    kubeconfig: Path
+    state_dir: Path
+    servers: tuple[HostPort, ...]
+    tunnel_port: int
+    rules: Rules
+    dial_timeout: float
+    silence: float
+    grace: float

@@ -1,0 +1,168 @@
+"""`kubegate tunnel`: the parts put together."""
+
+from collections.abc import Sequence
+from time import monotonic
+
+import gevent
+from kubegate.wire.link import FAREWELL_SECONDS
+
+from gateway.tunnel import report
+from gateway.tunnel.dialer import Dialer
+from gateway.tunnel.egress import Egress
+from gateway.tunnel.fleet import Fleet
+from gateway.tunnel.metrics import PREFIX, Metrics
+from gateway.tunnel.reception import Reception
+from gateway.tunnel.settings import Settings
+from kubegate.cluster.api import Api
+from kubegate.cluster.identity import Credentials
+from kubegate.cluster.members import Member
+from kubegate.cluster.roster import Roster
+from kubegate.cluster.survey import Survey
+from kubegate.cluster.topology import Topology
+from kubegate.runtime import log
+from kubegate.runtime.errors import describe
+from kubegate.runtime.status import Check, Status, Timeline
+from kubegate.runtime.tasks import Tasks
+from kubegate.wire.sockets import Listener, listen_tcp
+from kubegate.wire.traffic import Traffic
+
+TOPOLOGY_FILE = "tunnel-topology.json"
+SWEEP_SECONDS = 0.5
+
+
+class Tunnel:
+    name = "tunnel"
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._metrics = Metrics()
+        self.registry = self._metrics.registry
+        self._client = Credentials(settings.kubeconfig)
+        self._serving = Credentials(settings.kubeconfig, settings.cert, settings.key)
+        api = Api(self._client, settings.api_server)
+        self._topology = Topology(settings.bounds)
+        self._survey = Survey(api, self._topology, settings.state_dir / TOPOLOGY_FILE)
+        self._roster = Roster(
+            api, self._topology, settings.address, settings.address.port, self._members_changed
+        )
+        self._fleet = Fleet(self._topology, self._survey)
+        self._reception = Reception(
+            settings, self._serving, self._fleet, self._roster, self._metrics
+        )
+        self._dialer = Dialer(
+            self._topology, self._survey, self._fleet, self._metrics, settings.agent_wait
+        )
+        self._traffic = Traffic(PREFIX)
+        self._egress = Egress(settings.socket, self._dialer, self._traffic)
+        self._listener: Listener | None = None
+        self._port_problem: str | None = "not listening yet"
+        self._timeline = Timeline()
+        self._register_gauges()
+
+    def start(self, tasks: Tasks) -> None:
+        self._survey.start(tasks)
+        self._roster.start(tasks)
+        self._keep_listening()
+        tasks.every("listeners", SWEEP_SECONDS, self._keep_listening)
+        tasks.every("egress sweep", SWEEP_SECONDS, self._egress.sweep)
+
+    def drain(self) -> None:
+        """Free the port at once, so that a successor can take the agents' new links."""
+        self._dialer.stopping = True
+        if self._listener is not None:
+            self._listener.close()
+        self._reception.drain()
+        self._survey.save()
+        give_up_at = monotonic() + self._settings.grace
+        while self._busy() and monotonic() < give_up_at:
+            gevent.sleep(0.05)
+        self._egress.close()
+        links = [agent.link for agent in self._fleet]
+        for link in links:
+            link.close("the tunnel stopped")
+        give_up_at = monotonic() + FAREWELL_SECONDS
+        for link in links:
+            link.wait_closed(max(0, give_up_at - monotonic()))
+
+    def checks(self) -> Sequence[Check]:
+        material = self._serving.material()
+        can_serve = bool(material and material.chain and material.authorities)
+        known = self._survey.known
+        return [
+            Check("port", self._port_problem is None, self._port_problem or ""),
+            Check("socket", self._egress.problem is None, self._egress.problem or ""),
+            Check("certificate", can_serve, "" if can_serve else self._serving.problem or "no CA"),
+            Check("nodes", known, "" if known else "the API server has not listed them yet"),
+        ]
+
+    def status(self) -> Status:
+        topology, fleet = self._topology, self._fleet
+        problems = (self._serving.problem, self._client.problem)
+        return Status(
+            warnings=[
+                *dict.fromkeys(filter(None, problems)),
+                *self._survey.warnings(),
+                *report.warnings(topology, fleet),
+            ],
+            figures={
+                "nodes": len(topology.nodes),
+                "nodes_without_agent": len(report.unserved_nodes(topology, fleet)),
+                "links": len(fleet),
+                "streams": len(self._traffic),
+                "pending_dials": self._dialer.pending,
+                "pod_ranges": len(topology.pod_ranges()),
+                "service_ranges": len(topology.service_ranges()),
+            },
+            tables={
+                "nodes": report.node_rows(topology, fleet),
+                **({"relays": report.relay_rows(fleet)} if self._settings.accept_relays else {}),
+                "failed_dials": list(self._dialer.recent_failures),
+            },
+            certificates=[
+                *self._serving.certificates("serving"),
+                *self._client.certificates("client", with_ca=False),
+            ],
+            timeline=list(self._timeline),
+        )
+
+    def _register_gauges(self) -> None:
+        gauge, topology, fleet = self._metrics.gauge, self._topology, self._fleet
+        self.registry.register(self._traffic)
+        gauge("links", "Links to agents and relays.", lambda: len(fleet))
+        gauge("pending_dials", "Dials that have no answer yet.", lambda: self._dialer.pending)
+        gauge("nodes", "Nodes in the cluster.", lambda: len(topology.nodes))
+        gauge(
+            "nodes_without_agent",
+            "Nodes whose kubelet no agent or relay reaches.",
+            lambda: len(report.unserved_nodes(topology, fleet)),
+        )
+
+    def _busy(self) -> bool:
+        return bool(len(self._traffic) or self._dialer.pending or self._egress.busy())
+
+    def _keep_listening(self) -> None:
+        """The port comes first: a second tunnel without it must not take the socket."""
+        if self._dialer.stopping:
+            return
+        if self._listener is None:
+            self._listen_for_agents()
+        if self._listener is not None:
+            self._egress.keep_listening()
+
+    def _listen_for_agents(self) -> None:
+        address = self._settings.listen
+        try:
+            self._listener = Listener(listen_tcp(address), self._reception.serve)
+        except OSError as error:
+            problem = f"cannot listen on {address}: {describe(error)}"
+            if problem != self._port_problem:
+                log.warning("waiting for the port", error=problem)
+            self._port_problem = problem
+        else:
+            self._port_problem = None
+            log.info("listening for agents", address=str(address))
+
+    def _members_changed(self, members: tuple[Member, ...]) -> None:
+        listed = ", ".join(str(member.address) for member in members)
+        self._timeline.add(f"The tunnels are now {listed}")
+        self._reception.push_members()

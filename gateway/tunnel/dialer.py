@@ -1,0 +1,139 @@
+"""One dial from target to open stream: route it, wait for an agent, and try another if need be."""
+
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from time import monotonic
+
+import gevent
+from kubegate.wire.link import LinkClosedError, StreamRefusedError
+from kubegate.wire.stream import Stream
+
+from gateway.tunnel import failures
+from gateway.tunnel.failures import Cause, DialError
+from gateway.tunnel.fleet import Agent, Fleet
+from gateway.tunnel.metrics import Metrics
+from gateway.tunnel.routing import Plan, plan_by_links, plan_dial
+from kubegate.cluster.dials import ROUTE_HEADER
+from kubegate.cluster.survey import Survey
+from kubegate.cluster.topology import Topology
+from kubegate.runtime import log
+from kubegate.runtime.backoff import Backoff
+from kubegate.runtime.status import Row
+from kubegate.wire.address import HostPort
+from kubegate.wire.connect import printable
+
+# A GRPC dial is given up after 30 s, and the user should get our sentence rather than that.
+DIAL_SECONDS = 25.0
+MAX_ATTEMPTS = 4
+MAX_PENDING_DIALS = 4096  # An API server handles 600 requests at a time by default.
+RECENT_FAILURES = 50
+LOOK_AGAIN_SECONDS = (0.02, 0.2)
+
+# A link that is on its way may cure these.
+_PASSING = (Cause.NO_AGENT, Cause.DISPUTED, Cause.UNAVAILABLE)
+
+
+@dataclass(slots=True)
+class _Dial:
+    began: float
+    plan: Plan | None = None
+    tried: dict[Agent, DialError] = field(default_factory=dict)
+
+
+class Dialer:
+    def __init__(
+        self, topology: Topology, survey: Survey, fleet: Fleet, metrics: Metrics, agent_wait: float
+    ) -> None:
+        self.pending = 0
+        self.stopping = False
+        self.recent_failures: deque[Row] = deque(maxlen=RECENT_FAILURES)
+        self._topology, self._survey, self._fleet = topology, survey, fleet
+        self._metrics, self._agent_wait = metrics, agent_wait
+        self._failures = log.Summary("dial failed")
+
+    def dial(self, authority: str, mode: str) -> Stream:
+        """A stream to the target, or DialError. Killing the caller cancels the dial."""
+        dial, result = _Dial(monotonic()), "abandoned"
+        self.pending += 1
+        try:
+            stream = self._connect(_parse_target(authority), dial)
+        except DialError as error:
+            result = error.cause
+            self._record(authority, error)
+            raise
+        else:
+            result = "ok"
+            self._metrics.dial_seconds.observe(monotonic() - dial.began)
+            return stream
+        finally:
+            self.pending -= 1
+            self._metrics.dials.labels(mode, dial.plan.route if dial.plan else "none", result).inc()
+
+    def _connect(self, target: HostPort, dial: _Dial) -> Stream:
+        if self.pending > MAX_PENDING_DIALS:
+            raise failures.overloaded(MAX_PENDING_DIALS)
+        while True:
+            plan, agent = self._await_agent(target, dial)
+            try:
+                return _open(agent, plan, dial.began + DIAL_SECONDS - monotonic())
+            except DialError as error:
+                dial.tried[agent] = error
+                if len(dial.tried) >= MAX_ATTEMPTS or not self._worth_another(plan, agent, error):
+                    raise
+
+    def _await_agent(self, target: HostPort, dial: _Dial) -> tuple[Plan, Agent]:
+        # Looking again beats being woken: a returning fleet would wake every dial 5,000 times.
+        pauses = Backoff(*LOOK_AGAIN_SECONDS)
+        while not self.stopping:
+            try:
+                dial.plan = self._plan(target)
+                return dial.plan, self._fleet.choose(dial.plan, dial.tried)
+            except DialError as error:
+                # What a linked agent answered says more than that no other is left.
+                answers = (answer for agent, answer in dial.tried.items() if agent.usable)
+                failure = next(answers, error)
+                if failure.cause not in _PASSING or monotonic() - dial.began >= self._agent_wait:
+                    raise failure from None
+            gevent.sleep(pauses.next())
+        raise failures.stopping()
+
+    def _plan(self, target: HostPort) -> Plan:
+        try:
+            return plan_dial(target, self._topology, self._fleet.sources)
+        except DialError as error:
+            if self._survey.synced or error.cause is not Cause.NOT_ROUTED:
+                raise
+        return plan_by_links(target, self._fleet.sources)
+
+    def _worth_another(self, plan: Plan, agent: Agent, error: DialError) -> bool:
+        """Whether the fault may be the agent's. An answer from the target itself is final."""
+        stood_in = agent.is_relay or agent.name != plan.node
+        if error.cause is Cause.TIMED_OUT:
+            return stood_in and plan.node is not None and bool(self._fleet.agent_of(plan.node))
+        return error.cause is Cause.UNAVAILABLE or (error.cause is Cause.NO_ROUTE and stood_in)
+
+    def _record(self, authority: str, error: DialError) -> None:
+        target = printable(authority)
+        self._failures.add(error.cause, target=target, error=str(error))
+        self.recent_failures.appendleft(
+            {"target": target, "node": error.node, "failed_at": time.time(), "error": str(error)}
+        )
+
+
+def _parse_target(authority: str) -> HostPort:
+    try:
+        return HostPort.parse(authority)
+    except ValueError as error:
+        raise failures.malformed(f"the target {error}") from None
+
+
+def _open(agent: Agent, plan: Plan, timeout: float) -> Stream:
+    try:
+        return agent.link.open(str(plan.target), max(timeout, 0), {ROUTE_HEADER: plan.route.value})
+    except StreamRefusedError as refusal:
+        raise failures.denied(str(agent), plan.node, refusal.status, refusal.reason) from None
+    except LinkClosedError as error:
+        raise failures.link_failed(str(agent), plan.node, plan.target, str(error)) from None
+    except TimeoutError:
+        raise failures.unanswered(str(agent), plan.node, plan.target) from None

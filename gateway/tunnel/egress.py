@@ -1,0 +1,97 @@
+"""The Unix socket of the API server's egress selector, which serves both of its modes."""
+
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+from kubegate.wire.frames import PREFACE
+
+from gateway.tunnel.connect_front import ConnectFront
+from gateway.tunnel.dialer import Dialer
+from gateway.tunnel.grpc_front import GrpcFront
+from kubegate.runtime import log
+from kubegate.runtime.errors import describe
+from kubegate.wire import connect
+from kubegate.wire.connect import Head, HeadError
+from kubegate.wire.sockets import Listener, Reader, Socket, deadline, listen_unix
+from kubegate.wire.traffic import Traffic
+
+OPENING_SECONDS = 5.0
+_HTTP2 = PREFACE[:4]
+
+
+def parse_opening(data: bytes) -> tuple[Head | None, int] | None:
+    """A request head, or None in its place for HTTP/2, whose preface is then left unread."""
+    return (None, 0) if data.startswith(_HTTP2) else connect.parse_head(data)
+
+
+class Egress:
+    def __init__(self, path: Path, dialer: Dialer, traffic: Traffic) -> None:
+        self.problem: str | None = "not listening yet"
+        self._path = path
+        self._connect, self._grpc = ConnectFront(dialer, traffic), GrpcFront(dialer, traffic)
+        self._listener: Listener | None = None
+        self._identity: tuple[int, int] | None = None
+        self._noise = log.Summary("bad request on the egress socket")
+
+    def keep_listening(self) -> None:
+        """Take the path, and take it again if it is removed, as konnectivity does when it exits."""
+        try:
+            if self._identity is None or not self._is_ours():
+                self._listen()
+        except OSError as error:
+            problem = f"cannot listen on {self._path}: {describe(error)}"
+            if problem != self.problem:
+                log.warning("egress socket unavailable", error=problem)
+            self.problem = problem
+
+    def sweep(self) -> None:
+        self._connect.sweep()
+        self._grpc.sweep()
+
+    def busy(self) -> bool:
+        return self._grpc.busy()
+
+    def close(self) -> None:
+        with suppress(OSError):
+            if self._is_ours():
+                self._path.unlink()
+        if self._listener is not None:
+            self._listener.close()
+
+    def _listen(self) -> None:
+        if self._identity is not None and self._answers():
+            raise FileExistsError("another program has taken it over")
+        listener = Listener(listen_unix(self._path), self._serve)
+        if self._listener is not None:
+            self._listener.close()
+        self._listener, self._identity, self.problem = listener, self._identify(), None
+        log.info("listening for the API server", socket=str(self._path))
+
+    def _identify(self) -> tuple[int, int]:
+        found = self._path.stat()
+        return found.st_dev, found.st_ino
+
+    def _is_ours(self) -> bool:
+        try:
+            return self._identify() == self._identity
+        except FileNotFoundError:
+            return False
+
+    def _answers(self) -> bool:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
+            return probe.connect_ex(str(self._path)) == 0
+
+    def _serve(self, sock: Socket, _: object) -> None:
+        reader = Reader(sock.recv)
+        try:
+            with deadline(OPENING_SECONDS):
+                head = reader.take(parse_opening)
+        except HeadError as error:
+            self._noise.add("malformed", error=str(error))
+            sock.sendall(connect.reply(400, f"kubegate: {error}"))
+            return
+        if head is None:
+            self._grpc.serve(sock, reader.buffered)
+        else:
+            self._connect.serve(sock, head, reader.buffered)

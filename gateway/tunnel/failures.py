@@ -1,0 +1,161 @@
+"""Why a dial failed, in the one sentence that reaches the user.
+
+kubectl shows nothing but this text, so each names the node, the cause and the cure. None may say
+"connection refused": kubectl would replace it with a hint about its own server address.
+"""
+
+import time
+from collections.abc import Set
+from enum import StrEnum
+
+from kubegate.cluster.dials import Denial
+from kubegate.wire.address import HostPort
+
+_NAMES_SHOWN = 3
+
+
+class Cause(StrEnum):
+    """The `result` label of a failed dial."""
+
+    MALFORMED = "malformed"
+    NOT_ROUTED = "not_routed"
+    DISPUTED = "disputed"
+    NO_AGENT = "no_agent"
+    FORBIDDEN = "forbidden"
+    NOT_LISTENING = "not_listening"
+    NO_ROUTE = "no_route"
+    TIMED_OUT = "timed_out"
+    UNAVAILABLE = "unavailable"
+
+
+_STATUSES = {
+    Cause.MALFORMED: 400,
+    Cause.NOT_ROUTED: 403,
+    Cause.DISPUTED: 403,
+    Cause.FORBIDDEN: 403,
+    Cause.NOT_LISTENING: 502,
+    Cause.NO_ROUTE: 502,
+    Cause.NO_AGENT: 503,
+    Cause.UNAVAILABLE: 503,
+    Cause.TIMED_OUT: 504,
+}
+_DENIALS: dict[int, Cause] = {denial: Cause[denial.name] for denial in Denial}
+
+
+class DialError(Exception):
+    def __init__(self, cause: Cause, sentence: str, node: str | None = None) -> None:
+        super().__init__(f"kubegate: {sentence}")
+        self.cause, self.node = cause, node
+
+    @property
+    def status(self) -> int:
+        """The answer to a CONNECT."""
+        return _STATUSES[self.cause]
+
+
+def malformed(problem: str) -> DialError:
+    return DialError(Cause.MALFORMED, problem)
+
+
+def unknown_name(target: HostPort) -> DialError:
+    return DialError(
+        Cause.NOT_ROUTED,
+        f"{target} is refused: no Node has that name, and the tunnel resolves no other;"
+        " give a webhook outside the cluster as a url, not as an ExternalName Service",
+    )
+
+
+def outside(target: HostPort) -> DialError:
+    return DialError(
+        Cause.NOT_ROUTED,
+        f"{target} is refused: it is no Node's address and in no pod or Service range;"
+        " if it should be, see --pod-cidr, --service-cidr and --node-cidr of kubegate tunnel",
+    )
+
+
+def cluster_unread(target: HostPort) -> DialError:
+    return DialError(
+        Cause.UNAVAILABLE,
+        f"{target} has no route yet: the tunnel has not been able to list the cluster's Nodes"
+        " and ranges; see kubegate status on the control plane",
+    )
+
+
+def disputed_name(target: HostPort, claimants: Set[str]) -> DialError:
+    return DialError(
+        Cause.DISPUTED,
+        f"{target} is refused: nodes {_some(claimants)} claim the same hostname;"
+        " correct or delete the Node that is wrong",
+    )
+
+
+def disputed_address(target: HostPort, claimants: Set[str]) -> DialError:
+    return DialError(
+        Cause.DISPUTED,
+        f"{target} is refused: nodes {_some(claimants)} claim the same address, and their links"
+        " do not show whose it is; correct or delete the Node that is wrong",
+    )
+
+
+def no_impartial_agent(target: HostPort, claimants: Set[str]) -> DialError:
+    return DialError(
+        Cause.DISPUTED,
+        f"{target} is refused: the claims of {_some(claimants)} to it are in conflict, and no"
+        " other node has an agent; correct or delete the Node that is wrong",
+    )
+
+
+def no_agent(node: str, since: float, cause: str | None, now: float) -> DialError:
+    """`cause` is why the node's last link ended, or None if this tunnel never had one."""
+    moment = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(since))
+    return DialError(
+        Cause.NO_AGENT,
+        f"node {node} has had no agent since {moment}, {_span(now - since)} ago"
+        f" ({cause or 'when this tunnel started'}); check kubegate agent on {node}",
+        node,
+    )
+
+
+def no_agent_at_all(target: HostPort) -> DialError:
+    return DialError(
+        Cause.NO_AGENT, f"no agent is linked to carry {target}; check kubegate agent on the nodes"
+    )
+
+
+def denied(carrier: str, node: str | None, status: int, reason: str) -> DialError:
+    """An agent's own answer. `carrier` is "node NAME" or "relay NAME"."""
+    errand = f", dialling for node {node}" if node and carrier != f"node {node}" else ""
+    return DialError(_DENIALS.get(status, Cause.UNAVAILABLE), f"{carrier}{errand}: {reason}", node)
+
+
+def link_failed(carrier: str, node: str | None, target: HostPort, cause: str) -> DialError:
+    return DialError(
+        Cause.UNAVAILABLE, f"the link to {carrier} failed while dialling {target}: {cause}", node
+    )
+
+
+def unanswered(carrier: str, node: str | None, target: HostPort) -> DialError:
+    return DialError(
+        Cause.TIMED_OUT, f"timed out waiting for the agent of {carrier} to dial {target}", node
+    )
+
+
+def overloaded(limit: int) -> DialError:
+    return DialError(Cause.UNAVAILABLE, f"the tunnel already has {limit} dials under way")
+
+
+def stopping() -> DialError:
+    return DialError(Cause.UNAVAILABLE, "the tunnel on this control plane is stopping; try again")
+
+
+def _some(names: Set[str]) -> str:
+    listed = ", ".join(sorted(names)[:_NAMES_SHOWN])
+    more = len(names) - _NAMES_SHOWN
+    return f"{listed} and {more} more" if more > 0 else listed
+
+
+def _span(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"

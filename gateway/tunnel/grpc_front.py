@@ -1,0 +1,253 @@
+"""The GRPC egress mode: one call for each dial, which wraps the connection's bytes in packets.
+
+    API server ── gRPC stream ═ _Call ── _Connection ═ link stream ── agent
+
+Each double line is a pair of joined Ends. There are two pairs because the halves part: the mode
+has no half-close, and whichever side closes first, its last bytes must still reach the other.
+"""
+
+from enum import Enum, auto
+from itertools import count
+from time import monotonic
+
+import gevent
+from kubegate.wire.link import Link
+from kubegate.wire.stream import Stream
+
+from gateway.tunnel import failures
+from gateway.tunnel.connect_front import LAST_WORDS_SECONDS
+from gateway.tunnel.dialer import Dialer
+from gateway.tunnel.failures import DialError
+from gateway.tunnel.packets import Kind, Packet, PacketError, PacketParser, encode
+from kubegate.runtime import log
+from kubegate.runtime.tasks import Greenlet, spawn_job
+from kubegate.wire.ends import Bytes, End, join
+from kubegate.wire.socket_end import SocketEnd
+from kubegate.wire.sockets import Socket
+from kubegate.wire.traffic import Traffic
+
+MODE = "grpc"
+METHOD = "/ProxyService/Proxy"
+IDLE_SECONDS = 4.0  # For a connection with no call, and then for a call with no dial.
+
+_UNIMPLEMENTED = "12"
+_connection_ids = count(1)  # The API server drops packets whose id is 0.
+_bad_packets = log.Summary("bad packet from the API server")
+
+
+class GrpcFront:
+    def __init__(self, dialer: Dialer, traffic: Traffic) -> None:
+        self._dialer, self._traffic = dialer, traffic
+        self._links: dict[Link, float] = {}  # When each was last seen with a call.
+        self._calls: dict[_Call, float] = {}  # When each began, until it has dialled.
+
+    def serve(self, sock: Socket, early: bytes) -> None:
+        transport = SocketEnd(sock, early)
+        link = Link(transport, opens=False, on_stream=self._answer, on_close=self._links.pop)
+        self._links[link] = monotonic()
+
+    def busy(self) -> bool:
+        """Whether a call is open. It outlasts its stream while the API server reads the rest."""
+        return any(link.stream_count for link in self._links)
+
+    def sweep(self) -> None:
+        now = monotonic()
+        for link, used_at in list(self._links.items()):
+            if link.stream_count:
+                self._links[link] = now
+            elif now - used_at >= IDLE_SECONDS:
+                link.close("it has no call")
+        for call, began in list(self._calls.items()):
+            if call.state is not _State.NEW:
+                del self._calls[call]
+            elif now - began >= IDLE_SECONDS:
+                call.abort("it made no dial")
+
+    def _answer(self, stream: Stream) -> None:
+        stream.accept({"content-type": "application/grpc"})
+        if stream.headers.get(":path") != METHOD:
+            stream.trailers = {"grpc-status": _UNIMPLEMENTED}
+            stream.write_eof()
+            stream.abort("unknown method")
+            return
+        stream.trailers = {"grpc-status": "0"}
+        call = _Call(self._dialer, self._traffic)
+        join(stream, call)
+        if call.state is _State.NEW:
+            self._calls[call] = monotonic()
+
+
+class _State(Enum):
+    NEW = auto()
+    DIALLING = auto()
+    OPEN = auto()
+    ENDED = auto()
+
+
+class _Call(End):
+    """Joined to the gRPC stream. A call that has ended reads on until that stream closes."""
+
+    __slots__ = ("_connection", "_dialer", "_dialling", "_parser", "_traffic", "state")
+
+    def __init__(self, dialer: Dialer, traffic: Traffic) -> None:
+        super().__init__()
+        self.state = _State.NEW
+        self._dialer, self._traffic = dialer, traffic
+        self._parser = PacketParser()
+        self._dialling: Greenlet | None = None
+        self._connection: _Connection | None = None
+
+    def write(self, data: Bytes) -> None:
+        try:
+            packets = self._parser.feed(data)
+        except PacketError as error:
+            _bad_packets.add("malformed", error=str(error))
+            self.abort(str(error))
+            return
+        for packet in packets:
+            self._on_packet(packet)
+
+    def write_eof(self) -> None:
+        self._hang_up()
+        self._close(None)
+
+    def pause(self) -> None:
+        self.paused = True
+        if self._connection is not None:
+            self._connection.peer.pause()
+
+    def resume(self) -> None:
+        self.paused = False
+        if self._connection is not None:
+            self._connection.peer.resume()
+
+    def end(self, last: Packet | None) -> None:
+        if self.state is not _State.ENDED:
+            self._let_go()
+            if last is not None:
+                self.peer.write(encode(last))
+            self.peer.write_eof()
+            self.peer.resume()  # Only to see the API server's end of the stream.
+
+    def _on_packet(self, packet: Packet) -> None:
+        connection = self._connection
+        if connection is not None and packet.connection_id == connection.id:
+            if packet.kind is Kind.DATA:
+                connection.forward(packet.data)
+            elif packet.kind is Kind.CLOSE_REQUEST:
+                self._hang_up()
+        elif packet.kind is Kind.DIAL_REQUEST and self.state is _State.NEW:
+            self.state = _State.DIALLING
+            self._dialling = spawn_job("dial", self._dial, packet)
+        elif packet.kind is Kind.DIAL_CANCEL:
+            self._hang_up()
+
+    def _dial(self, request: Packet) -> None:
+        answer = Packet(Kind.DIAL_RESPONSE, dial_id=request.dial_id)
+        try:
+            if request.protocol != "tcp":
+                raise failures.malformed("the tunnel carries only tcp")
+            stream = self._dialer.dial(request.address, MODE)
+        except DialError as error:
+            answer.error, self._dialling = str(error), None
+            self.end(answer)
+            return
+        if self.state is not _State.DIALLING:
+            stream.abort("the dial was cancelled")
+            return
+        connection = _Connection(self, next(_connection_ids))
+        self.state, self._dialling, self._connection = _State.OPEN, None, connection
+        answer.connection_id = connection.id
+        self.peer.write(encode(answer))
+        self._traffic.carry(connection, stream)
+        if stream.closed:
+            connection.abort("closed while connecting")
+
+    def _hang_up(self) -> None:
+        connection = self._connection
+        if connection is None:
+            self.end(None)
+        else:
+            self.end(Packet(Kind.CLOSE_RESPONSE, connection_id=connection.id))
+            connection.finish()
+
+    def _let_go(self) -> None:
+        if self._dialling is not None:
+            self._dialling.kill(block=False)
+        self.state, self._dialling, self._connection = _State.ENDED, None, None
+
+    def _release(self, cause: str | None) -> None:
+        connection = self._connection
+        self._let_go()
+        if connection is not None:
+            connection.abort(cause or "the call ended")
+
+
+class _Connection(End):
+    """Joined to the link's stream. It holds the target's first bytes until the API server has
+    sent some, since the API server loses data that comes right behind the answer to its dial.
+    """
+
+    __slots__ = ("_call", "_finished", "_held", "_last_words", "_target_ended", "id")
+
+    def __init__(self, call: _Call, connection_id: int) -> None:
+        super().__init__()
+        self.id = connection_id
+        self._call = call
+        self._held: Bytes = b""
+        self._finished = self._target_ended = False
+        self._last_words = gevent.get_hub().loop.timer(LAST_WORDS_SECONDS)
+
+    def forward(self, data: bytes) -> None:
+        if not data:
+            return
+        self.received += len(data)
+        self.peer.write(data)
+        if held := self._held:
+            self._held = b""
+            self.write(held)
+            if not self._call.paused:
+                self.peer.resume()
+
+    def finish(self) -> None:
+        """Pass the end of input on, and give the target a moment to take the rest and close."""
+        if not (self._finished or self.closed):
+            self._finished = True
+            self._last_words.start(self.abort, "the API server closed the connection")
+            self.peer.write_eof()
+            self.peer.resume()
+
+    def write(self, data: Bytes) -> None:
+        if self._finished:
+            self.abort("the API server closed the connection")
+        elif self.received:
+            self._call.peer.write(
+                encode(Packet(Kind.DATA, connection_id=self.id, data=bytes(data)))
+            )
+        else:
+            self._held = data
+            self.peer.pause()
+
+    def write_eof(self) -> None:
+        self._call.end(Packet(Kind.CLOSE_RESPONSE, connection_id=self.id))
+        self._target_ended = True
+        self.finish()
+        if not self.paused:
+            self._close(None)
+
+    def pause(self) -> None:
+        self.paused = True
+        if not self._finished:
+            self._call.peer.pause()
+
+    def resume(self) -> None:
+        self.paused = False
+        if self._target_ended:
+            self._close(None)
+        else:
+            self._call.peer.resume()
+
+    def _release(self, cause: str | None) -> None:
+        self._last_words.stop()
+        error = f"kubegate: {cause}" if cause else ""
+        self._call.end(Packet(Kind.CLOSE_RESPONSE, connection_id=self.id, error=error))

@@ -1,0 +1,206 @@
+"""Agents and tunnels that stop, freeze, restart and change their certificates."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+
+from demo.authority import Authority, Identity
+from demo.stack import Stack
+from tests.support import assert_echoes, echo_server, eventually, read_to_end, server
+from tests.tunnel.helpers import PARTS, await_links, await_state, dials, refusal
+
+PATIENT = ["--grace=60s", "--silence=3s"]
+
+
+@pytest.fixture(scope="module")
+def running():
+    flags = {"agent": PATIENT, "tunnel": [*PATIENT, "--agent-wait=20s"]}
+    with Stack(control_planes=1, workers=1, parts=PARTS, flags=flags) as stack:
+        yield stack
+        for daemon in stack.daemons:
+            assert "unexpected" not in daemon.log()
+
+
+@pytest.fixture
+def stack(running):
+    for daemon in running.daemons:
+        if not daemon.running:
+            daemon.start()
+    await_links(running)
+    return running
+
+
+@pytest.fixture
+def cp(stack):
+    return stack.control_planes[0]
+
+
+@pytest.fixture
+def worker(stack):
+    return stack.workers[0]
+
+
+@pytest.fixture
+def pod(worker):
+    with echo_server(worker.pod_ip(1)) as target:
+        yield target
+
+
+def test_a_stopping_agent_finishes_its_streams_and_takes_no_more(cp, worker, pod):
+    with cp.dial(pod.address) as connection:
+        worker.agent.terminate()
+        await_state(cp, "draining", worker)
+        before = dials(cp.agent, route="pod")
+        with cp.dial(pod.address) as carried_by_another:
+            assert_echoes(carried_by_another)
+        assert dials(cp.agent, route="pod") == before + 1
+        assert worker.agent.get("/readyz").status == 503
+        assert_echoes(connection)
+    assert worker.agent.wait() == 0
+
+
+def test_a_dial_waits_for_an_agent_that_is_coming_back(cp, worker):
+    worker.agent.kill()
+    with ThreadPoolExecutor() as pool:
+        dial = pool.submit(cp.dial, worker.kubelet.address)
+        eventually(lambda: cp.tunnel.metric("kubegate_tunnel_pending_dials") == 1)
+        worker.agent.start()
+        dial.result().close()
+
+
+def test_a_stopping_tunnel_finishes_its_streams_and_takes_no_more(cp, worker, pod):
+    with cp.dial(pod.address) as connection:
+        cp.tunnel.terminate()
+        eventually(
+            lambda: "draining" in [r["state"] for r in worker.agent.status()["tables"]["tunnels"]]
+        )
+        assert "tunnel on this control plane is stopping" in refusal(cp.dial, pod.address)
+        assert_echoes(connection)
+    assert cp.tunnel.wait() == 0
+    assert not cp.socket.exists()
+
+
+def test_a_pod_dial_tries_another_agent_when_its_own_is_frozen(cp, worker, pod):
+    with cp.dial(pod.address) as stranded:
+        worker.agent.freeze()
+        try:
+            with cp.dial(pod.address) as connection:
+                assert_echoes(connection)
+            with suppress(ConnectionResetError):
+                assert read_to_end(stranded) == b""
+            row = cp.tunnel.status()["tables"]["nodes"][0]
+            assert (row["node"], row["state"]) == (worker.name, "no agent")
+            assert "silent" in row["detail"]
+        finally:
+            worker.agent.thaw()
+
+
+def test_an_agent_notices_a_silent_tunnel_behind_full_buffers(cp, worker):
+    sending = threading.Event()
+
+    def flood(connection):
+        for _ in range(4096):
+            connection.sendall(bytes(1 << 18))
+            sending.set()
+
+    with server(flood, worker.pod_ip(2)) as source, cp.dial(source.address) as connection:
+        connection.sendall(b"?")
+        while not sending.is_set():
+            connection.recv(1 << 20)
+        cp.tunnel.freeze()
+        try:
+            eventually(lambda: source.open_connections == 0)
+            assert "silent" in worker.agent.log()
+        finally:
+            cp.tunnel.thaw()
+
+
+@pytest.mark.parametrize("saved", [True, False], ids=["saved state", "no state"])
+def test_a_tunnel_reaches_kubelets_while_no_api_server_answers(cp, worker, saved):
+    state = cp.state_dir("tunnel") / "tunnel-topology.json"
+    eventually(state.exists)
+    cp.tunnel.kill()
+    if not saved:
+        state.unlink()
+    cp.api.stop()
+    try:
+        worker.agent.restart()  # It has only its saved list.
+        cp.tunnel.start().wait_live()
+        for host in (worker.name, worker.ip):
+            cp.dial(f"{host}:{worker.kubelet.address.port}").close()
+        assert cp.tunnel.get("/readyz").status == (200 if saved else 503)
+    finally:
+        cp.api.start()
+
+
+def test_a_deleted_node_carries_nothing(stack, cp, worker):
+    stack.store.delete("nodes", cp.name)
+    try:
+        await_state(cp, "no such Node", cp)
+        with echo_server(stack.plan.service_ip(1)) as service:
+            cp.dial(service.address).close()
+        assert (dials(cp.agent, route="service"), dials(worker.agent, route="service")) == (0, 1)
+    finally:
+        stack.store.put(cp.node)
+
+
+def test_the_grace_time_ends_streams_that_outlast_it(cp, worker, pod):
+    worker.agent.command.append("--grace=100ms")
+    worker.agent.restart().wait_ready()
+    await_state(cp, "linked", worker)
+    with cp.dial(pod.address) as connection:
+        assert worker.agent.stop() == 0
+        with suppress(ConnectionResetError):
+            assert read_to_end(connection) == b""
+
+
+def test_the_whole_pki_rotates_with_no_restart_and_no_cut_stream():
+    with Stack(control_planes=1, workers=2, parts=PARTS, autostart=False) as stack:
+        (cp,), (steady, late) = stack.control_planes, stack.workers
+        bundle, current = stack.dir / "bundle.crt", stack.dir / "kubelet-client-current.pem"
+        bundle.write_bytes(stack.authority.cert.read_bytes())
+        symlinked = Identity(current, current)
+        configs = {
+            cp.tunnel: stack.authority.kubeconfig("tunnel", cp.credential, "https://unused"),
+            late.agent: stack.authority.kubeconfig("late", symlinked, "https://unused"),
+        }
+        for daemon, path in configs.items():
+            trust_by_path(path, bundle)
+            daemon.command += ["--kubeconfig", str(path)]
+        late.agent.command += ["--server", str(cp.tunnel_address)]
+        for daemon in (cp.tunnel, steady.agent, late.agent):
+            daemon.start()
+        await_state(cp, "linked", steady)
+        eventually(lambda: "waiting for a certificate" in late.agent.log())
+
+        with echo_server(steady.pod_ip(1)) as pod, cp.dial(pod.address) as connection:
+            successor = Authority(stack.dir / "successor")
+            bundle.write_bytes(bundle.read_bytes() + successor.cert.read_bytes())
+            serving = successor.api_server(cp.name, cp.ip)
+            cp.serving.cert.write_bytes(serving.cert.read_bytes())
+            cp.serving.key.write_bytes(serving.key.read_bytes())
+            swap_symlink(current, stack.authority.node("retired").combined(stack.dir / "1.pem"))
+            eventually(lambda: late.agent.status()["figures"]["links"] == 1)
+            assert_echoes(connection)
+
+        swap_symlink(current, successor.node(late.name).combined(stack.dir / "2.pem"))
+        cp.tunnel.restart()
+        await_state(cp, "linked", late)
+        eventually(lambda: "not signed by a trusted CA" in steady.agent.log())
+
+
+def trust_by_path(kubeconfig, bundle):
+    config = json.loads(kubeconfig.read_text())
+    cluster = config["clusters"][0]["cluster"]
+    del cluster["certificate-authority-data"]
+    cluster["certificate-authority"] = str(bundle)
+    kubeconfig.write_text(json.dumps(config))
+
+
+def swap_symlink(link, identity):
+    scratch = link.with_suffix(".new")
+    scratch.symlink_to(identity.cert)
+    scratch.replace(link)
