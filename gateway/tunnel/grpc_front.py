@@ -11,8 +11,6 @@ from itertools import count
 from time import monotonic
 
 import gevent
-from kubegate.wire.link import Link
-from kubegate.wire.stream import Stream
 
 from gateway.tunnel import failures
 from gateway.tunnel.connect_front import LAST_WORDS_SECONDS
@@ -22,8 +20,10 @@ from gateway.tunnel.packets import Kind, Packet, PacketError, PacketParser, enco
 from kubegate.runtime import log
 from kubegate.runtime.tasks import Greenlet, spawn_job
 from kubegate.wire.ends import Bytes, End, join
+from kubegate.wire.link import Link
 from kubegate.wire.socket_end import SocketEnd
 from kubegate.wire.sockets import Socket
+from kubegate.wire.stream import Stream
 from kubegate.wire.traffic import Traffic
 
 MODE = "grpc"

@@ -103,10 +103,8 @@ def install_extensions(cluster):
 
 def restart_api_servers(cluster, *flags):
     cluster.extra_args = {"kube-apiserver": flags}
-    for cp, cluster.egress in MODES.items():
-        process = cluster.host(cp).processes["kube-apiserver"]
-        process.kill()
-        process.wait()
+    for cp in MODES:
+        cluster.host(cp).kill("kube-apiserver")
         cluster.start_apiserver(cp)
 
 

@@ -138,9 +138,7 @@ def test_certificates_rotate_under_open_streams(lab):
 def test_a_restarted_tunnel_reaches_nodes_while_its_api_server_is_down(lab):
     cluster, tunnel = lab.cluster, lab.daemon("tunnel", "cp1")
     tunnel.kill()
-    server = cluster.host("cp1").processes["kube-apiserver"]
-    server.kill()
-    server.wait()
+    cluster.host("cp1").kill("kube-apiserver")
     try:
         tunnel.start()
         await_links(lab, *cluster.node_names)

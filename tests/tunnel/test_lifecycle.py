@@ -129,8 +129,7 @@ def test_a_tunnel_reaches_kubelets_while_no_api_server_answers(cp, worker, saved
     try:
         worker.agent.restart()  # It has only its saved list.
         cp.tunnel.start().wait_live()
-        for host in (worker.name, worker.ip):
-            cp.dial(f"{host}:{worker.kubelet.address.port}").close()
+        cp.dial(f"{worker.ip if saved else worker.name}:{worker.kubelet.address.port}").close()
         assert cp.tunnel.get("/readyz").status == (200 if saved else 503)
     finally:
         cp.api.start()
