@@ -48,19 +48,24 @@ def command(admin: tuple[HostPort, ...], timeout: float, as_json: bool) -> None:
       kubegate status --json | jq '.[] | select(.daemon == "tunnel") | .tables.nodes'
       kubegate status --admin 127.0.0.1:18181
     """
-    targets: dict[HostPort, str | None] = dict.fromkeys(admin) or dict(_configured())
-    with ThreadPoolExecutor() as pool:
-        answers = pool.map(lambda address: ask(targets[address], address, timeout), targets)
-    reports = [report for report in answers if admin or _is_expected(report)]
+    reports = gather(admin, timeout)
     if as_json:
         click.echo(json.dumps(reports, indent=2))
     elif reports:
         click.echo("\n".join(_table(reports)))
     if not reports:
-        tried = ", ".join(map(str, targets))
+        tried = ", ".join(str(address) for address, _ in _configured())
         raise click.ClickException(f"no daemon listens on {tried}; name another with --admin")
     if not all(report["ready"] for report in reports):
         raise click.exceptions.Exit(1)
+
+
+def gather(admin: Sequence[HostPort], timeout: float) -> list[Report]:
+    """A report for each of these addresses, or with none for each daemon that belongs here."""
+    targets: dict[HostPort, str | None] = dict.fromkeys(admin) or dict(_configured())
+    with ThreadPoolExecutor() as pool:
+        answers = pool.map(lambda address: ask(targets[address], address, timeout), targets)
+    return [report for report in answers if admin or _is_expected(report)]
 
 
 def _configured() -> Iterator[tuple[HostPort, str]]:
@@ -114,14 +119,14 @@ def _table(reports: Sequence[Report]) -> Iterator[str]:
         cells = list(map(str.ljust, row, widths))
         cells[1] = click.style(cells[1], fg=_COLOURS.get(report["verdict"], "red"))
         yield "  ".join(cells).rstrip()
-    problems = [
+    lines = [
         f"{report['daemon'] or report['admin']}: {problem}"
         for report in reports
-        for problem in _problems(report)
+        for problem in problems(report)
     ]
-    if problems:
+    if lines:
         yield ""
-        yield from map(words.printable, problems)
+        yield from map(words.printable, lines)
 
 
 def _row(report: Report) -> list[str]:
@@ -136,7 +141,7 @@ def _row(report: Report) -> list[str]:
     return [words.printable(str(cell or "-")) for cell in cells]
 
 
-def _problems(report: Report) -> list[str]:
+def problems(report: Report) -> list[str]:
     if "error" in report:
         return [report["error"]]
     failing = [check for check in report["checks"] if not check["ok"]]
