@@ -69,9 +69,13 @@ def run(daemon: Daemon, *also_start: Callable[[Tasks], object]) -> int:
     return 0
 
 
-def _prepare_process(tasks: Tasks) -> None:
+def raise_descriptor_limit() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def _prepare_process(tasks: Tasks) -> None:
+    raise_descriptor_limit()
     gevent.config.track_greenlet_tree = False  # It records a stack for every greenlet spawned.
 
     def on_stray_error(
