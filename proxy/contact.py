@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from kubegate.wire.link import ALPN
 
-from kubegate.cluster.connect import connect_control_plane
+from kubegate.cluster.connect import NoCredentialsError, connect_control_plane
 from kubegate.cluster.control import RefusedError
 from kubegate.runtime.backoff import Backoff
 from kubegate.runtime.errors import describe
@@ -30,6 +30,8 @@ LONGEST_SPREAD = 15.0
 STEADY_AFTER = 5.0
 # A gate that had no certificate yet passed for a bare API server. A new handshake finds it.
 BARE_LIFETIME = 300.0
+# An API server that is starting rejects everyone for a moment, so our credentials are tried again.
+ANONYMOUS_LIFETIME = 10.0
 STANDBY_PAUSE = 60.0
 
 
@@ -93,6 +95,10 @@ class Contact:
                 self._hold_link(tls, anonymous)
             else:
                 self._poll(tls, anonymous)
+        except NoCredentialsError as error:
+            # Clients check certificates themselves, so they are relayed even without a probe.
+            backend.report(State.UNREACHABLE, f"it cannot be probed: {describe(error)}")
+            backend.contacted(backend.plain)
         except OSError as error:
             refused = isinstance(error, RefusedError)
             backend.report(State.REFUSED if refused else State.UNREACHABLE, describe(error))
@@ -118,7 +124,7 @@ class Contact:
             if session.run(
                 lambda: self._carry_on() and time.monotonic() < until, anonymous=anonymous
             ):
-                self._anonymous_until = until
+                self._anonymous_until = time.monotonic() + ANONYMOUS_LIFETIME
         except OSError:
             # Servers and balancers drop a connection now and then. The next dial will tell.
             if not session.answered:
