@@ -2,7 +2,6 @@
 
 import errno
 
-from kubegate.wire.stream import Stream
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from agent.guard import Host, permit
@@ -13,6 +12,7 @@ from kubegate.runtime.errors import describe
 from kubegate.wire.address import HostPort
 from kubegate.wire.socket_end import SocketEnd
 from kubegate.wire.sockets import Socket, dial
+from kubegate.wire.stream import Stream
 from kubegate.wire.traffic import Traffic
 
 PREFIX = "kubegate_agent"

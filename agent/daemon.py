@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from time import monotonic
 
 import gevent
-from kubegate.wire.link import FAREWELL_SECONDS
 from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -22,6 +21,7 @@ from kubegate.runtime import log
 from kubegate.runtime.backoff import Backoff
 from kubegate.runtime.status import Check, Row, Status
 from kubegate.runtime.tasks import Tasks
+from kubegate.wire.link import FAREWELL_SECONDS
 
 MEMBERS_FILE = "agent-members.json"
 AGE_SECONDS = 10.0

@@ -5,9 +5,6 @@ from collections.abc import Callable
 from typing import cast
 
 from gevent.event import AsyncResult
-from kubegate.wire.link import CONTROL_AUTHORITY, Link
-from kubegate.wire.liveness import Pace
-from kubegate.wire.stream import Stream
 
 from agent.coverage import Identity
 from agent.guard import Host
@@ -15,7 +12,10 @@ from kubegate.cluster.control import Control
 from kubegate.cluster.dials import Denial
 from kubegate.cluster.messages import ControlError, Hello, Role
 from kubegate.wire.address import HostPort
+from kubegate.wire.link import CONTROL_AUTHORITY, Link
+from kubegate.wire.liveness import Pace
 from kubegate.wire.sockets import deadline
+from kubegate.wire.stream import Stream
 from kubegate.wire.tls import TlsSocket
 
 HELLO_SECONDS = 10.0

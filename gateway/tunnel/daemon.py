@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from time import monotonic
 
 import gevent
-from kubegate.wire.link import FAREWELL_SECONDS
 
 from gateway.tunnel import report
 from gateway.tunnel.dialer import Dialer
@@ -23,6 +22,7 @@ from kubegate.runtime import log
 from kubegate.runtime.errors import describe
 from kubegate.runtime.status import Check, Status, Timeline
 from kubegate.runtime.tasks import Tasks
+from kubegate.wire.link import FAREWELL_SECONDS
 from kubegate.wire.sockets import Listener, listen_tcp
 from kubegate.wire.traffic import Traffic
 

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from time import monotonic
 
 import gevent
-from kubegate.wire.link import LinkClosedError, StreamRefusedError
-from kubegate.wire.stream import Stream
 
 from gateway.tunnel import failures
 from gateway.tunnel.failures import Cause, DialError
@@ -22,6 +20,8 @@ from kubegate.runtime.backoff import Backoff
 from kubegate.runtime.status import Row
 from kubegate.wire.address import HostPort
 from kubegate.wire.connect import printable
+from kubegate.wire.link import LinkClosedError, StreamRefusedError
+from kubegate.wire.stream import Stream
 
 # A GRPC dial is given up after 30 s, and the user should get our sentence rather than that.
 DIAL_SECONDS = 25.0

@@ -4,8 +4,6 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
-from kubegate.wire.frames import PREFACE
-
 from gateway.tunnel.connect_front import ConnectFront
 from gateway.tunnel.dialer import Dialer
 from gateway.tunnel.grpc_front import GrpcFront
@@ -13,6 +11,7 @@ from kubegate.runtime import log
 from kubegate.runtime.errors import describe
 from kubegate.wire import connect
 from kubegate.wire.connect import Head, HeadError
+from kubegate.wire.frames import PREFACE
 from kubegate.wire.sockets import Listener, Reader, Socket, deadline, listen_unix
 from kubegate.wire.traffic import Traffic
 

@@ -5,14 +5,13 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
-from kubegate.wire.link import Link
-
 from gateway.tunnel import failures
 from gateway.tunnel.routing import Plan
 from kubegate.cluster.control import Control
 from kubegate.cluster.survey import Survey
 from kubegate.cluster.topology import Topology
 from kubegate.wire.address import IPAddress
+from kubegate.wire.link import Link
 
 # Beside its newest link a node may have a draining one, or dead ones that are not yet noticed.
 MAX_LINKS_PER_NODE = 4

@@ -5,8 +5,6 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
-from kubegate.wire.link import ALPN, Link
-
 from gateway.tunnel.fleet import Agent, Fleet
 from gateway.tunnel.metrics import Metrics
 from gateway.tunnel.settings import Settings
@@ -20,6 +18,7 @@ from kubegate.runtime import log
 from kubegate.runtime.errors import describe
 from kubegate.wire.address import IPAddress, parse_ip
 from kubegate.wire.certificates import server_context
+from kubegate.wire.link import ALPN, Link
 from kubegate.wire.lobby import Lobby, party_of
 from kubegate.wire.sockets import Socket
 from kubegate.wire.tls import TlsSocket

@@ -111,7 +111,8 @@ def restart_api_servers(cluster, *flags):
 @pytest.fixture(scope="module")
 def lab():
     shape = {"control_planes": 2, "workers": 1, "kube_proxy": "iptables", "egress": MODES}
-    with deploy(("tunnel", "agent"), **shape) as lab, extension_server(lab.cluster):
+    flags = {"tunnel": ["--agent-wait=1s"]}
+    with deploy(("tunnel", "agent"), flags, **shape) as lab, extension_server(lab.cluster):
         lab.cluster.run_pod("web", "w1")
         expose(lab.cluster, "web", 80, 8080)
         install_extensions(lab.cluster)
@@ -258,7 +259,8 @@ def test_kubectl_explains_a_missing_agent(lab):
             assert "kubegate: node w1 has had no agent since 20" in done.stderr
     finally:
         agent.start()
-        agent.wait_ready()
+        for tunnel in lab.all("tunnel"):
+            wait_for("link", lambda tunnel=tunnel: tunnel.metric("kubegate_tunnel_links"))
 
 
 class TestWithEndpointRoutingAndHostnames:

@@ -1,15 +1,16 @@
 """Agents and tunnels on a real cluster: finding each other, rotating, and remote control planes."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
+from demo.client import dial_egress
 from tests.lab import deploy, wait_for
-from tests.lab.control_plane import ADMIN_CONF
+from tests.lab.control_plane import ADMIN_CONF, EGRESS_SOCKET
+from tests.support import assert_echoes, echo_server
 
 HELLO = "hello from web\n"
 POD_PROXY = "/api/v1/namespaces/default/pods/web:8080/proxy/"
-MEMBERS_FILE = "/var/lib/kubegate/agent-members.json"
 
 MASQUERADE = """\
 table ip nat {
@@ -61,18 +62,15 @@ def assert_reachable(cluster):
 
 
 @contextmanager
-def restarted(agent, *flags, forget=False):
-    usual = agent.flags
-    agent.kill()
-    if forget:
-        agent.host.path(MEMBERS_FILE).unlink()
-    agent.flags = [*usual, *flags]
-    agent.start()
+def restarted(daemon, *flags):
+    usual = daemon.flags
+    daemon.flags = [*usual, *flags]
+    daemon.restart()
     try:
         yield
     finally:
-        agent.flags = usual
-        agent.restart()
+        daemon.flags = usual
+        daemon.restart()
 
 
 @contextmanager
@@ -165,6 +163,38 @@ def test_a_node_that_claims_anothers_address_gets_none_of_its_traffic(lab):
         cluster.api("/api/v1/nodes/liar", method="DELETE")
 
 
+def test_ipv6_links_nodes_and_pods_with_the_hosts_own_ports_guarded(lab):
+    cluster, tunnel = lab.cluster, lab.daemon("tunnel", "cp1")
+    node, pod = cluster.add_host("six", 66), cluster.add_host("pod", 67)
+    addresses = [{"type": "InternalIP", "address": node.ip6}]
+    manifest = {"metadata": {"name": "six"}, "status": {"addresses": addresses}}
+    cluster.api("/api/v1/nodes", manifest | {"spec": {"podCIDR": "fd77::60/124"}})
+    node.run(["ip", "address", "add", "fd77::61/64", "dev", "eth0", "nodad"])
+    kubeconfig = cluster.ca.kubeconfig("six", cluster.ca.node("six"), cluster.lb_url)
+    flags = (f"--kubeconfig={kubeconfig}", f"--server=[{tunnel.host.ip6}]", "--node-port=8080")
+    node.run(["ip", "route", "add", "unreachable", tunnel.host.ip])
+    with ExitStack() as cleanup:
+        with node.network():
+            cleanup.enter_context(echo_server("::", 8080))
+            guarded = cleanup.enter_context(echo_server("::", 22))
+        with pod.network():
+            cleanup.enter_context(echo_server("::", 8080))
+        cleanup.enter_context(restarted(tunnel, "--bind=::"))
+        agent = lab.add("agent", "six", *flags)
+        agent.start()
+        cleanup.callback(cluster.api, "/api/v1/nodes/six", method="DELETE")
+        cleanup.callback(agent.kill)
+        wait_for("link over IPv6", lambda: ":" in linked(tunnel).get("six", ""))
+        egress = tunnel.host.path(EGRESS_SOCKET)
+        for address in (node.ip6, pod.ip6):
+            with dial_egress(egress, f"[{address}]:8080") as connection:
+                assert_echoes(connection)
+        for address in (node.ip6, "fd77::61"):
+            with pytest.raises(ConnectionError, match="node six: port 22 is refused"):
+                dial_egress(egress, f"[{address}]:22")
+        assert guarded.accepted == 0
+
+
 def test_an_agent_behind_nat(lab):
     cluster, worker = lab.cluster, lab.cluster.host("w1")
     nat = cluster.add_host("nat")
@@ -185,11 +215,10 @@ def test_tunnels_behind_one_balancer_address(lab):
     servers = "".join(f"    server {cp} {cluster.host(cp).ip}:8180\n" for cp in cluster.cp_names)
     config = lb.write("/etc/haproxy/tunnels.cfg", TUNNEL_BALANCER + servers)
     lb.spawn(["haproxy", "-db", "-f", config], name="tunnel-balancer")
-    with restarted(lab.daemon("agent", "w1"), f"--server={lb.ip}:8180", forget=True):
-        for cp in cluster.cp_names:
-            cluster.partition("w1", cp)
+    for cp in cluster.cp_names:
+        cluster.partition("w1", cp)
+    with restarted(lab.daemon("agent", "w1"), f"--server={lb.ip}:8180"):
         try:
-            lab.daemon("agent", "w1").restart()
             for tunnel in lab.all("tunnel"):
                 wait_for("link from the balancer", lambda t=tunnel: linked(t).get("w1") == lb.ip)
             assert_reachable(cluster)
