@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test test-cluster lint loadtest
+.PHONY: demo test test-cluster lint loadtest bench
 
 demo: $(VENV)/.runtime
 	@$(BIN)/kubegate demo
@@ -17,6 +17,9 @@ test-cluster: $(VENV)/.dev
 
 loadtest: $(VENV)/.dev
 	$(BIN)/python -m loadtest.scenarios $(ARGS)
+
+bench: $(VENV)/.dev
+	@$(BIN)/python -m loadtest.bench $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

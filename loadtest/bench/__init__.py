@@ -1,0 +1,1 @@
+"""`make bench`: KubeGate beside its peers, its recovery times, and its cost at scale."""

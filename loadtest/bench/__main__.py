@@ -1,0 +1,102 @@
+"""The command behind `make bench`."""
+
+import os
+import platform
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import click
+
+from kubegate.runtime.daemon import raise_descriptor_limit
+from loadtest.bench import failover, lab, latency, links, scale, throughput
+from loadtest.bench.peers import KONNECTIVITY_PROGRAMS, find_haproxy
+from loadtest.bench.report import Settings, Table
+
+Section = Callable[[Settings], Iterator[Table]]
+
+GROUPS: dict[str, list[Section]] = {
+    "throughput": [
+        throughput.relay,
+        throughput.tunnel,
+        throughput.grpc,
+        throughput.door,
+        throughput.variants,
+        latency.fairness,
+        latency.distance,
+    ],
+    "recovery": [links.links, failover.failover, failover.calm],
+    "scale": [scale.fleet, scale.idle, scale.rest],
+    "lab": [lab.blackhole, lab.kubelet],
+}
+SECTIONS = {section.__name__: section for group in GROUPS.values() for section in group}
+
+
+def _catalogue() -> str:
+    lines = ["\b", "Groups and their sections:"]
+    for name, group in GROUPS.items():
+        lines += [f"  {name}", *(f"    {each.__name__:<10} {each.__doc__}" for each in group)]
+    return "\n".join(lines)
+
+
+@click.command(epilog=_catalogue(), context_settings={"show_default": True})
+@click.argument("names", nargs=-1, type=click.Choice([*GROUPS, *SECTIONS]), metavar="[SECTION]...")
+@click.option(
+    "--konnectivity",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    help="A folder with konnectivity's programs, proxy-server and proxy-agent.",
+)
+@click.option("--seconds", type=click.FloatRange(0.01, 60), default=1.0, help="Of one workload.")
+@click.option("--rounds", type=click.IntRange(1, 99), default=3, help="Runs behind each median.")
+@click.option(
+    "--links",
+    "sizes",
+    type=click.IntRange(1, 8000),
+    multiple=True,
+    default=(500, 5000),
+    help="A size of the simulated fleet. Repeatable.",
+)
+@click.option(
+    "--connections", type=click.IntRange(1, 25000), default=8000, help="Idle ones, at the gate."
+)
+def main(
+    names: tuple[str, ...],
+    konnectivity: Path | None,
+    seconds: float,
+    rounds: int,
+    sizes: tuple[int, ...],
+    connections: int,
+) -> None:
+    """Measure KubeGate on this machine's loopback addresses, and print Markdown tables.
+
+    Without a section or a group, run every one that needs no root.
+    """
+    for program in KONNECTIVITY_PROGRAMS:
+        if konnectivity and not os.access(konnectivity / program, os.X_OK):
+            raise click.BadParameter(f"it has no program {program}", param_hint="--konnectivity")
+    raise_descriptor_limit()
+    settings = Settings(seconds, rounds, sizes, connections, konnectivity)
+    click.echo(_preamble(settings))
+    for name in names or [group for group in GROUPS if group != "lab"]:
+        for section in GROUPS.get(name) or [SECTIONS[name]]:
+            for table in section(settings):
+                click.echo(table)
+
+
+def _preamble(settings: Settings) -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    lines = [
+        f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()},"
+        f" Linux {platform.release()}, Python {platform.python_version()},"
+        f" load {os.getloadavg()[0]:.1f} at the start.",
+        f"Medians of {settings.rounds} runs of {settings.seconds:g} s.",
+    ]
+    if not find_haproxy():
+        lines.append("HAProxy is left out: install the package haproxy.")
+    if not settings.konnectivity:
+        lines.append("konnectivity is left out: pass --konnectivity.")
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    main(prog_name="python -m loadtest.bench")

@@ -1,0 +1,166 @@
+"""The fleet simulator: thousands of nodes in one process, each with its own certificate and link.
+
+    python -m loadtest.bench.fleet tunnel|gate HOST:PORT FOLDER COUNT
+
+FOLDER holds a kubeconfig for each node, from sim-0.kubeconfig up. Each node runs the agent's or the
+proxy's own code for keeping a link, with its default timings, so the fleet comes back after a
+restart just as a real one would. A line of JSON with the counts is printed whenever they change.
+"""
+
+import gc
+import json
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, fields, replace
+from functools import cache
+from ipaddress import IPv4Address
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import click
+import gevent
+
+import cli.agent
+import cli.proxy
+from agent.uplinks import Uplinks
+from kubegate.cluster import connect
+from kubegate.cluster.dials import agent_pace
+from kubegate.cluster.identity import Credentials
+from kubegate.cluster.members import Member, Members
+from kubegate.runtime import log
+from kubegate.runtime.daemon import raise_descriptor_limit
+from kubegate.runtime.tasks import Tasks
+from kubegate.wire.address import HostPort
+from kubegate.wire.certificates import client_context
+from kubegate.wire.sockets import dial
+from proxy.backend import Backend
+from proxy.contact import Contact
+from proxy.passport import Passport
+from proxy.settings import Settings
+
+# Loopback ranges that no workspace uses. Nothing listens in either.
+FIRST_ADDRESS = IPv4Address("127.0.128.1")
+POD_CIDR = "127.255.0.0/16"
+REPORT_SECONDS = 0.25
+
+# Gives the link that a node holds now, or None.
+LinkOf = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class SimulatedNode:
+    number: int
+
+    @property
+    def name(self) -> str:
+        return f"sim-{self.number}"
+
+    @property
+    def address(self) -> str:
+        return str(FIRST_ADDRESS + self.number)
+
+    @property
+    def pod_cidr(self) -> str:
+        return f"{IPv4Address(POD_CIDR.partition('/')[0]) + 8 * self.number}/29"
+
+
+@dataclass
+class Tally:
+    linked: int = 0
+    lost: int = 0
+    messages: int = 0
+
+    def count_members(self, members: Iterable[Member]) -> None:
+        self.messages += 1
+
+
+class _OneServer(Members):
+    """Counts each pushed list, and neither dials nor saves what is on it."""
+
+    def __init__(self, server: HostPort, folder: Path, tally: Tally) -> None:
+        super().__init__(folder / "never-written", [server])
+        self._tally = tally
+
+    def learn(self, source: HostPort, members: Iterable[Member]) -> None:
+        self._tally.count_members(members)
+
+
+def _defaults(command: click.Command) -> dict[str, Any]:
+    return command.make_context(command.name, []).params
+
+
+def _agents(server: HostPort, kubeconfigs: list[Path], tasks: Tasks, tally: Tally) -> list[LinkOf]:
+    members = _OneServer(server, kubeconfigs[0].parent, tally)
+    pace = agent_pace(_defaults(cli.agent.command)["silence"])
+
+    def start(credentials: Credentials) -> LinkOf:
+        uplinks = Uplinks(
+            credentials,
+            members,
+            pace,
+            serve=lambda stream, host: stream.refuse(503, "this node is simulated"),
+            declares_port=lambda port: False,
+        )
+        uplinks.start(tasks)
+        return lambda: next(iter(uplinks.open), None)
+
+    return [start(_loaded(Credentials(kubeconfig))) for kubeconfig in kubeconfigs]
+
+
+def _proxies(server: HostPort, kubeconfigs: list[Path], tasks: Tasks, tally: Tally) -> list[LinkOf]:
+    defaults = _defaults(cli.proxy.command)
+    shared = Settings(**{field.name: defaults[field.name] for field in fields(Settings)})
+
+    def start(settings: Settings) -> LinkOf:
+        backend, passport = Backend(server, settings, lambda path: None), Passport(settings)
+        _loaded(passport.credentials)
+        tasks.spawn("contact", Contact(backend, passport, tally.count_members, lambda: True).run)
+        return lambda: backend.path and backend.path.link
+
+    return [start(replace(shared, kubeconfig=kubeconfig)) for kubeconfig in kubeconfigs]
+
+
+def _loaded(credentials: Credentials) -> Credentials:
+    """Read the files before the clock starts."""
+    if credentials.problem:
+        sys.exit(credentials.problem)
+    return credentials
+
+
+def _report(nodes: list[LinkOf], tally: Tally) -> None:
+    links: list[object] = [None] * len(nodes)
+    printed = None
+    while True:
+        before, links = links, [link_of() for link_of in nodes]
+        tally.lost += sum(
+            old is not None and old is not new for old, new in zip(before, links, strict=True)
+        )
+        tally.linked = len(links) - links.count(None)
+        if tally != printed:
+            printed = replace(tally)
+            print(json.dumps(asdict(tally)), flush=True)
+        gevent.sleep(REPORT_SECONDS)
+
+
+def main(part: str, server: HostPort, folder: Path, count: int) -> None:
+    log.configure(level="error")
+    raise_descriptor_limit()
+    nodes, tally = [SimulatedNode(number) for number in range(count)], Tally()
+    sources = cycle(node.address for node in nodes)
+    # Two things differ from one node a process: dials come from the nodes' many addresses, as the
+    # limits per source expect, and there is room to keep every node's TLS context.
+    with patch.multiple(
+        connect,
+        dial=lambda address, timeout: dial(address, timeout, source=next(sources)),
+        client_context=cache(client_context),
+    ):
+        kubeconfigs = [folder / f"{node.name}.kubeconfig" for node in nodes]
+        links = {"tunnel": _agents, "gate": _proxies}[part](server, kubeconfigs, Tasks(), tally)
+        gc.freeze()
+        _report(links, tally)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], HostPort.parse(sys.argv[2]), Path(sys.argv[3]), int(sys.argv[4]))

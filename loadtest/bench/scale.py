@@ -1,0 +1,167 @@
+"""What the daemons cost at rest, and with thousands of links or connections."""
+
+import json
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import Any
+
+from demo import objects
+from demo.daemon import Daemon
+from demo.serving import in_thread
+from demo.stack import Stack
+from demo.waiting import WaitError, eventually
+from demo.workspace import Process
+from loadtest.bench import workloads
+from loadtest.bench.fleet import POD_CIDR, SimulatedNode
+from loadtest.bench.report import MB, Row, Settings, Table, cpu_seconds, memory, time_until
+from loadtest.bench.rigs import api_rig, helper, tcp_route
+
+# Longer than the interval between two pings on a link that carries no stream.
+QUIET_SECONDS = 20
+FLEET_DEADLINE_SECONDS = 300
+KB = 1e3
+
+
+def fleet(settings: Settings) -> Iterator[Table]:
+    """One tunnel and one gate, each holding thousands of links."""
+    rows = [_fleet(part, size) for part in ("tunnel", "gate") for size in settings.links]
+    header = [
+        *("", "links", "first linked s", "KB a link", "idle % of a core", "back after restart s"),
+        *(
+            "CPU s for that",
+            "slowest /healthz s",
+            "links dropped",
+            "messages for one Node's change",
+        ),
+    ]
+    yield Table("A fleet", header, rows, "The simulator shares the machine with what it loads.")
+
+
+def _fleet(part: str, size: int) -> Row:
+    stack = Stack(1, 0, parts=[part], flags={part: ["--pod-cidr", POD_CIDR]})
+    host = stack.control_planes[0]
+    daemon, address = host.daemons[part], host.address if part == "gate" else host.tunnel_address
+    with stack:
+        stack.balancer.stop()
+        empty = memory([daemon])
+        for node in map(SimulatedNode, range(size)):
+            stack.authority.kubeconfig(
+                node.name, stack.authority.node(node.name), f"https://{address}"
+            )
+            stack.store.put(objects.node(node.name, node.address, pod_cidrs=[node.pod_cidr]))
+        simulator = helper(stack, "fleet", part, address, stack.authority.dir, size)
+        eventually(lambda: _tally(simulator), "the fleet to load", timeout=FLEET_DEADLINE_SECONDS)
+        with _watching_health(daemon) as slowest:
+            first = time_until(lambda: _tally(simulator)["linked"] == size, FLEET_DEADLINE_SECONDS)
+            share = _core_share([[daemon]], QUIET_SECONDS)[0]
+            cost = (memory([daemon]) - empty) / size / KB
+            messages = _messages_for_a_change(stack, simulator)
+            dropped = _tally(simulator)["lost"]
+
+            def is_back() -> bool:
+                tally = _tally(simulator)
+                return bool(tally["lost"] >= dropped + size and tally["linked"] == size)
+
+            daemon.restart()
+            back = time_until(is_back, FLEET_DEADLINE_SECONDS)
+            dropped = _tally(simulator)["lost"] - size
+        return [
+            part,
+            size,
+            first,
+            cost,
+            share,
+            back,
+            cpu_seconds([daemon]),
+            max(slowest),
+            dropped,
+            messages,
+        ]
+
+
+def _tally(simulator: Process) -> Any:
+    """The simulator's latest counts, or None before the first."""
+    if not simulator.running:
+        raise WaitError(f"the simulator has exited:\n{simulator.log()[-2000:]}")
+    lines = (line for line in reversed(simulator.log().splitlines()) if line.endswith("}"))
+    return json.loads(next(lines, "null"))
+
+
+def _messages_for_a_change(stack: Stack, simulator: Process) -> int:
+    before, node = _tally(simulator)["messages"], SimulatedNode(0)
+    stack.store.put(objects.node(node.name, node.address, stack.control_planes[0].spare_ip))
+    time.sleep(2)
+    return int(_tally(simulator)["messages"] - before)
+
+
+@contextmanager
+def _watching_health(daemon: Daemon) -> Iterator[list[float]]:
+    """Collects how long /healthz takes, whenever the process is there to take the connection."""
+    times: list[float] = []
+    stopped = threading.Event()
+
+    def watch() -> None:
+        while not stopped.wait(0.2):
+            began = time.monotonic()
+            with suppress(ConnectionError, TimeoutError):
+                daemon.get("/healthz")
+            times.append(time.monotonic() - began)
+
+    watcher = in_thread(watch)
+    try:
+        yield times
+    finally:
+        stopped.set()
+        watcher.join()
+
+
+def _core_share(groups: Sequence[Sequence[Process]], seconds: float) -> list[float]:
+    """The percentage of a core that each group uses over the coming seconds."""
+    before = [cpu_seconds(group) for group in groups]
+    time.sleep(seconds)
+    return [100 * (cpu_seconds(g) - then) / seconds for g, then in zip(groups, before, strict=True)]
+
+
+def idle(settings: Settings) -> Iterator[Table]:
+    """A gate holding thousands of idle connections."""
+    count = settings.connections
+    with api_rig("gate") as (stack, _), ExitStack() as held:
+        stack.balancer.stop()
+        host = stack.control_planes[0]
+        route = tcp_route("inside traffic", host.address, host.gate)
+        empty = memory(route.processes)
+        channels = [held.enter_context(closing(route.open())) for _ in range(count)]
+        share = _core_share([route.processes], QUIET_SECONDS / 4)[0]
+        for channel in channels:
+            workloads.echo(channel)
+        cost = (memory(route.processes) - empty) / count / KB
+    header = ["", "connections", "KB each", "% of a core"]
+    note = "The kernel's socket buffers are not counted."
+    yield Table("Idle connections at a gate", header, [[route.name, count, cost, share]], note)
+
+
+def rest(settings: Settings) -> Iterator[Table]:
+    """Each daemon at rest, in a cluster of 3 control planes and 2 workers."""
+    with ExitStack() as held:
+        stack = held.enter_context(Stack(3, 2))
+        bare = held.enter_context(Stack(3, 1, parts=["proxy"]))
+        for cluster in (stack, bare):
+            cluster.wait_linked()
+            worker = cluster.workers[0]
+            held.enter_context(cluster.client(worker.proxy_address)).get("/version")
+        stack.balancer.stop()
+        daemons = {
+            "agent": stack.workers[0].agent,
+            "proxy before gates, one quiet client": stack.workers[0].proxy,
+            "proxy before bare API servers, one quiet client": bare.workers[0].proxy,
+            "gate": stack.control_planes[0].gate,
+            "tunnel": stack.control_planes[0].tunnel,
+        }
+        shares = _core_share([[daemon] for daemon in daemons.values()], QUIET_SECONDS)
+        rows: list[Row] = [
+            [name, memory([daemon]) / MB, share]
+            for (name, daemon), share in zip(daemons.items(), shares, strict=True)
+        ]
+    yield Table("At rest", ["", "memory MB", "% of a core"], rows)
