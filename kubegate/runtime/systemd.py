@@ -2,25 +2,44 @@
 
 import os
 import socket
+from array import array
+from collections.abc import MutableMapping, Sequence
 
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
+
+_FIRST_INHERITED = 3
 
 
 class Notifier:
     """Holds its socket open, so that running out of descriptors does not starve the watchdog."""
 
-    def __init__(self) -> None:
+    def __init__(self, environment: MutableMapping[str, str] = os.environ) -> None:
         # Taken out of the environment so that no child process speaks for us.
-        address = os.environ.pop("NOTIFY_SOCKET", "")
-        microseconds = os.environ.pop("WATCHDOG_USEC", "")
+        address = environment.pop("NOTIFY_SOCKET", "")
+        microseconds = environment.pop("WATCHDOG_USEC", "")
         self.watchdog_seconds = int(microseconds) / 1e6 if microseconds.isdecimal() else 0.0
         self._address = "\0" + address[1:] if address.startswith("@") else address
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) if address else None
 
-    def send(self, state: str) -> None:
+    def send(self, state: str, descriptors: Sequence[int] = ()) -> None:
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", descriptors))]
         if self._socket is not None:
             try:
-                self._socket.sendto(state.encode(), socket.MSG_DONTWAIT, self._address)
+                extra = rights if descriptors else []
+                self._socket.sendmsg([state.encode()], extra, socket.MSG_DONTWAIT, self._address)
             except OSError as error:
                 log.warning("cannot notify systemd", cause=describe(error))
+
+    def store_sockets(self, sockets: Sequence[socket.socket]) -> None:
+        """Have systemd keep these, and no others, open for the unit's next start."""
+        self.send("FDSTOREREMOVE=1\nFDNAME=listener")
+        self.send("FDSTORE=1\nFDNAME=listener", [sock.fileno() for sock in sockets])
+
+
+def inherited_sockets() -> list[socket.socket]:
+    """Those that systemd passed to this process. Only the first call finds them."""
+    count, owner = os.environ.pop("LISTEN_FDS", ""), os.environ.pop("LISTEN_PID", "")
+    if owner != str(os.getpid()) or not count.isdecimal():
+        return []
+    return [socket.socket(fileno=_FIRST_INHERITED + index) for index in range(int(count))]
