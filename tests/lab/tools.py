@@ -10,6 +10,7 @@ from tests.lab.hosts import CONTROLLERS, own_cgroups
 _USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 CACHE = Path(os.environ.get("KUBE_LAB_CACHE") or _USER_CACHE / "kube-lab").absolute()
 KUBERNETES = CACHE / "kubernetes/bin"
+HELM = CACHE / "helm/bin/helm"
 BUSYBOX = CACHE / "debian/bin/busybox"
 PROMTOOL = CACHE / "monitoring/usr/bin/promtool"
 CNI_PLUGINS = CACHE / "debian/usr/lib/cni"

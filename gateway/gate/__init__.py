@@ -1,0 +1,1 @@
+"""The gate: only ticket holders and the cluster itself reach the API server."""

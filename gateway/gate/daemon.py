@@ -1,0 +1,149 @@
+"""The gate's main process: its ports, its own share of the traffic, and the one view of it all."""
+
+import os
+import signal
+import socket
+from collections.abc import Callable
+
+import gevent
+from prometheus_client import CollectorRegistry
+
+from gateway.gate.crew import Crew
+from gateway.gate.engine import Departure, Engine
+from gateway.gate.handover import Succession
+from gateway.gate.metrics import GateCollector
+from gateway.gate.overview import Overview, status_of
+from gateway.gate.ports import Ports
+from gateway.gate.probe import ProbePort
+from gateway.gate.report import combine
+from gateway.gate.settings import Settings
+from kubegate.runtime import log
+from kubegate.runtime.errors import describe
+from kubegate.runtime.status import Check, Status
+from kubegate.runtime.systemd import Notifier, inherited_sockets
+from kubegate.runtime.tasks import Greenlet, Tasks, spawn_job
+from kubegate.wire.address import HostPort
+from kubegate.wire.sockets import Listener
+
+
+class Gate:
+    """`on_replaced` runs when a successor has the ports, and must free the admin addresses too."""
+
+    name = "gate"
+
+    def __init__(self, settings: Settings, on_replaced: Callable[[], None]) -> None:
+        self._settings, self._on_replaced = settings, on_replaced
+        self._engine = Engine(settings)
+        self._crew = Crew(settings, self._engine.timeline)
+        self._probe = ProbePort(self._engine.serving, self._takes_connections)
+        self._probe_listeners: list[Listener] = []
+        self._succession = Succession(settings.state_dir, settings.addresses[0])
+        self._ports = Ports([*settings.addresses, *settings.probe_addresses], self._succession)
+        self._ports.adopt(inherited_sockets())
+        self._environment = dict(os.environ)  # While it still names the service manager.
+        self._notifier = Notifier(dict(os.environ))
+        self._opening: Greenlet | None = None
+        self._upgrade: Greenlet | None = None
+        self._open = self._stopping = False
+        self.registry = CollectorRegistry()
+        self.registry.register(GateCollector(self._overview))
+
+    def start(self, tasks: Tasks) -> None:
+        self._ports.bind()
+        self._engine.start(tasks)
+        self._opening = tasks.spawn("open the ports", self._open_ports, tasks)
+        gevent.signal_handler(signal.SIGHUP, self._on_hangup)
+
+    def drain(self) -> None:
+        if self._opening is not None:
+            self._opening.kill()
+        replaced = self._succession.hand_over(list(self._ports.held.values()))
+        self._stopping = not replaced  # A probe that we accepted last still gets the truth.
+        if replaced:
+            self._close_probe_port()
+            self._on_replaced()
+        delay = self._settings.shutdown_delay if self._probe.probed_lately else 0.0
+        departure = Departure(replaced, delay)
+        self._crew.dismiss(departure)
+        self._engine.drain(departure)
+        self._crew.wait()
+
+    def checks(self) -> list[Check]:
+        state = self._engine.monitor.state
+        waiting = "; ".join(self._obstacles()) or "starting"
+        return [
+            Check("listening", self._open, "" if self._open else waiting),
+            Check("api-server", state.ready, state.detail),
+        ]
+
+    def status(self) -> Status:
+        return status_of(self._overview())
+
+    def _takes_connections(self) -> bool:
+        return self._open and not self._stopping and self._engine.monitor.state.ready
+
+    def _open_ports(self, tasks: Tasks) -> None:
+        settings = self._settings
+        self._engine.warm_up()
+        self._ports.serve(settings.addresses, self._accept)
+        self._open = True
+        sockets = [self._ports.held[address] for address in settings.addresses]
+        try:
+            self._succession.open()
+        except OSError as error:
+            log.warning("no successor can take the ports over", cause=describe(error))
+        self._notifier.store_sockets(sockets)
+        self._crew.start(tasks, sockets)
+        self._ports.serve(settings.probe_addresses, self._accept)
+
+    def _accept(self, address: HostPort, sock: socket.socket) -> None:
+        if address.port == self._settings.port:
+            self._engine.accept_from(sock)
+        else:
+            self._probe_listeners.append(Listener(sock, self._probe.serve))
+
+    def _close_probe_port(self) -> None:
+        while self._probe_listeners:
+            self._probe_listeners.pop().close()
+
+    def _on_hangup(self) -> None:
+        if self._open and self._upgrade is None:
+            self._upgrade = spawn_job("upgrade", self._make_way)
+
+    def _make_way(self) -> None:
+        log.info("starting a successor")
+        try:
+            pid = self._succession.summon(self._environment)
+        except OSError as error:
+            log.error("the successor did not start, so this gate stays", cause=describe(error))
+            self._engine.timeline.add(f"A reload failed: {describe(error)}")
+            self._upgrade = None
+            return
+        self._notifier.send(f"MAINPID={pid}")
+        signal.raise_signal(signal.SIGTERM)
+
+    def _obstacles(self) -> list[str]:
+        obstacles = self._ports.obstacles.items()
+        return [f"cannot listen on {address} yet: {cause}" for address, cause in obstacles]
+
+    def _overview(self) -> Overview:
+        engine = self._engine
+        others = self._crew.reports()
+        own = engine.report()
+        own.warnings += self._obstacles()
+        return Overview(
+            mode=self._settings.mode,
+            report=combine([own, *others]),
+            api_server_ready=engine.monitor.state.ready,
+            method=engine.monitor.method,
+            probes=self._probe.results,
+            nodes=len(engine.topology.nodes),
+            ticket_keys=len(engine.policies.policy.keys),
+            workers=self._crew.rows(own),
+            worker_restarts=self._crew.restarts,
+            certificates=[
+                *engine.serving.certificates("serving"),
+                *engine.credential.certificates("client", with_ca=False),
+            ],
+            timeline=list(engine.timeline),
+        )

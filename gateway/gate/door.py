@@ -1,0 +1,96 @@
+"""The ticket door: an HTTPS CONNECT proxy, whose one destination is the local API server."""
+
+import base64
+import json
+import socket
+import time
+from contextlib import suppress
+
+from gateway.gate.rules import Rules
+from gateway.gate.verdict import Decision, Fault
+from gateway.gate.visit import TurnedAwayError, Visit, turned_away
+from gateway.tickets.verify import Reason
+from kubegate.wire.certificates import Material, server_context
+from kubegate.wire.connect import Head, HeadError, parse_head, reply
+from kubegate.wire.sockets import Reader, Socket, deadline
+from kubegate.wire.tls import TlsSocket
+
+# Go offers h2 to a proxy, and then writes HTTP/1.1 whatever was agreed.
+_PROTOCOLS = ("http/1.1",)
+_CHALLENGE = ('Proxy-Authenticate: Basic realm="kubegate"',)
+
+# Closing on an unread request body would reset the connection, and the refusal with it.
+LINGER_SECONDS = 1.0
+MAX_LINGER_READS = 64
+
+
+def ticket_in(head: Head) -> str:
+    """The ticket in Proxy-Authorization, or an empty string."""
+    scheme, _, credentials = head.headers.get("proxy-authorization", "").partition(" ")
+    match scheme.lower():
+        case "bearer":
+            return credentials.strip()
+        case "basic":
+            with suppress(ValueError):
+                pair = base64.b64decode(credentials.strip(), validate=True)
+                return pair.partition(b":")[2].decode("latin-1").strip()
+    return ""
+
+
+def refuse_connect(decision: Decision) -> bytes:
+    reason = f"kubegate: {decision.explanation}"
+    if decision.reason is Reason.MISSING:
+        return reply(407, reason, headers=_CHALLENGE)
+    return reply(403, reason)
+
+
+def refuse_request(decision: Decision) -> bytes:
+    """A Status object, whose message every Kubernetes client shows."""
+    status = {
+        "kind": "Status",
+        "apiVersion": "v1",
+        "metadata": {},
+        "status": "Failure",
+        "message": f"kubegate: {decision.explanation}",
+        "reason": "Forbidden",
+        "code": 403,
+    }
+    body = json.dumps(status).encode() + b"\n"
+    return reply(403, "Forbidden", body, ("Content-Type: application/json",))
+
+
+def knock(
+    visit: Visit, sock: Socket, early: bytes, material: Material, rules: Rules
+) -> tuple[Decision, TlsSocket, bytes]:
+    """Hear one request. Returns the admission, the connection and any bytes behind the request.
+
+    Raises TurnedAwayError, or an OSError. The caller sets the deadline.
+    """
+    context = server_context(material, _PROTOCOLS, allow_tls12=True)
+    tls = TlsSocket(sock, context, server_side=True, early=early)
+    tls.handshake()
+    reader = Reader(tls.recv)
+    try:
+        head = reader.take(parse_head)
+    except HeadError as error:
+        say_last(tls, reply(400, f"kubegate: {error}"))
+        raise turned_away(Fault.BAD_REQUEST, str(error)) from None
+    if head.method != "CONNECT":
+        decision = rules.without_connect(visit.source, time.time())
+        say_last(tls, refuse_request(decision))
+        raise TurnedAwayError(decision)
+    decision = rules.door(visit.source, ticket_in(head), time.time())
+    if not decision.lets_in:
+        say_last(tls, refuse_connect(decision))
+        raise TurnedAwayError(decision)
+    return decision, tls, reader.buffered
+
+
+def say_last(tls: TlsSocket, words: bytes) -> None:
+    """Send a refusal, and let the client hang up first."""
+    with suppress(OSError), deadline(LINGER_SECONDS):
+        tls.sendall(words)
+        tls.sock.shutdown(socket.SHUT_WR)
+        for _ in range(MAX_LINGER_READS):
+            if not tls.sock.recv(65536):
+                break

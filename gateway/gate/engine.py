@@ -1,0 +1,142 @@
+"""All that one process needs to serve port 6443. With --workers, each process runs one."""
+
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import gevent
+
+from gateway.gate.entrance import Entrance
+from gateway.gate.ledger import Ledger
+from gateway.gate.links import Links
+from gateway.gate.readiness import POLL_SECONDS, Method, ReadinessMonitor
+from gateway.gate.report import Report
+from gateway.gate.rules import Rules
+from gateway.gate.settings import Settings
+from gateway.gate.upstream import Upstream
+from gateway.tickets.store import PolicyStore
+from kubegate.cluster.api import Api
+from kubegate.cluster.identity import Credentials
+from kubegate.cluster.roster import Roster
+from kubegate.cluster.survey import Survey
+from kubegate.cluster.topology import Topology
+from kubegate.runtime.status import Timeline
+from kubegate.runtime.tasks import Tasks
+from kubegate.wire.address import HostPort
+from kubegate.wire.sockets import Listener
+
+SAVED_TOPOLOGY = "gate-topology.json"
+REVIEW_SECONDS = 1.0  # How long a connection can outlast its ticket.
+WARM_UP_SECONDS = 3.0
+LAST_ARRIVALS_SECONDS = 2.0  # For connections accepted during a drain.
+_WAIT_STEP_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Departure:
+    """How to stop."""
+
+    replaced: bool = False
+    """Somebody else accepts on the port from now on."""
+    delay: float = 0.0
+    """How long a balancer may need to notice."""
+
+
+def wait_until(condition: Callable[[], object], timeout: float) -> None:
+    give_up_at = time.monotonic() + timeout
+    while not condition() and time.monotonic() < give_up_at:
+        gevent.sleep(_WAIT_STEP_SECONDS)
+
+
+class Engine:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.timeline = Timeline()
+        self.credential = Credentials(settings.kubeconfig, ca_file=settings.ca_file)
+        self.serving = Credentials(
+            settings.kubeconfig, settings.cert, settings.key, settings.ca_file
+        )
+        self._api = Api(self.credential, settings.api_server)
+        self.topology = Topology(settings.bounds)
+        saved = settings.state_dir / SAVED_TOPOLOGY
+        self._survey = Survey(self._api, self.topology, saved, services=False)
+        self.policies = PolicyStore(settings.ticket_keys, settings.state_dir, self._policy_changed)
+        self.monitor = ReadinessMonitor(settings.api_server, self.credential, self._health_changed)
+        own = HostPort(str(settings.node_ips[0]), settings.port)
+        self._roster = Roster(
+            self._api, self.topology, own, on_change=lambda _: self._links.push_members()
+        )
+
+        rules = Rules(settings, self.topology, lambda: self.policies.policy)
+        self._ledger = Ledger(rules)
+        upstream = Upstream(settings.api_server, self._ledger)
+        self._links: Links = Links(own, self._roster, self.monitor, rules, self._ledger, upstream)
+        self._entrance = Entrance(
+            settings, self.serving, rules, self._ledger, upstream, self._links
+        )
+        self._listeners: list[Listener] = []
+
+    def start(self, tasks: Tasks) -> None:
+        self._survey.start(tasks)
+        self._roster.start(tasks)
+        self.policies.start(tasks, self._api)
+        tasks.every("poll readiness", POLL_SECONDS, self.monitor.poll)
+        tasks.every("review connections", REVIEW_SECONDS, self._ledger.review)
+
+    def warm_up(self) -> None:
+        """Let the API server, if it can, say who is inside and what was revoked meanwhile."""
+        wait_until(self._is_warm, WARM_UP_SECONDS)
+
+    def accept_from(self, sock: socket.socket) -> None:
+        """Takes the listening socket over."""
+        self._listeners.append(Listener(sock, self._entrance.serve))
+
+    def stop_accepting(self) -> None:
+        while self._listeners:
+            self._listeners.pop().close()
+
+    def drain(self, departure: Departure) -> None:
+        """With no successor it accepts to the end, since pods have nobody to warn them."""
+        ledger = self._ledger
+        self._links.drain()
+        if departure.replaced:
+            patience = self._settings.handover_timeout
+        else:
+            gevent.sleep(departure.delay)
+            earlier = set(ledger.open)
+            wait_until(lambda: earlier.isdisjoint(ledger.open), self._settings.drain_timeout)
+            for visit in earlier & ledger.open:
+                visit.end("the gate stopped")
+            patience = LAST_ARRIVALS_SECONDS
+        self.stop_accepting()
+        gevent.sleep(_WAIT_STEP_SECONDS)  # Those accepted last have yet to take their seats.
+        wait_until(lambda: not ledger.open and not self._entrance.pending, patience)
+        for visit in list(ledger.open):
+            visit.end("the gate stopped")
+        wait_until(lambda: not ledger.open, LAST_ARRIVALS_SECONDS)
+        ledger.flush()
+        self._survey.save()
+
+    def report(self) -> Report:
+        report = self._ledger.report()
+        report.pending = self._entrance.pending
+        found = [self.monitor.alarm, self.serving.problem, self.credential.problem]
+        found += [*self._survey.warnings(), *self.policies.warnings()]
+        report.warnings = list(dict.fromkeys(filter(None, found)))
+        return report
+
+    def _is_warm(self) -> bool:
+        monitor = self.monitor
+        can_learn = monitor.state.ready and monitor.method is Method.CREDENTIAL
+        return monitor.polled and (not can_learn or (self._survey.known and self.policies.synced))
+
+    def _policy_changed(self) -> None:
+        self.timeline.add("The ticket keys, revocations or admitted addresses changed")
+        self._ledger.review()
+
+    def _health_changed(self) -> None:
+        state = self.monitor.state
+        words = "The API server is ready" if state.ready else f"Not ready: {state.detail}"
+        self.timeline.add(f"{words} (check: {self.monitor.method})")
+        self._links.push_readiness()

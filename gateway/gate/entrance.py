@@ -1,0 +1,207 @@
+"""Port 6443: takes each connection from its first byte to the route that carries it."""
+
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from functools import partial
+from typing import Any, TypeAlias
+
+from gateway.gate import door
+from gateway.gate.ledger import Event, Ledger
+from gateway.gate.links import Links
+from gateway.gate.rules import Rules
+from gateway.gate.settings import Settings
+from gateway.gate.source import ProxyProtocol, Source
+from gateway.gate.upstream import UNREACHABLE, Upstream
+from gateway.gate.verdict import Decision, Fault, Route, Verdict, choose_route
+from gateway.gate.visit import TurnedAwayError, Visit, turned_away
+from kubegate.cluster.identity import Credentials
+from kubegate.runtime.errors import describe
+from kubegate.wire.address import parse_ip
+from kubegate.wire.certificates import Material
+from kubegate.wire.client_hello import ClientHello, ClientHelloError, ClientHelloParser
+from kubegate.wire.connect import ESTABLISHED, reply
+from kubegate.wire.ends import End, Relay, join
+from kubegate.wire.lobby import Lobby, party_of
+from kubegate.wire.proxy_header import (
+    ProxyHeader,
+    ProxyHeaderError,
+    parse_optional_proxy_header,
+    starts_proxy_header,
+)
+from kubegate.wire.socket_end import SocketEnd
+from kubegate.wire.sockets import Reader, Socket
+from kubegate.wire.tls import TlsError, TlsSocket
+
+# Together, the 10 s within which a silent connection is closed.
+HEADER_SECONDS = 4.0
+ADMISSION_SECONDS = 6.0
+
+# Seats for connections not yet admitted, in each process. Each kind of source has its own lobby,
+# so that no flood from outside, however wide, can displace the cluster.
+MAX_PENDING_INSIDE = 8192  # Every node of the largest cluster at once.
+MAX_PENDING_UNKNOWN = 4096  # All that a balancer brings, until it has said whose they are.
+MAX_PENDING_OUTSIDE = 2048
+MAX_PENDING_PER_OUTSIDER = 256  # An office or a CI farm behind one address.
+
+Carry: TypeAlias = Callable[[], None]
+
+_READ_BYTES = 16384
+_UNREACHABLE_REPLY = reply(503, f"kubegate: {UNREACHABLE}")
+
+
+class _SaidNothingError(Exception):
+    """The peer left without a byte of its own, as a balancer's TCP check does."""
+
+
+class Entrance:
+    def __init__(
+        self,
+        settings: Settings,
+        serving: Credentials,
+        rules: Rules,
+        ledger: Ledger,
+        upstream: Upstream,
+        links: Links,
+    ) -> None:
+        self._settings, self._serving, self._rules = settings, serving, rules
+        self._ledger, self._upstream, self._links = ledger, upstream, links
+        lobby = partial(Lobby, on_evict=partial(ledger.count, Event.EVICTED))
+        self._awaiting_header = lobby(MAX_PENDING_UNKNOWN, HEADER_SECONDS)
+        self._unknown = lobby(MAX_PENDING_UNKNOWN, ADMISSION_SECONDS)
+        self._inside = lobby(MAX_PENDING_INSIDE, ADMISSION_SECONDS)
+        self._outside = lobby(
+            MAX_PENDING_OUTSIDE, ADMISSION_SECONDS, per_party=MAX_PENDING_PER_OUTSIDER
+        )
+
+    @property
+    def pending(self) -> int:
+        return sum(map(len, (self._awaiting_header, self._unknown, self._inside, self._outside)))
+
+    def serve(self, sock: Socket, peer: Any) -> None:
+        visit = Visit(self._settings.balancers.source_of(parse_ip(peer[0]), None))
+        try:
+            early = self._read_source(visit, sock)
+            inside = self._rules.inside(visit.source, time.time()) is not None
+            with self._seat(visit.source, sock, inside):
+                carry = self._admit(visit, sock, early, inside)
+        except _SaidNothingError:
+            self._ledger.count(Event.EMPTY)
+        except TurnedAwayError as refusal:
+            self._ledger.refuse(visit, refusal.decision)
+        except OSError as error:
+            self._ledger.refuse(visit, Decision(Verdict.REFUSED, _fault(error), describe(error)))
+        else:
+            carry()
+
+    def _read_source(self, visit: Visit, sock: Socket) -> bytes:
+        """Take the PROXY header if one is due, and return the client's bytes that came with it."""
+        balancers, peer = self._settings.balancers, visit.source.peer
+        expected = balancers.header_from(peer)
+        if expected is ProxyProtocol.OFF:
+            return b""
+        with self._awaiting_header.seat(peer, sock):
+            reader = Reader(sock.recv, _first_bytes(sock))
+            header = _take_header(reader, expected)
+        visit.source = balancers.source_of(peer, header)
+        return reader.buffered
+
+    def _seat(self, source: Source, sock: Socket, inside: bool) -> AbstractContextManager[None]:
+        if source.address is None:
+            return self._unknown.seat(party_of(source.claimed or source.peer), sock)
+        if inside:
+            return self._inside.seat(source.address, sock)
+        return self._outside.seat(party_of(source.address), sock)
+
+    def _admit(self, visit: Visit, sock: Socket, early: bytes, inside: bool) -> Carry:
+        """Hear the client out, and return what carries it on once it has left the lobby."""
+        hello, early = _read_hello(sock, early or _first_bytes(sock))
+        visit.route = choose_route(hello, inside=inside, mode=self._settings.mode)
+        if visit.route is Route.RELAY:
+            return self._let_pass(visit, sock, early)
+        material = self._serving.material()
+        if material is not None and material.chain:
+            return self._end_tls(visit, sock, early, material)
+        if visit.route is Route.LINK and self._rules.relay(visit.source, time.time()).lets_in:
+            return self._let_pass(visit, sock, early)  # The proxy will find a bare API server.
+        raise turned_away(Fault.NO_CERTIFICATE, self._serving.problem or "there is no --cert")
+
+    def _let_pass(self, visit: Visit, sock: Socket, early: bytes) -> Carry:
+        visit.route = Route.RELAY
+        decision = self._rules.relay(visit.source, time.time())
+        if not decision.lets_in:
+            raise TurnedAwayError(decision)
+        return partial(self._relay, visit, decision, sock, early)
+
+    def _end_tls(self, visit: Visit, sock: Socket, early: bytes, material: Material) -> Carry:
+        if visit.route is Route.LINK:
+            return self._links.greet(visit, sock, early, material)
+        admitted = door.knock(visit, sock, early, material, self._rules)
+        return partial(self._through_door, visit, *admitted)
+
+    def _relay(self, visit: Visit, decision: Decision, sock: Socket, early: bytes) -> None:
+        server = self._upstream.connect()
+        self._carry(visit, decision, SocketEnd(sock, early), server)
+
+    def _through_door(self, visit: Visit, decision: Decision, tls: TlsSocket, early: bytes) -> None:
+        if server := self._upstream.connect():
+            self._carry(visit, decision, tls.into_end(early), server, ESTABLISHED)
+            return
+        self._ledger.admit(visit, decision)
+        self._ledger.close(visit, UNREACHABLE)
+        door.say_last(tls, _UNREACHABLE_REPLY)
+
+    def _carry(
+        self, visit: Visit, decision: Decision, client: End, server: End | None, first: bytes = b""
+    ) -> None:
+        self._ledger.admit(visit, decision)
+        if server is None:
+            client.abort(UNREACHABLE)
+            self._ledger.close(visit, UNREACHABLE)
+            return
+        visit.keep(join(client, server, partial(self._ended, visit), reply=first))
+
+    def _ended(self, visit: Visit, relay: Relay) -> None:
+        visit.settle(relay)
+        self._ledger.close(visit, relay.cause)
+
+
+def _first_bytes(sock: Socket) -> bytes:
+    with suppress(ConnectionResetError):
+        if data := sock.recv(_READ_BYTES):
+            return data
+    raise _SaidNothingError
+
+
+def _take_header(reader: Reader, expected: ProxyProtocol) -> ProxyHeader | None:
+    try:
+        header = reader.take(parse_optional_proxy_header)
+    except ProxyHeaderError as error:
+        raise turned_away(Fault.BAD_PROXY_HEADER, str(error)) from None
+    if header is None and expected is ProxyProtocol.REQUIRED:
+        raise turned_away(
+            Fault.BAD_PROXY_HEADER, "the balancer sent no PROXY header; see --proxy-protocol"
+        )
+    return header
+
+
+def _read_hello(sock: Socket, data: bytes) -> tuple[ClientHello, bytes]:
+    """The hello, and every byte read so far."""
+    parser, received = ClientHelloParser(), [data]
+    try:
+        while (hello := parser.feed(received[-1])) is None:
+            received.append(sock.recv(_READ_BYTES))
+            if not received[-1]:
+                raise ConnectionAbortedError("the peer closed the connection")
+    except ClientHelloError as error:
+        if starts_proxy_header(data):
+            explanation = "a PROXY header where none is due; see --load-balancer, --proxy-protocol"
+            raise turned_away(Fault.UNEXPECTED_PROXY_HEADER, explanation) from None
+        raise turned_away(Fault.NOT_TLS, str(error)) from None
+    return hello, b"".join(received)
+
+
+def _fault(error: OSError) -> Fault:
+    if isinstance(error, TimeoutError):
+        return Fault.TIMEOUT
+    return Fault.TLS_FAILED if isinstance(error, TlsError) else Fault.ABANDONED

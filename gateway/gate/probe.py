@@ -1,0 +1,86 @@
+"""Port 9443: tells a balancer whether to send connections here, in whichever way it asks."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from kubegate.cluster.identity import Credentials
+from kubegate.runtime import log
+from kubegate.runtime.errors import describe
+from kubegate.wire.address import parse_ip
+from kubegate.wire.certificates import server_context
+from kubegate.wire.connect import Head, parse_head, reply
+from kubegate.wire.lobby import Lobby, party_of
+from kubegate.wire.proxy_header import parse_optional_proxy_header
+from kubegate.wire.sockets import Reader, Socket
+from kubegate.wire.tls import TlsError, TlsSocket
+
+MAX_PENDING_PROBES = 512  # An NLB probes from many nodes at once, but from a few dozen at most.
+PROBE_SECONDS = 5.0
+# The slowest default among balancers is a probe every 30 s.
+PROBED_LATELY_SECONDS = 65.0
+
+_METHODS = ("GET", "HEAD", "OPTIONS")
+_PATHS = ("/readyz", "/healthz", "/", "*")
+_TLS_HANDSHAKE = b"\x16"
+
+
+def answer(head: Head, *, ready: bool) -> tuple[str, bytes]:
+    """The result to count, and the response. The API server's own words stay private."""
+    if head.method not in _METHODS:
+        return "invalid", reply(405, "Method Not Allowed", headers=("Allow: GET, HEAD, OPTIONS",))
+    if head.target.partition("?")[0] not in _PATHS:
+        return "invalid", reply(404, "Not Found")
+    status, reason, body = (
+        (200, "OK", b"ok") if ready else (503, "Service Unavailable", b"not ready")
+    )
+    response = reply(status, reason, body, ("Content-Type: text/plain", "Cache-Control: no-store"))
+    sent = response.removesuffix(body) if head.method == "HEAD" else response
+    return "ready" if ready else "unready", sent
+
+
+class ProbePort:
+    """A PROXY header is skipped whoever sends it, since the answer is the same for all."""
+
+    def __init__(self, serving: Credentials, is_ready: Callable[[], bool]) -> None:
+        self._serving, self._is_ready = serving, is_ready
+        self._lobby = Lobby(MAX_PENDING_PROBES, PROBE_SECONDS)
+        self._noise = log.Summary("probe dropped", level=logging.INFO, burst=3)
+        self._probed_at: float | None = None
+        self.results = Counter(dict.fromkeys(("ready", "unready", "invalid"), 0))
+
+    @property
+    def probed_lately(self) -> bool:
+        at = self._probed_at
+        return at is not None and time.monotonic() - at < PROBED_LATELY_SECONDS
+
+    def serve(self, sock: Socket, peer: Any) -> None:
+        source = parse_ip(peer[0])
+        try:
+            with self._lobby.seat(party_of(source), sock):
+                self._converse(sock)
+        except (ValueError, TimeoutError, TlsError) as error:
+            self.results["invalid"] += 1
+            self._noise.add(type(error).__name__, source=source, cause=describe(error))
+
+    def _converse(self, sock: Socket) -> None:
+        reader = Reader(sock.recv)
+        reader.take(parse_optional_proxy_header)
+        if not reader.take(lambda data: (data.startswith(_TLS_HANDSHAKE), 0)):
+            sock.sendall(self._answer(reader))
+            return
+        material = self._serving.material()
+        if material is None or not material.chain:
+            raise TlsError("the gate has no serving certificate yet")
+        context = server_context(material, ("http/1.1",), allow_tls12=True)
+        with TlsSocket(sock, context, server_side=True, early=reader.buffered) as tls:
+            tls.handshake()
+            tls.sendall(self._answer(Reader(tls.recv)))
+
+    def _answer(self, reader: Reader) -> bytes:
+        result, response = answer(reader.take(parse_head), ready=self._is_ready())
+        self.results[result] += 1
+        self._probed_at = time.monotonic()
+        return response

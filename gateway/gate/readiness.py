@@ -1,0 +1,171 @@
+"""Asks the local API server whether it is ready, at a pace that no probe or proxy can change."""
+
+import ssl
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from enum import StrEnum
+from functools import cache
+
+from kubegate.cluster.connect import NoCredentialsError, connect_control_plane
+from kubegate.cluster.http import HttpConnection, Response
+from kubegate.cluster.identity import Credentials
+from kubegate.cluster.messages import Readiness
+from kubegate.runtime import log
+from kubegate.runtime.errors import describe
+from kubegate.wire.address import HostPort
+from kubegate.wire.sockets import deadline, dial
+from kubegate.wire.tls import TlsError
+
+# Their sum is how long a frozen API server can pass for ready.
+POLL_SECONDS = 0.5
+ANSWER_SECONDS = 1.5
+# After a fallback, how often the better methods are tried again.
+RETRY_BETTER_SECONDS = 2.0
+# A starting API server answers 403 until it has read its RBAC rules.
+FORBIDDEN_WHILE_STARTING_SECONDS = 10.0
+
+
+class Method(StrEnum):
+    """Best first."""
+
+    CREDENTIAL = "credential"
+    ANONYMOUS = "anonymous"
+    TCP = "tcp"
+
+
+class _MethodRefusedError(Exception):
+    """This way of asking does not work, which says nothing about readiness."""
+
+
+def readiness_of(response: Response) -> Readiness:
+    if response.status == 200:
+        return Readiness(True)
+    if b"[-]shutdown" in response.body:
+        return Readiness(False, "the API server is shutting down", stopping=True)
+    return Readiness(False, f"the API server's /readyz answers {response.status}")
+
+
+class ReadinessMonitor:
+    """Call `poll` every POLL_SECONDS. `on_change` runs when `state` or `method` has changed."""
+
+    def __init__(
+        self, address: HostPort, credentials: Credentials, on_change: Callable[[], None]
+    ) -> None:
+        self._address, self._credentials, self._on_change = address, credentials, on_change
+        self.state = Readiness(False, "the API server has not been asked yet")
+        self.method = Method.CREDENTIAL
+        self.polled = False
+        self._why_fallen_back = ""
+        self._tried_best_at = 0.0
+        self._forbidden_since: float | None = None
+        self._connections: dict[Method, HttpConnection] = {}
+
+    @property
+    def alarm(self) -> str | None:
+        if self.method is Method.CREDENTIAL:
+            return None
+        how = "asks anonymously" if self.method is Method.ANONYMOUS else "only checks the port"
+        return (
+            f"the gate cannot ask /readyz with its credential ({self._why_fallen_back}), so it "
+            f"{how}; renew the file that --kubeconfig names"
+        )
+
+    def poll(self) -> None:
+        try:
+            with deadline(ANSWER_SECONDS):
+                method, state = self._ask_in_turn()
+        except OSError as error:
+            self._forbidden_since = None
+            method = self.method
+            state = Readiness(False, f"the API server does not answer: {describe(error)}")
+        self.polled = True
+        if (method, state) != (self.method, self.state):
+            self._change_to(method, state)
+
+    def _change_to(self, method: Method, state: Readiness) -> None:
+        if state != self.state:
+            report = log.info if state.ready else log.warning
+            report("API server readiness changed", ready=state.ready, cause=state.detail or None)
+        if method is Method.CREDENTIAL and self.alarm:
+            log.info("the readiness check has its credential again")
+        elif method is not self.method:
+            log.error("the readiness check fell back", method=method, cause=self._why_fallen_back)
+        self.method, self.state = method, state
+        self._on_change()
+
+    def _ask_in_turn(self) -> tuple[Method, Readiness]:
+        methods, now = list(Method), time.monotonic()
+        if now - self._tried_best_at < RETRY_BETTER_SECONDS:
+            del methods[: methods.index(self.method)]
+        else:
+            self._tried_best_at = now
+        for method in methods[:-1]:
+            try:
+                return method, self._ask(method)
+            except _MethodRefusedError as refusal:
+                if method is Method.CREDENTIAL:
+                    self._why_fallen_back = str(refusal)
+        return Method.TCP, self._check_port()
+
+    def _ask(self, method: Method) -> Readiness:
+        try:
+            response = self._get(method)
+        except (TlsError, NoCredentialsError) as error:
+            raise _MethodRefusedError(describe(error)) from None
+        if response.status == 403 and self._may_be_starting():
+            return Readiness(False, "the API server's /readyz answers 403")
+        if response.status in (401, 403):
+            raise _MethodRefusedError(f"the API server answers {response.status}")
+        self._forbidden_since = None
+        return readiness_of(response)
+
+    def _may_be_starting(self) -> bool:
+        if self.state.ready or self.method is Method.ANONYMOUS:
+            return False
+        self._forbidden_since = self._forbidden_since or time.monotonic()
+        return time.monotonic() - self._forbidden_since < FORBIDDEN_WHILE_STARTING_SECONDS
+
+    def _get(self, method: Method) -> Response:
+        anonymous = method is Method.ANONYMOUS
+        token = None if anonymous else self._credentials.token()
+        if not anonymous and not token and not self._has_certificate():
+            raise NoCredentialsError(self._credentials.problem or "it is missing or has expired")
+        # A kept connection may have been closed since, or hold a certificate since replaced.
+        if kept := self._connections.pop(method, None):
+            with suppress(ConnectionError):
+                if (response := self._request(method, kept, token)).status != 401:
+                    return response
+        tls = connect_control_plane(self._address, self._credentials, anonymous=anonymous)
+        return self._request(method, HttpConnection(tls), token)
+
+    def _request(self, method: Method, connection: HttpConnection, token: str | None) -> Response:
+        response = connection.request("GET", "/readyz", token=token)
+        if connection.reusable and response.status not in (401, 403):
+            self._connections[method] = connection
+        else:
+            connection.close()
+        return response
+
+    def _has_certificate(self) -> bool:
+        material = self._credentials.client_material()
+        return material is not None and material.certificate is not None
+
+    def _check_port(self) -> Readiness:
+        """The kernel accepts for a frozen process too, so wait for a byte of its own."""
+        with closing(dial(self._address, ANSWER_SECONDS)) as sock:
+            sock.sendall(_client_hello())
+            if not sock.recv(1):
+                raise ConnectionAbortedError("it closed the connection")
+        return Readiness(True)
+
+
+@cache
+def _client_hello() -> bytes:
+    outgoing = ssl.MemoryBIO()
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).wrap_bio(
+        ssl.MemoryBIO(), outgoing, False, "kubernetes"
+    )
+    with suppress(ssl.SSLWantReadError):
+        tls.do_handshake()
+    return outgoing.read()

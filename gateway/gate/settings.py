@@ -1,0 +1,105 @@
+"""What an operator tells the gate, and the combinations that would lock the cluster out."""
+
+from dataclasses import dataclass, field
+from ipaddress import IPv6Address
+from pathlib import Path
+
+from gateway.gate.source import Balancers, ProxyProtocol
+from gateway.gate.verdict import Mode
+from kubegate.cluster.topology import Bounds
+from kubegate.runtime.errors import SettingError
+from kubegate.wire.address import HostPort, IPAddress, IPNetwork
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    node_ips: tuple[IPAddress, ...]
+    bind: tuple[IPAddress, ...] = ()
+    port: int = 6443
+    probe_port: int = 9443
+    api_server: HostPort
+
+    kubeconfig: Path | None = None
+    cert: Path | None = None
+    key: Path | None = None
+    ca_file: Path | None = None
+    state_dir: Path
+
+    mode: Mode = Mode.ENFORCE
+    balancers: Balancers = field(default_factory=Balancers)
+    inside: tuple[IPNetwork, ...] = ()
+    source_cidrs: tuple[IPNetwork, ...] = ()
+    bounds: Bounds = field(default_factory=Bounds)
+    ticket_keys: tuple[Path, ...] = ()
+    cluster_name: str = "kubernetes"
+
+    workers: int = 1
+    shutdown_delay: float = 0.0
+    drain_timeout: float = 0.0
+    handover_timeout: float = 0.0
+    log_format: str = "text"
+    log_level: str = "info"
+
+    @property
+    def addresses(self) -> list[HostPort]:
+        return self._on_port(self.port)
+
+    @property
+    def probe_addresses(self) -> list[HostPort]:
+        return self._on_port(self.probe_port)
+
+    def _on_port(self, port: int) -> list[HostPort]:
+        return [HostPort(str(ip), port) for ip in dict.fromkeys(self.bind or self.node_ips)]
+
+
+def check(settings: Settings, *, balancer_named: bool, cluster_bypasses_balancer: bool) -> None:
+    """Raise SettingError for settings that cannot work, or that would shut the cluster out."""
+    _check_addresses(settings)
+    balancers = settings.balancers
+    if balancers.proxy_protocol is not ProxyProtocol.OFF and not balancers.networks:
+        raise SettingError(
+            f"--proxy-protocol {balancers.proxy_protocol} needs --load-balancer to name the "
+            "addresses that may send a PROXY header"
+        )
+    if settings.mode is Mode.AUDIT:
+        return
+    if not balancer_named:
+        raise SettingError(
+            "--mode enforce needs --load-balancer: the addresses from which the balancer "
+            "connects, or `none`"
+        )
+    for ip in settings.node_ips:
+        if ip in balancers:
+            raise SettingError(
+                f"--load-balancer covers --node-ip {ip}, so this control plane would count as "
+                "outside; name the balancer's own addresses only"
+            )
+    sees_sources = not balancers.networks or balancers.proxy_protocol is ProxyProtocol.REQUIRED
+    if not sees_sources and not cluster_bypasses_balancer:
+        raise SettingError(
+            f"--mode enforce with --proxy-protocol {balancers.proxy_protocol} would refuse the "
+            "cluster's own connections through the balancer; use --proxy-protocol required, or "
+            "--cluster-bypasses-balancer if it makes none"
+        )
+
+
+def _check_addresses(settings: Settings) -> None:
+    for ip in settings.node_ips:
+        if ip.is_unspecified:
+            raise SettingError(f"--node-ip {ip} is no host's address; listen on it with --bind")
+    if settings.port == settings.probe_port:
+        raise SettingError(f"--port and --probe-port are both {settings.port}")
+    for address in settings.addresses:
+        if _reaches(settings.api_server, address):
+            raise SettingError(
+                f"--api-server {settings.api_server} is the gate's own address; bind the API "
+                "server to 127.0.0.1 and the gate to the node's address"
+            )
+
+
+def _reaches(target: HostPort, listening: HostPort) -> bool:
+    ip, bound = target.ip, listening.ip
+    if target.port != listening.port or ip is None or bound is None:
+        return False
+    takes_its_family = isinstance(bound, IPv6Address) or ip.version == bound.version
+    return ip == bound or (bound.is_unspecified and ip.is_loopback and takes_its_family)

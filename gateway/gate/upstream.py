@@ -1,0 +1,27 @@
+"""The one place to which the gate carries anything."""
+
+from gateway.gate.ledger import Event, Ledger
+from kubegate.runtime import log
+from kubegate.runtime.errors import describe
+from kubegate.wire.address import HostPort
+from kubegate.wire.socket_end import SocketEnd
+from kubegate.wire.sockets import dial
+
+DIAL_SECONDS = 3.0  # It is on this host, so only a full accept queue makes it wait.
+
+# Never "connection refused": kubectl would replace the whole message with a hint of its own.
+UNREACHABLE = "the API server on this control plane is not answering; try again"
+
+
+class Upstream:
+    def __init__(self, address: HostPort, ledger: Ledger) -> None:
+        self._address, self._ledger = address, ledger
+        self._failures = log.Summary("cannot reach the API server", burst=1)
+
+    def connect(self) -> SocketEnd | None:
+        try:
+            return SocketEnd(dial(self._address, DIAL_SECONDS))
+        except OSError as error:
+            self._ledger.count(Event.DIAL_FAILED)
+            self._failures.add(type(error).__name__, address=self._address, cause=describe(error))
+            return None

@@ -1,0 +1,124 @@
+"""Reads the server name and the protocols offered in a TLS ClientHello (RFC 8446, 4.1.2)."""
+
+from dataclasses import dataclass
+
+# With post-quantum key shares and a session ticket, a real hello stays under 4 KiB.
+MAX_HELLO_BYTES = 32 * 1024
+# A hello may be cut into records anywhere. The bound keeps reading them linear in practice.
+MAX_HELLO_RECORDS = 2048
+
+_HANDSHAKE_RECORD = 22
+_TLS_MAJOR_VERSION = 3
+_RECORD_HEADER_BYTES = 5
+_MAX_RECORD_BYTES = 1 << 14
+_CLIENT_HELLO = 1
+_MESSAGE_HEADER_BYTES = 4
+_VERSION_AND_RANDOM_BYTES = 34
+_SERVER_NAME_EXTENSION = 0
+_ALPN_EXTENSION = 16
+_HOST_NAME = 0
+
+
+class ClientHelloError(ValueError):
+    """The bytes are not a TLS ClientHello."""
+
+
+@dataclass(frozen=True, slots=True)
+class ClientHello:
+    server_name: bytes | None = None
+    """Exactly as sent, capitals included."""
+    protocols: tuple[bytes, ...] = ()
+
+
+class ClientHelloParser:
+    """Takes a connection's first bytes in pieces of any size, looking at each byte once."""
+
+    __slots__ = ("_message", "_pending", "_records")
+
+    def __init__(self) -> None:
+        self._pending = bytearray()
+        self._message = bytearray()
+        self._records = 0
+
+    def feed(self, data: bytes) -> ClientHello | None:
+        """Return the hello once it is whole. Bytes beyond it are ignored."""
+        self._pending += data
+        while self._take_record():
+            message = self._message
+            if message[0] != _CLIENT_HELLO:
+                raise ClientHelloError("the first TLS message is not a ClientHello")
+            if len(message) < _MESSAGE_HEADER_BYTES:
+                continue
+            end = _MESSAGE_HEADER_BYTES + int.from_bytes(message[1:_MESSAGE_HEADER_BYTES])
+            if end > MAX_HELLO_BYTES:
+                raise ClientHelloError(f"the ClientHello is longer than {MAX_HELLO_BYTES} bytes")
+            if len(message) >= end:
+                return _parse_body(bytes(message[_MESSAGE_HEADER_BYTES:end]))
+        return None
+
+    def _take_record(self) -> bool:
+        pending = self._pending
+        if (pending and pending[0] != _HANDSHAKE_RECORD) or (
+            len(pending) > 1 and pending[1] != _TLS_MAJOR_VERSION
+        ):
+            raise ClientHelloError("the connection does not begin with a TLS handshake")
+        if len(pending) < _RECORD_HEADER_BYTES:
+            return False
+        size = pending[3] << 8 | pending[4]
+        if not 0 < size <= _MAX_RECORD_BYTES:
+            raise ClientHelloError("a TLS record is empty or too long")
+        end = _RECORD_HEADER_BYTES + size
+        if len(pending) < end:
+            return False
+        self._records += 1
+        if self._records > MAX_HELLO_RECORDS:
+            raise ClientHelloError(f"the ClientHello has more than {MAX_HELLO_RECORDS} records")
+        self._message += pending[_RECORD_HEADER_BYTES:end]
+        del pending[:end]
+        return True
+
+
+def _parse_body(body: bytes) -> ClientHello:
+    _session_id, at = _vector(body, _VERSION_AND_RANDOM_BYTES, 1)
+    _cipher_suites, at = _vector(body, at, 2)
+    _compression_methods, at = _vector(body, at, 1)
+    if at == len(body):
+        return ClientHello()  # Before TLS 1.3 the extensions may be left out.
+    extensions, _ = _vector(body, at, 2)
+    server_name: bytes | None = None
+    protocols: tuple[bytes, ...] = ()
+    at = 0
+    while at < len(extensions):
+        value, end = _vector(extensions, at + 2, 2)
+        kind = extensions[at] << 8 | extensions[at + 1]
+        if kind == _SERVER_NAME_EXTENSION:
+            server_name = _server_name(value)
+        elif kind == _ALPN_EXTENSION:
+            protocols = _protocols(value)
+        at = end
+    return ClientHello(server_name, protocols)
+
+
+def _server_name(extension: bytes) -> bytes | None:
+    names, _ = _vector(extension, 0, 2)
+    name, _ = _vector(names, 1, 2)
+    return name if names[0] == _HOST_NAME else None
+
+
+def _protocols(extension: bytes) -> tuple[bytes, ...]:
+    names, _ = _vector(extension, 0, 2)
+    protocols = []
+    at = 0
+    while at < len(names):
+        name, at = _vector(names, at, 1)
+        protocols.append(name)
+    return tuple(protocols)
+
+
+def _vector(data: bytes, at: int, width: int) -> tuple[bytes, int]:
+    """The value whose length stands in `width` bytes at `at`, and the offset after it."""
+    start = at + width
+    end = start + int.from_bytes(data[at:start])
+    if end > len(data):
+        raise ClientHelloError("the ClientHello is malformed")
+    return data[start:end], end

@@ -1,0 +1,95 @@
+"""One real gate before a stand-in API server, and ways to reach it from any source."""
+
+import json
+import time
+from contextlib import contextmanager
+from functools import partial
+
+from demo.client import DOOR_NAME, Client, dial, dial_door
+from demo.stack import OUTSIDER, Stack
+from gateway.tickets import configmap
+from gateway.tickets.keys import SigningKey
+from gateway.tickets.ticket import Envelope, issue
+from kubegate.cluster.api import Api
+from tests.gate.wire import proxy_v2
+from tests.support import eventually
+
+CONNECTIONS = "kubegate_gate_connections_total"
+
+
+class Rig:
+    def __init__(self, stack):
+        self.stack = stack
+        self.host = stack.control_planes[0]
+        self.gate, self.api = self.host.gate, self.host.api
+        self.worker = stack.workers[0]
+        self.context = stack.authority.client_context(stack.operator)
+        self._key = SigningKey.parse(stack.plan.ticket_key.read_bytes())
+
+    def from_balancer(self, first=b""):
+        sock = dial(self.host.address, source=self.stack.plan.balancer.host)
+        sock.sendall(first)
+        return sock
+
+    def client(self, source, header=proxy_v2):
+        """With no ticket, announced by the balancer as `source`."""
+        return Client(lambda: self.from_balancer(header(source)), self.context)
+
+    def direct(self, source=""):
+        return Client(partial(dial, self.host.address, source=source), self.context)
+
+    def door(self, ticket, source=OUTSIDER):
+        return dial_door(self.stack.balancer.entrance(source), self.context, ticket)
+
+    def holder(self, ticket, source=OUTSIDER):
+        return Client(partial(self.door, ticket, source), self.context, DOOR_NAME)
+
+    def ticket(self, subject="operator", lifetime=3600, age=0, cidrs=()):
+        return issue(self._key, subject, "kubernetes", lifetime, time.time() - age, cidrs)
+
+    def change_policy(self, change):
+        configmap.update(Api.from_kubeconfig(self.stack.kubeconfig), change)
+
+    def revoke(self, subject):
+        self.change_policy(lambda policy: policy.revoke_subject(subject, time.time()))
+
+    def count(self, **labels):
+        return self.gate.metric(CONNECTIONS, **labels)
+
+    def table(self, name):
+        return self.gate.status()["tables"][name]
+
+    def events(self, event, **fields):
+        lines = [json.loads(line) for line in self.gate.log().split("\n")[:-1] if line[0] == "{"]
+        return [line for line in lines if (fields | {"event": event}).items() <= line.items()]
+
+    def probe(self, request=b"GET /readyz HTTP/1.0\r\n\r\n"):
+        with dial(self.host.probe) as sock, sock.makefile("rb") as reply:
+            sock.sendall(request)
+            return reply.read()
+
+    def await_probe(self, status):
+        eventually(lambda: self.probe().split()[1] == b"%d" % status, f"{status} on the probe port")
+
+
+@contextmanager
+def rig(*flags, autostart=True):
+    flags = {"gate": ["--log-format=json", "--shutdown-delay=0", *flags]}
+    with Stack(1, 1, parts=["gate"], flags=flags, autostart=autostart) as stack:
+        made = Rig(stack)
+        yield made
+        assert not made.events("unexpected error")
+        assert "Traceback" not in made.gate.log()
+
+
+def ticket_id(token):
+    return Envelope.open(token).ticket().id
+
+
+def is_closed(sock):
+    """Wait for the peer to end the connection, and tell whether it did so without a word."""
+    with sock:
+        try:
+            return sock.recv(1) == b""
+        except ConnectionResetError:
+            return True

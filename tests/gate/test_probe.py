@@ -1,0 +1,108 @@
+import ssl
+import time
+from datetime import timedelta
+
+import pytest
+
+from demo.client import dial
+from demo.serving import ANONYMOUS
+from gateway.gate.readiness import POLL_SECONDS
+from tests.gate.rig import rig
+from tests.gate.wire import HAPROXY_CHECK, NLB_CHECK, proxy_v1
+from tests.support import eventually
+
+
+@pytest.fixture(scope="module")
+def r():
+    with rig() as made:
+        yield made
+
+
+def await_method(r, method):
+    eventually(lambda: r.gate.metric("kubegate_gate_probe_method", method=method), method)
+
+
+@pytest.mark.parametrize(
+    "header", [b"", HAPROXY_CHECK, NLB_CHECK, proxy_v1("10.0.0.2")], ids=range(4)
+)
+@pytest.mark.parametrize("tls", [None, ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
+@pytest.mark.parametrize(
+    ("line", "body"),
+    [
+        (b"GET /readyz?verbose HTTP/1.1", b"ok"),
+        (b"HEAD /readyz HTTP/1.1", b""),
+        (b"OPTIONS / HTTP/1.0", b"ok"),
+    ],
+)
+def test_every_kind_of_probe_is_answered(r, header, tls, line, body):
+    r.await_probe(200)
+    sock = dial(r.host.probe)
+    sock.sendall(header)
+    if tls:
+        context = r.stack.authority.client_context()
+        context.maximum_version = tls
+        sock = context.wrap_socket(sock, server_hostname="kubernetes")
+    with sock, sock.makefile("rb") as reply:
+        sock.sendall(line + b"\r\n\r\n")
+        head, _, received = reply.read().partition(b"\r\n\r\n")
+    assert (head.split()[1], received) == (b"200", body)
+
+
+def test_nothing_else_is_served(r):
+    assert r.probe(b"GET /version HTTP/1.0\r\n\r\n").startswith(b"HTTP/1.1 404")
+    assert r.probe(b"POST /readyz HTTP/1.0\r\n\r\n").startswith(b"HTTP/1.1 405")
+    assert r.probe(b"\0") == b""
+
+
+def test_it_follows_readyz_without_its_body_and_inside_traffic_passes_regardless(r):
+    r.api.ready = False
+    r.await_probe(503)
+    assert b"etcd" not in r.probe()
+    assert r.gate.get("/readyz").status == 503
+    with r.direct() as client:
+        assert client.get("/version").status == 200
+    r.api.ready = True
+    r.await_probe(200)
+
+
+def test_a_frozen_or_dead_api_server_is_not_ready(r):
+    for harm, mend in ((r.api.freeze, r.api.thaw), (r.api.stop, r.api.start)):
+        harm()
+        r.await_probe(503)
+        mend()
+        r.await_probe(200)
+
+
+def test_probes_add_no_load_to_the_api_server(r):
+    began, before = time.monotonic(), r.api.requests["/readyz"]
+    for _ in range(300):
+        r.probe()
+    assert r.api.requests["/readyz"] - before <= (time.monotonic() - began) / POLL_SECONDS + 2
+
+
+def test_a_refused_credential_falls_back_step_by_step_and_raises_the_alarm(r):
+    r.api.unauthorized = {"kubegate"}
+    await_method(r, "anonymous")
+    assert any("asks anonymously" in warning for warning in r.gate.status()["warnings"])
+    r.api.ready = False
+    r.await_probe(503)
+
+    r.api.unauthorized = {"kubegate", ANONYMOUS}
+    await_method(r, "tcp")
+    r.await_probe(200)
+    assert r.events("the readiness check fell back", level="error", method="tcp")
+    r.api.freeze()
+    r.await_probe(503)
+    r.api.thaw()
+
+    r.api.unauthorized, r.api.ready = set(), True
+    await_method(r, "credential")
+    r.await_probe(200)
+
+
+def test_an_expired_credential_is_noticed_and_so_is_its_renewal(r):
+    r.stack.authority.issue("kubegate-cp1", "kubegate", lifetime=-timedelta(days=1))
+    await_method(r, "anonymous")
+    r.await_probe(200)
+    r.stack.authority.issue("kubegate-cp1", "kubegate")
+    await_method(r, "credential")

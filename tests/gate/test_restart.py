@@ -1,0 +1,146 @@
+import os
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from threading import Event
+
+import pytest
+
+from demo.client import dial
+from demo.daemon import Daemon
+from tests.gate.rig import is_closed, rig
+from tests.support import eventually, gone
+
+
+@contextmanager
+def steady_traffic(r):
+    """New connections all the time, each of which must be served, on both ports."""
+    done, served = Event(), []
+
+    def keep_connecting():
+        while not done.wait(0.005):
+            with r.direct() as client:
+                served.append(client.get("/version").status)
+            r.probe()
+
+    with ThreadPoolExecutor(1) as pool:
+        traffic = pool.submit(keep_connecting)
+        try:
+            yield
+            count = len(served)
+            eventually(lambda: traffic.done() or len(served) > count + 5, "more traffic")
+        finally:
+            done.set()
+        traffic.result()
+    assert set(served) == {200}
+
+
+def workers(r):
+    return [row["pid"] for row in r.table("workers") if row["ok"]]
+
+
+def await_workers(r, count, without=()):
+    def all_there():
+        pids = workers(r)
+        return pids if len(pids) == count and not set(pids) & set(without) else None
+
+    return eventually(all_there, f"{count} workers")
+
+
+def test_workers_share_the_port_and_one_view_and_are_replaced():
+    with rig("--workers=2") as r, ExitStack() as stack:
+        main, other = await_workers(r, 2)
+        ticket, held = r.ticket("spread"), []
+        for stopped in (main, other):
+            os.kill(stopped, signal.SIGSTOP)
+            held += [stack.enter_context(r.door(ticket)) for _ in range(3)]
+            os.kill(stopped, signal.SIGCONT)
+        eventually(
+            lambda: [row["open_connections"] for row in r.table("workers")] == [3, 3],
+            "an even split",
+        )
+        assert r.count(reason="ticket") == 6
+        assert r.table("subjects") == [
+            {"subject": "spread", "reason": "ticket", "open_connections": 6}
+        ]
+        r.revoke("spread")
+        assert all(map(is_closed, held))
+
+        os.kill(other, signal.SIGKILL)
+        _, replacement = await_workers(r, 2, without=[other])
+        assert r.count(reason="ticket") == 6
+        assert r.gate.metric("kubegate_gate_worker_restarts_total") == 1
+
+        os.kill(main, signal.SIGKILL)
+        eventually(lambda: gone(replacement), "the orphan to leave")
+
+
+def test_a_stopping_gate_fails_the_probe_first_and_lets_connections_finish():
+    with rig("--workers=2", "--drain-timeout=5m", "--shutdown-delay=1s") as r:
+        pids = await_workers(r, 2)
+        with r.direct() as early:
+            assert early.get("/version").status == 200
+            r.gate.terminate()
+            r.await_probe(503)
+            with r.direct() as late:
+                assert late.get("/version").status == 200
+            assert (early.get("/version").status, early.connections) == (200, 1)
+        assert r.gate.wait() == 0
+        assert all(map(gone, pids))
+
+
+def test_a_drain_has_an_end():
+    with rig("--drain-timeout=200ms") as r:
+        sock = r.door(r.ticket("stayer"))
+        assert r.gate.stop() == 0
+        assert is_closed(sock)
+        assert r.events("connection", subject="stayer", cause="the gate stopped")
+
+
+def test_a_reload_refuses_nobody_and_a_failed_one_changes_nothing(tmp_path):
+    config = tmp_path / "config.yaml"
+    config.write_text("{}")
+    with rig("--workers=2", f"--config={config}", autostart=False) as r:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+            systemd.bind(str(r.stack.dir / "notify"))
+            systemd.settimeout(30)
+            r.gate.env["NOTIFY_SOCKET"] = systemd.getsockname()
+            r.gate.start().wait_ready()
+            old = await_workers(r, 2)
+            with r.holder(r.ticket("leaver")) as client, steady_traffic(r):
+                assert client.get("/version").status == 200
+                config.write_text("gate: {mode: nonsense}")
+                os.kill(r.gate.pid, signal.SIGHUP)
+                eventually(
+                    lambda: r.events("the successor did not start, so this gate stays"), "a report"
+                )
+                assert workers(r) == old
+
+                config.write_text("gate: {mode: audit}")
+                os.kill(r.gate.pid, signal.SIGHUP)
+                new = await_workers(r, 2, without=old)
+                assert r.gate.status()["figures"]["mode"] == "audit"
+                assert (client.get("/version").status, client.connections) == (200, 1)
+                r.revoke("leaver")  # The old gate still enforces on what it holds.
+                assert r.gate.wait() == 0
+            said = iter(lambda: systemd.recv(100), b"STOPPING=1")
+            assert b"MAINPID=%d" % new[0] in list(said)
+        assert all(map(gone, old))
+
+
+def test_a_second_gate_stands_by_until_the_first_stops():
+    with rig() as r:
+        second = Daemon(r.stack.workspace, "second", [], r.gate.admin)
+        second.command = r.gate.command
+        with steady_traffic(r):
+            second.start()
+            eventually(lambda: "standing by" in second.log(), "the second gate to stand by")
+            assert workers(r) == [r.gate.pid]
+            r.gate.terminate()
+            assert r.gate.wait() == 0
+            assert await_workers(r, 1) == [second.pid]
+        assert second.metric("kubegate_gate_probes_total", result="unready") == 0
+        second.stop()
+        with pytest.raises(ConnectionRefusedError):
+            dial(r.host.address)
