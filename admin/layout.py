@@ -14,16 +14,86 @@ class Layout:
     """A line under a table's heading, by the table's name."""
 
 
-LAYOUTS = {
-    "gate": Layout(
-        charts=[
-            Chart(
-                "New connections",
-                [
-                    Series("admitted", "kubegate_gate_connections_total", {"verdict": "admitted"}),
-                    Series("refused", "kubegate_gate_connections_total", {"verdict": "refused"}),
-                ],
-            ),
-        ],
-    ),
-}
+def _traffic(metric: str, **directions: str) -> Chart:
+    series = [Series(label, metric, {"direction": value}) for label, value in directions.items()]
+    return Chart("Traffic", series)
+
+
+def _outcomes(title: str, metric: str, label: str, good: str) -> Chart:
+    failed = Series("failed", metric, lacking={label: good})
+    return Chart(title, [Series("succeeded", metric, {label: good}), failed])
+
+
+_VERDICTS = "kubegate_gate_connections_total"
+
+_GATE = Layout(
+    when_ready="The API server is ready, and every check passes.",
+    charts=[
+        Chart(
+            "New connections",
+            [
+                Series("let in", _VERDICTS, lacking={"verdict": "refused"}),
+                Series("refused", _VERDICTS, {"verdict": "refused"}),
+            ],
+        ),
+        Chart(
+            "Open connections",
+            [
+                Series("in all", "kubegate_gate_open_connections"),
+                Series("by ticket", "kubegate_gate_open_connections", {"path": "door"}),
+            ],
+        ),
+        _traffic("kubegate_gate_bytes_total", sent="out", received="in"),
+    ],
+    notes={
+        "admissions": "Connections let in since the start, by reason.",
+        "refusals": "Connections turned away since the start, by reason.",
+        "subjects": "Who holds the open connections.",
+        "audit": "Let in by audit mode; enforce would refuse them.",
+    },
+)
+_TUNNEL = Layout(
+    when_ready="The API server can reach every node.",
+    charts=[
+        Chart(
+            "Agents",
+            [
+                Series("links", "kubegate_tunnel_links"),
+                Series("nodes without one", "kubegate_tunnel_nodes_without_agent"),
+            ],
+        ),
+        _outcomes("Dials", "kubegate_tunnel_dials_total", "result", "ok"),
+        _traffic("kubegate_tunnel_bytes_total", received="from_target", sent="to_target"),
+    ],
+    notes={"failed_dials": "The latest, with the words that the API server was given."},
+)
+_AGENT = Layout(
+    when_ready="Every control plane can reach this node.",
+    charts=[
+        Chart(
+            "Tunnels",
+            [
+                Series("linked", "kubegate_agent_links"),
+                Series("missing", "kubegate_agent_tunnels_missing"),
+            ],
+        ),
+        _outcomes("Dials", "kubegate_agent_dials_total", "result", "ok"),
+        _traffic("kubegate_agent_bytes_total", sent="from_target", received="to_target"),
+    ],
+)
+_PROXY = Layout(
+    when_ready="This node reaches the API server, and does not depend on the balancer.",
+    charts=[
+        Chart(
+            "Control planes",
+            [
+                Series("serving", "kubegate_proxy_control_planes_serving"),
+                Series("known", "kubegate_proxy_control_planes"),
+            ],
+        ),
+        _outcomes("New clients", "kubegate_proxy_clients_total", "outcome", "served"),
+        _traffic("kubegate_proxy_relayed_bytes_total", received="down", sent="up"),
+    ],
+)
+
+LAYOUTS = {"gate": _GATE, "tunnel": _TUNNEL, "agent": _AGENT, "proxy": _PROXY}
