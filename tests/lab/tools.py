@@ -12,6 +12,7 @@ CACHE = Path(os.environ.get("KUBE_LAB_CACHE") or _USER_CACHE / "kube-lab").absol
 KUBERNETES = CACHE / "kubernetes/bin"
 HELM = CACHE / "helm/bin/helm"
 BUSYBOX = CACHE / "debian/bin/busybox"
+PROMETHEUS = CACHE / "monitoring/usr/bin/prometheus"
 PROMTOOL = CACHE / "monitoring/usr/bin/promtool"
 CNI_PLUGINS = CACHE / "debian/usr/lib/cni"
 
