@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test test-cluster lint loadtest bench
+.PHONY: demo docs test test-cluster lint loadtest bench
 
 demo: $(VENV)/.runtime
 	@$(BIN)/kubegate demo
@@ -20,6 +20,9 @@ loadtest: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	@$(BIN)/python -m loadtest.bench $(ARGS)
+
+docs: $(VENV)/.dev
+	$(BIN)/python -m tests.cli.reference
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
