@@ -140,6 +140,21 @@ class Deployment:
         for daemon in started:
             daemon.wait_ready()
 
+    def wait_linked(self) -> None:
+        """Wait for every link, since a node's daemons are ready as soon as they have one."""
+        for tunnel in self.all("tunnel"):
+            wait_for(
+                f"links at {tunnel}",
+                lambda t=tunnel: t.metric("kubegate_tunnel_links") >= len(self.all("agent")),
+            )
+        for proxy in self.all("proxy"):
+            wait_for(
+                f"control planes at {proxy}",
+                lambda p=proxy: (
+                    p.metric("kubegate_proxy_control_planes_serving") >= self.cluster.control_planes
+                ),
+            )
+
     def kubegate(self, *args: str | Path, on: str = "client", **options: Any) -> str:
         """Run a command to its end and return what it printed."""
         return self.cluster.host(on).run(["kubegate", *args], **options).stdout
