@@ -2,7 +2,9 @@
 
 import logging
 import socket
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from gateway.tunnel.fleet import Agent, Fleet
@@ -20,13 +22,14 @@ from kubegate.wire.address import IPAddress, parse_ip
 from kubegate.wire.certificates import server_context
 from kubegate.wire.link import ALPN, Link
 from kubegate.wire.lobby import Lobby, party_of
-from kubegate.wire.sockets import Socket
+from kubegate.wire.sockets import Socket, deadline
 from kubegate.wire.tls import TlsSocket
 
 # No source has a lower bound: after a restart a whole fleet may come from one balancer's address.
 MAX_HANDSHAKES = 2048
 HANDSHAKE_SECONDS = 8.0
 HELLO_SECONDS = 8.0
+MAX_GREETINGS = 64  # Links with one name that are past the handshake and owe their hello.
 
 
 class _TurnedAwayError(ConnectionError):
@@ -49,8 +52,9 @@ class Reception:
         self._settings, self._credentials = settings, credentials
         self._fleet, self._roster, self._metrics = fleet, roster, metrics
         self._lobby = Lobby(MAX_HANDSHAKES, HANDSHAKE_SECONDS)
+        self._greetings: Counter[str] = Counter()
         self._draining = False
-        self._refusals = log.Summary("connection refused")
+        self._refusals = log.Summary("link refused")
         self._arrivals = log.Summary("agent linked", level=logging.INFO, burst=100)
         self._departures = log.Summary("agent lost", burst=100)
 
@@ -85,24 +89,39 @@ class Reception:
         tls = self._handshake(sock, source)
         certificate = tls.peer_certificate
         node, relay = node_name(certificate), relay_name(certificate)
-        link = Link(tls.into_end(), opens=True, pace=tunnel_pace(self._settings.silence))
-        agent = None
-        try:
-            control = Control.open(link, HELLO_SECONDS)
-            if refusal := self._objection(node, relay):
-                control.send(Refusal(str(refusal)))
-                raise refusal
-            hello = control.greet(self._hello(), HELLO_SECONDS)
-            agent = Agent(node or relay or "", node is None, source, link, control, hello.release)
-        except _TurnedAwayError:
-            raise
-        except OSError as error:
-            if isinstance(error, TimeoutError) or not link.closed:
+        with self._greeting_of(node or relay or ""):
+            link = Link(tls.into_end(), opens=True, pace=tunnel_pace(self._settings.silence))
+            try:
+                control, hello = self._greet(link, self._objection(node, relay))
+            except OSError as error:
+                left = link.closed and link.round_trip is not None
+                link.close("it was not admitted")
+                if isinstance(error, _TurnedAwayError):
+                    raise
+                if left:
+                    return None
                 raise _TurnedAwayError("hello", describe(error)) from None
+        return Agent(node or relay or "", node is None, source, link, control, hello.release)
+
+    @contextmanager
+    def _greeting_of(self, name: str) -> Iterator[None]:
+        if self._greetings[name] >= MAX_GREETINGS:
+            raise _TurnedAwayError("too_many", f"{name} is opening {MAX_GREETINGS} links already")
+        self._greetings[name] += 1
+        try:
+            yield
         finally:
-            if agent is None:
-                link.close("the link was not admitted")
-        return agent
+            self._greetings[name] -= 1
+            if not self._greetings[name]:
+                del self._greetings[name]
+
+    def _greet(self, link: Link, objection: _TurnedAwayError | None) -> tuple[Control, Hello]:
+        with deadline(HELLO_SECONDS, "the agent's hello"):
+            control = Control.open(link, HELLO_SECONDS)
+            if objection is not None:
+                control.send(Refusal(str(objection)))
+                raise objection
+            return control, control.greet(self._hello(), HELLO_SECONDS)
 
     def _handshake(self, sock: Socket, source: IPAddress) -> TlsSocket:
         material = self._credentials.material()

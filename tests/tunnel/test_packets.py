@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gateway.tunnel.egress import parse_opening
 from gateway.tunnel.packets import (
     MAX_MESSAGE_BYTES,
     Kind,
@@ -12,6 +13,9 @@ from gateway.tunnel.packets import (
     PacketParser,
     encode,
 )
+from kubegate.wire.connect import HeadError
+from kubegate.wire.frames import PREFACE
+from kubegate.wire.sockets import Reader
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 ids = st.integers(0, 2**63 - 1)
@@ -75,6 +79,21 @@ def test_packets_survive_any_split(sent):
 def test_garbage_reads_the_same_whole_and_byte_by_byte(pieces):
     wire = b"".join(pieces)
     assert parse([wire]) == parse(bytewise(wire))
+
+
+@seeded
+@given(st.sampled_from([b"", b"CONNECT ", b"CONNECT a:1 HTTP/1.1\r\n", PREFACE]), st.binary())
+def test_the_first_bytes_tell_the_mode_however_they_arrive(start, rest):
+    def opening(pieces):
+        pieces = iter(pieces)
+        try:
+            return Reader(lambda _: next(pieces, b"")).take(parse_opening)
+        except HeadError:
+            return "refused"
+
+    wire = start + rest + b"\r\n\r\n"
+    assert opening([wire]) == opening(bytewise(wire))
+    assert (opening([wire]) is None) == wire.startswith(b"PRI ")
 
 
 def test_a_kind_from_a_later_release_is_skipped():
