@@ -45,7 +45,7 @@ def run(daemon: Daemon, *also_start: Callable[[Tasks], object]) -> int:
     tasks, notifier, signalled = Tasks(), Notifier(), Event()
     _prepare_process(tasks)
     for number in (signal.SIGTERM, signal.SIGINT):
-        gevent.signal_handler(number, signalled.set)
+        gevent.signal_handler(number, signalled.set).ref = True  # Or an idle loop would end.
     for start in (daemon.start, *also_start):
         start(tasks)
     gc.freeze()  # Imports made most objects, and no collection needs to visit them again.

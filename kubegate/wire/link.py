@@ -178,11 +178,11 @@ class Link:
             self._liveness.set_busy(False)
 
     def _on_request(self, stream_id: int, headers: dict[str, str]) -> None:
+        if self._on_stream is None:
+            raise ViolationError("a stream to the side that opens them")
         stream = self._add_stream(stream_id, headers.get(":authority"))
         stream.headers, stream.may_receive = headers, True
-        if self._on_stream is None:
-            stream.refuse(405, "this side takes no streams")
-        elif len(self._streams) > self._session.own_max_streams:
+        if len(self._streams) > self._session.own_max_streams:
             # h2 counts a stream no longer once both sides have ended it, but it may hold bytes.
             stream.refuse(503, "too many streams are waiting for slow readers")
         else:

@@ -1,0 +1,95 @@
+"""A small daemon as a real process: signals, systemd, and crashes."""
+
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import REPOSITORY
+
+PROGRAM = """
+import sys, gevent
+from kubegate.runtime import daemon, log
+
+def crash():
+    raise KeyError("a secret")
+
+class Sample:
+    name, runs = "sample", 0
+    def start(self, tasks):
+        {start}
+    def drain(self):
+        gevent.sleep({drain})
+        log.info("drained")
+    def crash_twice(self):
+        self.runs += 1
+        if self.runs < 3:
+            crash()
+        log.info("recovered")
+
+log.configure()
+sys.exit(daemon.run(Sample()))
+"""
+
+
+@pytest.fixture
+def launch():
+    processes = []
+
+    def start(start="pass", drain=0, env=None):
+        command = [sys.executable, "-c", PROGRAM.format(start=start, drain=drain)]
+        pipe = subprocess.PIPE
+        processes.append(subprocess.Popen(command, stderr=pipe, text=True, cwd=REPOSITORY, env=env))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.communicate()
+
+
+def logs(process, words):
+    return any(words in line for line in process.stderr)
+
+
+def test_it_drains_on_sigterm_and_keeps_systemd_informed(launch, tmp_path):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(str(tmp_path / "notify"))
+        systemd.settimeout(60)
+        process = launch(env={"NOTIFY_SOCKET": systemd.getsockname(), "WATCHDOG_USEC": "150000"})
+        assert [systemd.recv(99) for _ in range(3)] == [b"READY=1", b"WATCHDOG=1", b"WATCHDOG=1"]
+        process.terminate()
+        assert b"STOPPING=1" in iter(lambda: systemd.recv(99), None)
+    assert logs(process, "drained")
+    assert process.wait(60) == 0
+
+
+def test_a_second_signal_cuts_the_drain_short(launch):
+    process = launch(drain=600)
+    assert logs(process, "started")
+    process.send_signal(signal.SIGINT)
+    assert logs(process, "draining")
+    process.terminate()
+    assert process.wait(60) == 0
+
+
+def test_a_task_that_crashes_is_run_again(launch):
+    assert logs(launch("tasks.spawn('flaky', self.crash_twice)"), "recovered")
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "tasks.spawn('doomed', crash)",
+        "gevent.spawn(crash)",
+        "gevent.get_hub().loop.timer(0.01).start(crash)",
+    ],
+)
+def test_what_cannot_be_run_again_ends_the_process(launch, start):
+    process = launch(start)
+    _, output = process.communicate(timeout=60)
+    assert process.returncode == 1
+    assert "KeyError" in output
+    assert "a secret" not in output

@@ -1,0 +1,141 @@
+"""A peer that breaks the protocol or floods it loses its own link, and no other suffers."""
+
+import socket
+from contextlib import suppress
+
+import gevent
+import hpack
+import pytest
+from h2 import events
+
+from kubegate.wire import flow
+from kubegate.wire.frames import (
+    CONTINUATION,
+    DATA,
+    END_HEADERS,
+    END_STREAM,
+    HEADERS,
+    PADDED,
+    PING,
+    PUSH_PROMISE,
+    SETTINGS,
+    header,
+    pack,
+    window_update,
+)
+from kubegate.wire.socket_end import SocketEnd
+from tests.wire.bench import PlainPeer, passes, until
+
+PRIORITY, RST_STREAM = 2, 3
+MANY = 4 * flow.IDLE_FRAME_BURST
+CONNECT = hpack.Encoder().encode([(":method", "CONNECT", True), (":authority", "t:1", True)])
+BOMB = hpack.Encoder().encode([("x", "y" * 4000)] * 3000)
+
+
+def request(stream_id):
+    return pack(HEADERS, END_HEADERS, stream_id, CONNECT)
+
+
+def for_many_streams(frames):
+    return b"".join(frames(stream_id) for stream_id in range(3, 2 * MANY, 2))
+
+
+# Stream 1 is open, and nothing reads it.
+CASES = {
+    "streams": (for_many_streams(request), "TooManyStreams"),
+    "rapid resets": (
+        for_many_streams(lambda n: request(n) + pack(RST_STREAM, 0, n, bytes(4))),
+        "flood",
+    ),
+    "resets of nothing": (pack(RST_STREAM, 0, 99, bytes(4)) * MANY, "flood"),
+    "pings": (pack(PING, 0, 0, bytes(8)) * MANY, "flood"),
+    "settings": (pack(SETTINGS, 0, 0) * MANY, "flood"),
+    "empty data": (pack(DATA, 0, 1) * MANY, "flood"),
+    "padding only": (pack(DATA, PADDED, 1, b"\0") * MANY, "flood"),
+    "priorities": (pack(PRIORITY, 0, 1, bytes(5)) * MANY, "flood"),
+    "unknown frames": (pack(0x77, 0, 0) * MANY, "flood"),
+    "window updates": (window_update(1, 1) * MANY, "flood"),
+    "endless header block": (
+        pack(HEADERS, 0, 3) + pack(CONTINUATION, 0, 3, bytes(100)) * MANY,
+        "invalid HTTP/2",
+    ),
+    "data in a header block": (pack(HEADERS, 0, 3) + pack(DATA, 0, 1, b"x"), "out of place"),
+    "huge data frame": (header(DATA, 0, 1, 2**24 - 1), "a frame of 16777215 bytes"),
+    "huge header frame": (header(HEADERS, 0, 3, 1 << 17), "a frame of 131072 bytes"),
+    "header bomb": (pack(HEADERS, END_HEADERS, 3, BOMB), "DenialOfService"),
+    "beyond the window": (pack(DATA, 0, 1, bytes(65536)), "beyond its window"),
+    "window overflow": (window_update(1, 2**31 - 1), "too large a window"),
+    "link window overflow": (window_update(0, 2**31 - 1), "too large a window"),
+    "no credit": (window_update(1, 0), "malformed WINDOW_UPDATE"),
+    "data after the end": (pack(DATA, END_STREAM, 1) + pack(DATA, 0, 1, b"x"), "not open"),
+    "data before the request": (pack(DATA, 0, 3, b"x"), "not open"),
+    "too much padding": (pack(DATA, PADDED, 1, b"\x09x"), "padding"),
+    "short ping": (pack(PING, 0, 0, b"x"), "malformed PING"),
+    "push": (pack(PUSH_PROMISE, END_HEADERS, 1, bytes(4)), "push"),
+}
+
+
+def send_until_cut(sock, data, times=1):
+    with suppress(OSError):
+        for _ in range(times):
+            sock.sendall(data)
+
+
+def victim(bench):
+    ours, theirs = bench.pair()
+    end = SocketEnd(ours)
+    link = bench.acceptor(end, on_stream=lambda stream: stream.accept(), max_streams=200)
+    peer = PlainPeer(theirs, client=True)
+    peer.request()
+    peer.expect(events.ResponseReceived)
+    return link, end, theirs
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_ends_that_one_link(bench, case):
+    frames, cause = CASES[case]
+    client, server = bench.carried(*bench.links())
+    link, _, sock = victim(bench)
+    sender = gevent.spawn(send_until_cut, sock, frames)
+    assert passes(client, server, 1 << 20)
+    until(lambda: link.closed)
+    sender.kill()
+    assert cause in link.cause
+    assert (link.stream_count, link.held) == (0, 0)
+    assert passes(server, client, 10)
+
+
+def test_answers_to_a_peer_that_never_reads_do_not_pile_up(bench, monkeypatch):
+    monkeypatch.setattr(flow, "IDLE_FRAME_BURST", 10**9)  # As if it kept below the rate for days.
+    link, end, sock = victim(bench)
+    end._sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    sender = gevent.spawn(send_until_cut, sock, pack(PING, 0, 0, bytes(8)) * 1000, 2000)
+    until(lambda: link.closed, 60)
+    assert "read none" in link.cause
+    assert link.wait_closed(30)
+    sender.kill()
+
+
+def test_the_peer_is_told_what_it_did(bench):
+    ours, theirs = bench.pair()
+    bench.acceptor(SocketEnd(ours))
+    peer = PlainPeer(theirs, client=True)
+    theirs.sendall(pack(PING, 0, 0, b"x"))
+    goodbye = peer.expect(events.ConnectionTerminated)
+    assert goodbye.additional_data == b"the peer sent a malformed PING"
+
+
+def test_a_stream_towards_the_side_that_opens_them_ends_the_link(bench):
+    ours, theirs = bench.pair()
+    link = bench.link(SocketEnd(ours), opens=True)
+    theirs.sendall(pack(SETTINGS, 0, 0) + request(2))
+    until(lambda: link.closed)
+    assert "side that opens them" in link.cause
+
+
+def test_something_other_than_http2_ends_the_link(bench):
+    ours, theirs = bench.pair()
+    link = bench.acceptor(SocketEnd(ours))
+    theirs.sendall(b"GET / HTTP/1.1\r\n")
+    until(lambda: link.closed)
+    assert "other than HTTP/2" in link.cause
