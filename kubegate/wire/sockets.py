@@ -97,6 +97,18 @@ def _connect(address: HostPort, source: str | None) -> Socket:
         return Socket(_family(address.host), socket.SOCK_STREAM, 0, sock.detach())
 
 
+def begin_dial(address: HostPort) -> socket.socket:
+    """Start connecting to a numeric address, and return at once. The caller sets the deadline.
+
+    A SocketEnd can take the socket as it is: writes wait, and a failure to connect aborts it.
+    """
+    sock = _tcp_socket(address.host)
+    if (result := sock.connect_ex(address)) not in (0, errno.EINPROGRESS):
+        sock.close()
+        raise OSError(result, os.strerror(result))
+    return sock
+
+
 def listen_tcp(address: HostPort, *, shared: bool = False) -> socket.socket:
     """Bind and listen. With `shared`, other processes of this user may do so too."""
     sock = _tcp_socket(address.host)  # Accepted sockets inherit its options.
@@ -134,16 +146,14 @@ def listen_unix(path: Path) -> socket.socket:
     return sock
 
 
-class Listener:
+class Acceptor:
     """Accepts from a listening socket, which it owns, until `close`.
 
-    `handler(sock, peer)` runs in a greenlet of its own. The socket is closed when it returns,
-    unless an End has taken it over. An OSError from the handler is the peer's doing, and routine.
+    `take(sock, peer)` runs on the loop, so it must not block. It owns the socket.
     """
 
-    def __init__(self, sock: socket.socket, handler: Callable[[Socket, Any], object]) -> None:
-        self._sock, self._handler = sock, handler
-        self._family = sock.family
+    def __init__(self, sock: socket.socket, take: Callable[[socket.socket, Any], object]) -> None:
+        self._sock, self._take = sock, take
         sock.setblocking(False)
         loop = gevent.get_hub().loop
         self._readable = loop.io(sock.fileno(), 1)
@@ -171,8 +181,23 @@ class Listener:
                 self._readable.stop()
                 self._retry.start(self._watch)
                 return
-            client = Socket(self._family, socket.SOCK_STREAM, 0, sock.detach())
-            spawn_job("connection", self._serve, client, peer)
+            self._take(sock, peer)
+
+
+class Listener(Acceptor):
+    """An Acceptor whose `handler(sock, peer)` runs in a greenlet of its own.
+
+    The socket is closed when the handler returns, unless an End has taken it over. An OSError from
+    the handler is the peer's doing, and routine.
+    """
+
+    def __init__(self, sock: socket.socket, handler: Callable[[Socket, Any], object]) -> None:
+        super().__init__(sock, self._spawn)
+        self._family, self._handler = sock.family, handler
+
+    def _spawn(self, sock: socket.socket, peer: object) -> None:
+        client = Socket(self._family, socket.SOCK_STREAM, 0, sock.detach())
+        spawn_job("connection", self._serve, client, peer)
 
     def _serve(self, sock: Socket, peer: object) -> None:
         try:
