@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 import gevent
 from gevent.event import Event
-from kubegate.wire.link import Link
 
 from kubegate.wire.address import HostPort
 from kubegate.wire.ends import End
+from kubegate.wire.link import Link
 from kubegate.wire.socket_end import SocketEnd
-from kubegate.wire.sockets import deadline, dial, resolve
+from kubegate.wire.sockets import begin_dial, deadline, dial, resolve
 from proxy.balancer import is_proxy
 from proxy.health import ANSWERING, Health, State
 from proxy.settings import Settings
@@ -67,6 +67,7 @@ class Backend:
         self.clients = 0
         self.awaiting = 0
         """Clients that have been offered to it and have no answer yet."""
+        self._is_numeric = address.ip is not None
         self.on_change = on_change
         self._prompted, self._contacted = Event(), Event()
 
@@ -80,8 +81,14 @@ class Backend:
 
     # For clients
 
+    def open_at_once(self) -> tuple[End, Path] | None:
+        """As `open`, if that can be done on the loop, which saves a greenlet. Raises OSError."""
+        if self.path is self.plain and self._is_numeric:
+            return SocketEnd(begin_dial(self.address)), self.plain
+        return None
+
     def open(self, timeout: float) -> tuple[End, Path]:
-        """Raises OSError."""
+        """A way to the API server for one client. Raises OSError."""
         if self.path is None:
             self.prompt()
             self._contacted.wait(timeout)

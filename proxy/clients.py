@@ -2,6 +2,7 @@
 
 import logging
 import random
+import socket
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -15,7 +16,6 @@ from kubegate.runtime import log
 from kubegate.runtime.status import Timeline
 from kubegate.wire.ends import End, Relay, join
 from kubegate.wire.socket_end import SocketEnd
-from kubegate.wire.sockets import Socket
 from proxy.backend import Backend, Path
 from proxy.choice import doubted, leaves_at, should_leave, witness_from
 from proxy.health import State
@@ -67,12 +67,13 @@ class Clients:
 
     # Arriving
 
-    def accept(self, sock: Socket, _: object) -> None:
+    def accept(self, sock: socket.socket, _: object) -> None:
         if len(self) >= MAX_CLIENTS:
             self._count("overloaded", f"the proxy already holds {MAX_CLIENTS} connections")
+            sock.close()
             return
         self._opening += 1
-        Opening(self).run(SocketEnd(sock))
+        Opening(self).begin(SocketEnd(sock))
 
     def place(self, client: End, server: End, path: Path, answer: bytes) -> None:
         path.backend.clients += 1

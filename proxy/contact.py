@@ -4,12 +4,11 @@ import random
 import time
 from collections.abc import Callable
 
-from kubegate.wire.link import ALPN
-
 from kubegate.cluster.connect import NoCredentialsError, connect_control_plane
 from kubegate.cluster.control import RefusedError
 from kubegate.runtime.backoff import Backoff
 from kubegate.runtime.errors import describe
+from kubegate.wire.link import ALPN
 from kubegate.wire.tls import TlsSocket
 from proxy.backend import Backend
 from proxy.bare import BareSession, Learn

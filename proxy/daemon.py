@@ -9,7 +9,7 @@ from kubegate.runtime import log
 from kubegate.runtime.errors import SettingError, describe
 from kubegate.runtime.status import Check, Row, Status, Timeline
 from kubegate.runtime.tasks import Tasks
-from kubegate.wire.sockets import Listener, listen_tcp
+from kubegate.wire.sockets import Acceptor, listen_tcp
 from proxy.backend import Backend, Path
 from proxy.choice import doubted
 from proxy.clients import Clients
@@ -30,14 +30,14 @@ class ProxyDaemon:
         self._passport = Passport(settings)
         self._pool = Pool(settings, self._passport, self._on_change)
         self._clients = Clients(self._pool, settings.move_within, self._timeline)
-        self._listener: Listener | None = None
+        self._listener: Acceptor | None = None
         self.registry = CollectorRegistry()
         self.registry.register(Metrics(self._clients, self._changes))
 
     def start(self, tasks: Tasks) -> None:
         listen = self._settings.listen
         try:
-            self._listener = Listener(listen_tcp(listen), self._clients.accept)
+            self._listener = Acceptor(listen_tcp(listen), self._clients.accept)
         except OSError as error:
             raise SettingError(f"cannot listen on --listen {listen}: {describe(error)}") from error
         log.info("listening", address=listen)

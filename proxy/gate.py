@@ -5,13 +5,13 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import gevent
-from kubegate.wire.link import Link
-from kubegate.wire.liveness import Pace
 
 from kubegate.cluster.control import Control, RefusedError
 from kubegate.cluster.messages import Draining, Hello, MemberList, Message, Readiness, Refusal
 from kubegate.runtime.errors import describe
 from kubegate.runtime.tasks import spawn_job
+from kubegate.wire.link import Link
+from kubegate.wire.liveness import Pace
 from kubegate.wire.sockets import deadline
 from kubegate.wire.tls import TlsSocket
 from proxy.backend import Backend, Path
@@ -66,7 +66,7 @@ class GateSession:
         with self._backend.expecting_answer(round_trips=2):
             control = Control.open(self._link, GREETING_TIMEOUT)
             gate = control.greet(hello, GREETING_TIMEOUT)
-        self.fleet, self._backend.name = gate.links, gate.name
+        self.fleet = gate.links
         with deadline(GREETING_TIMEOUT, "the wait for the gate's readiness"):
             while self._readiness is None:
                 self._take(control.receive())

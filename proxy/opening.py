@@ -8,7 +8,7 @@ kept and repeated to one control plane after another. The first to answer gets t
 import random
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import gevent
 
@@ -55,7 +55,7 @@ class _Attempt(End):
         self._opening, self.backend = opening, backend
         self.dial: Greenlet | None = None
         self.path: Path | None = None
-        """Set once the server is connected, which is then `peer`."""
+        """Set once there is an End for the server, which is then `peer`."""
 
     def write(self, data: Bytes) -> None:
         if not self.closed:
@@ -63,6 +63,10 @@ class _Attempt(End):
 
     def write_eof(self) -> None:
         self.abort("it closed the connection without an answer")
+
+    def step_aside(self) -> None:
+        """Close, and leave the server's End open."""
+        self._close(None)
 
     def _release(self, cause: str | None) -> None:
         self.backend.awaiting -= 1
@@ -96,12 +100,9 @@ class Opening(End):
         self._failure, self._cause = "abandoned", "no control plane is known"
         self._timer: Any = None
 
-    def run(self, client: End) -> None:
-        """Begin. The first dial is made in the calling greenlet, which saves starting another."""
+    def begin(self, client: End) -> None:
         join(client, self)
-        if attempt := self._next_attempt():
-            attempt.dial = cast(Greenlet, gevent.getcurrent())
-            self._connect(attempt)
+        self._try_another()
 
     # From the client
 
@@ -133,8 +134,10 @@ class Opening(End):
         """Step out from between the client and this server."""
         assert attempt.path
         client, server = self.peer, attempt.peer
+        for overtaken in self._attempts[: self._attempts.index(attempt)]:
+            self._owner.passed_over(overtaken.backend, None)
         self._attempts.remove(attempt)
-        attempt._close(None)
+        attempt.step_aside()
         self._close(None)
         self._owner.place(client, server, attempt.path, bytes(answer))
         if self._eof:
@@ -173,17 +176,30 @@ class Opening(End):
         return attempt
 
     def _try_another(self) -> None:
-        if attempt := self._next_attempt():
-            attempt.dial = spawn_job("dial", self._connect, attempt)
-
-    def _connect(self, attempt: _Attempt) -> None:
+        if (attempt := self._next_attempt()) is None:
+            return
         try:
-            server, path = attempt.backend.open(OPENING_TIMEOUT)
+            opened = attempt.backend.open_at_once()
+        except OSError as error:
+            attempt.abort(describe(error))
+            return
+        if opened:
+            self._offer(attempt, *opened)
+        else:
+            attempt.dial = spawn_job("dial", self._dial, attempt)
+
+    def _dial(self, attempt: _Attempt) -> None:
+        try:
+            opened = attempt.backend.open(OPENING_TIMEOUT)
         except OSError as error:
             attempt.dial = None
             attempt.abort(describe(error))
-            return
-        attempt.dial, attempt.path = None, path
+        else:
+            attempt.dial = None
+            self._offer(attempt, *opened)
+
+    def _offer(self, attempt: _Attempt, server: End, path: Path) -> None:
+        attempt.path = path
         join(server, attempt, reply=self._sent)
         self._settle_if_unrepeatable()
 
@@ -221,7 +237,5 @@ class Opening(End):
         self._stop_timer()
         attempts, self._attempts = self._attempts, []
         for attempt in attempts:
-            if cause is None:
-                self._owner.passed_over(attempt.backend, None)
             attempt.abort(cause or "another control plane answered first")
         self._owner.opening_ended(cause and self._failure, cause or "")
