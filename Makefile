@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo docs test test-cluster lint loadtest bench
+.PHONY: demo docs test test-cluster lint loadtest bench chaos fuzz
 
 demo: $(VENV)/.runtime
 	@$(BIN)/kubegate demo
@@ -23,6 +23,15 @@ bench: $(VENV)/.dev
 
 docs: $(VENV)/.dev
 	$(BIN)/python -m tests.cli.reference
+
+chaos: $(VENV)/.dev
+	tests/lab/setup
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+# atheris has wheels for few platforms, so only this target asks for it.
+fuzz: $(VENV)/.dev
+	$(PIP) install atheris==3.0.0
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
