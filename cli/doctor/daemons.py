@@ -1,0 +1,29 @@
+"""What the daemons say of themselves."""
+
+from collections.abc import Iterator
+
+from cli import status
+from cli.doctor.host import Host
+from cli.doctor.results import Result, note, ok, problem
+
+
+def check(host: Host) -> Iterator[Result]:
+    if not host.reports:
+        yield note("none runs on this host", "on a node, `kubegate setup` installs them")
+    for report in host.reports:
+        name = report["daemon"]
+        title = f"the {name}" if name else f"the daemon at {report['admin']}"
+        unit = f"kubegate-{name or '*'}"
+        said = "; ".join(status.problems(report))
+        if "error" in report:
+            yield problem(
+                f"{title}: {report['verdict']} ({said})",
+                f"`systemctl restart {unit}`; `journalctl -u {unit}` says what happened",
+            )
+        elif said:
+            yield problem(
+                f"{title}: {report['verdict']}: {said}",
+                f"see any other problem here first, then http://{report['admin']}/",
+            )
+        else:
+            yield ok(f"{title} is ready")

@@ -1,0 +1,144 @@
+"""The facts that the checks share: which daemons run here and how, and their API server."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cli import config, options, status
+from cli.doctor import procfs
+from cli.doctor.procfs import Listening, Process
+from cli.setup.api_server import Pod
+from kubegate.cluster.api import Api
+from kubegate.cluster.identity import Credentials
+from kubegate.runtime.documents import read_bytes
+from kubegate.runtime.errors import SettingError
+from kubegate.wire.address import HostPort
+
+
+@dataclass(frozen=True)
+class Part:
+    """A daemon that runs here, or should."""
+
+    name: str
+    report: status.Report
+    settings: Mapping[str, Any]  # by the names of its command's parameters
+
+    @cached_property
+    def credentials(self) -> Credentials:
+        """What it presents to the API server, or to a control plane."""
+        return Credentials(self.settings["kubeconfig"], ca_file=self.settings.get("ca_file"))
+
+    def table(self, name: str) -> list[dict[str, Any]]:
+        return list(self.report.get("tables", {}).get(name, ()))
+
+
+@dataclass(frozen=True)
+class Host:
+    reports: Sequence[status.Report]
+    parts: Mapping[str, Part]
+    sockets: list[Listening]
+    manifest: Path
+    kubeconfig: Path
+    credentials: Credentials
+    timeout: float
+
+    @property
+    def serving(self) -> list[Part]:
+        """The daemons that stand beside an API server."""
+        return [self.parts[name] for name in ("gate", "tunnel") if name in self.parts]
+
+    @cached_property
+    def static_pod(self) -> Pod | None:
+        return Pod.parse(read_bytes(self.manifest)) if self.manifest.exists() else None
+
+    @cached_property
+    def api_address(self) -> HostPort | None:
+        """Where this host's own API server is, if it has one."""
+        if self.serving:
+            address: HostPort = self.serving[0].settings["api_server"]
+            return address
+        return self.static_pod.address if self.static_pod else None
+
+    @cached_property
+    def api_server(self) -> Pod | None:
+        """Its static pod, or where it has none the command line of its process."""
+        if self.static_pod or self.api_address is None:
+            return self.static_pod
+        process = procfs.owner(self.sockets, self.api_address)
+        if process is None or Path(process.arguments[0]).name != "kube-apiserver":
+            return None
+        container = {"name": "kube-apiserver", "command": process.arguments}
+        return Pod({"spec": {"containers": [container]}})
+
+    @property
+    def api(self) -> Api:
+        """As the operator, by the shortest way: a broken balancer must not blind the checks."""
+        return Api(self.credentials, self.api_address, timeout=self.timeout)
+
+
+def examine(
+    kubeconfig: Path | None, admin: Sequence[HostPort], manifest: Path, timeout: float
+) -> Host:
+    reports = status.gather(admin, timeout)
+    sockets = procfs.listening()
+    parts = {}
+    for report in reports:
+        if (name := report["daemon"]) in status.DAEMONS:
+            process = procfs.owner(sockets, HostPort.parse(report["admin"]))
+            parts[name] = Part(name, report, _settings(name, process))
+    path = kubeconfig or _usual_kubeconfig(parts)
+    try:
+        credentials = Credentials.for_command(path)
+    except SettingError:
+        if not parts:
+            raise
+        # The checks will say what is wrong with it, and the daemons are still worth a look.
+        proxy = parts.get("proxy")
+        credentials = Credentials(path, ca_file=proxy.settings["ca_file"] if proxy else None)
+    return Host(reports, parts, sockets, manifest, path, credentials, timeout)
+
+
+def _usual_kubeconfig(parts: Mapping[str, Part]) -> Path:
+    own = (parts[name].settings["kubeconfig"] for name in ("agent", "proxy") if name in parts)
+    personal = os.environ.get("KUBECONFIG", "").split(os.pathsep)[0] or "~/.kube/config"
+    candidates = [Path(options.ADMIN_KUBECONFIG), *own, Path(options.KUBELET_KUBECONFIG)]
+    readable = (path for path in candidates if os.access(path, os.R_OK))
+    return next(readable, Path(personal).expanduser())
+
+
+def _settings(name: str, process: Process | None) -> dict[str, Any]:
+    """What the daemon was started with, or if it does not run, what it would be."""
+    if process is None or name not in process.arguments:
+        return config.settings_of(name)
+    root = click.get_current_context().find_root()
+    assert isinstance(root.command, click.Group)
+    command = root.command.get_command(root, name)
+    assert command is not None
+    arguments = process.arguments[process.arguments.index(name) + 1 :]
+    with _started_like(process):
+        found = command.make_context(name, arguments, root, resilient_parsing=True).params
+    return {key: _anchored(value, process.folder) for key, value in found.items()}
+
+
+@contextmanager
+def _started_like(process: Process) -> Iterator[None]:
+    ours = dict(os.environ)
+    os.environ.clear()
+    os.environ.update({k: v for k, v in process.environment.items() if k.startswith("KUBEGATE_")})
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(ours)
+
+
+def _anchored(value: object, folder: Path) -> object:
+    if type(value) is tuple:
+        return tuple(_anchored(item, folder) for item in value)
+    return folder / value if isinstance(value, Path) else value
