@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from statistics import median, quantiles
 
-from demo.serving import in_thread
 from demo.stack import Stack
 from kubegate.wire.address import HostPort
 from loadtest.bench import workloads
@@ -53,12 +53,14 @@ def fairness(settings: Settings) -> Iterator[Table]:
 
 
 def _beside_bulk(route: Route, seconds: float) -> Row:
-    rates: list[float] = []
-    with closing(route.open()) as small, closing(route.open(Service.POUR)) as large:
-        transfer = in_thread(lambda: rates.append(workloads.drink(large, seconds)))
-        times = workloads.echoes(small, seconds)
-        transfer.join()
-    return [route.name, *_percentiles(times), rates[0]]
+    with (
+        closing(route.open()) as small,
+        closing(route.open(Service.POUR)) as large,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        times = pool.submit(workloads.echoes, small, seconds)
+        rate = workloads.drink(large, lambda elapsed: not times.done())
+    return [route.name, *_percentiles(times.result()), rate]
 
 
 def _beside_unread(route: Route, seconds: float) -> Row:

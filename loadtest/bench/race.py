@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 
 from loadtest.bench.report import MB, Row, Settings, Table, cpu_seconds, memory
-from loadtest.bench.workloads import BULK, Route, Workload
+from loadtest.bench.workloads import BULK, DIALS, Route, Workload
 
 WARM_UP_SECONDS = 0.1
 # Lets a route finish closing the last workload's connections on its own time.
@@ -18,7 +18,8 @@ class Race:
         self._workloads = workloads
         self._settings = settings
         self._figures: dict[tuple[str, str], list[float]] = defaultdict(list)
-        self._cpu_per_gb: dict[str, list[float]] = defaultdict(list)
+        # Milliseconds for each unit of a workload: a megabyte, or a dial.
+        self._cpu: dict[tuple[str, str], list[float]] = defaultdict(list)
         self._generator_share: dict[str, float] = defaultdict(float)
 
     def run(
@@ -44,9 +45,9 @@ class Race:
         share = (time.process_time() - own) / seconds
         self._figures[route.name, workload.name].append(figure)
         self._generator_share[route.name] = max(self._generator_share[route.name], share)
-        if workload is BULK:
-            gigabytes = figure * seconds / 1000
-            self._cpu_per_gb[route.name].append((cpu_seconds(route.processes) - theirs) / gigabytes)
+        spent = cpu_seconds(route.processes) - theirs
+        if workload in (BULK, DIALS):
+            self._cpu[route.name, workload.name].append(1000 * spent / (figure * seconds))
 
     def _median(self, route: Route, workload: Workload) -> float:
         return median(self._figures[route.name, workload.name])
@@ -57,13 +58,19 @@ class Race:
             [
                 route.name,
                 *(self._median(route, workload) for workload in self._workloads),
-                median(self._cpu_per_gb[route.name]) if route.processes else None,
-                memory(route.processes) / MB if route.processes else None,
+                *self._costs(route),
                 round(100 * self._generator_share[route.name]),
             ]
             for route in routes
         ]
-        return Table(title, ["", *names, "CPU s/GB", "memory MB", "generator % of a core"], rows)
+        costs = ["CPU s/GB", "CPU ms/dial", "memory MB", "generator % of a core"]
+        return Table(title, ["", *names, *costs], rows)
+
+    def _costs(self, route: Route) -> Sequence[float | None]:
+        if not route.processes:
+            return [None] * 3
+        cpu = [median(self._cpu[route.name, workload.name]) for workload in (BULK, DIALS)]
+        return [*cpu, memory(route.processes) / MB]
 
     def _ratios(self, title: str, peers: Sequence[Route], ours: Sequence[Route]) -> Table:
         def ratio(route: Route, workload: Workload) -> float:

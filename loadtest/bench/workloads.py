@@ -49,17 +49,17 @@ def echoes(channel: Channel, seconds: float) -> list[float]:
     return times
 
 
-def drink(channel: Channel, seconds: float) -> float:
+def drink(channel: Channel, carry_on: Callable[[float], bool]) -> float:
     """Megabytes a second from a channel that the target pours into."""
-    start, total = perf_counter(), 0
-    while (elapsed := perf_counter() - start) < seconds:
+    start, total = perf_counter(), channel.receive()
+    while carry_on(elapsed := perf_counter() - start):
         total += channel.receive()
     return total / MB / elapsed
 
 
 def bulk(route: Route, seconds: float) -> float:
     with closing(route.open(Service.POUR)) as channel:
-        return drink(channel, seconds)
+        return drink(channel, lambda elapsed: elapsed < seconds)
 
 
 def round_trip(route: Route, seconds: float) -> float:
