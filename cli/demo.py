@@ -1,0 +1,73 @@
+"""`kubegate demo`."""
+
+import signal
+import textwrap
+import time
+from contextlib import ExitStack, suppress
+from http.client import HTTPException
+
+import click
+
+from demo.stack import OUTSIDER, Stack
+from demo.story import StepError, Story
+from demo.waiting import WaitError
+from kubegate.runtime.errors import describe
+
+INDENT = "   "
+
+
+@click.command()
+@click.option("--keep", is_flag=True, help="Leave it running, and print the admin pages' URLs.")
+def command(keep: bool) -> None:
+    """Run the real daemons around a stand-in cluster, without root.
+
+    Starts 3 control planes and 2 workers on loopback addresses, with a throwaway CA, and then
+    shows the three paths at work and breaks things. The exit code is 1 if a step fails.
+    However it ends, no process and no file is left.
+
+    \b
+    Examples:
+      kubegate demo
+      kubegate demo --keep
+    """
+    # Set outright, because a shell starts its background jobs with SIGINT ignored.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    with ExitStack() as cleanup:
+        stack = Stack(control_planes=3, workers=2)
+        _tell(Story(stack, cleanup))
+        if keep:
+            with suppress(KeyboardInterrupt):
+                _show_around(stack)
+                signal.pause()
+
+
+def _tell(story: Story) -> None:
+    began = time.monotonic()
+    for number, (title, step) in enumerate(story.steps.items(), start=1):
+        click.secho(f"{number}. {title}", bold=True)
+        try:
+            for line in step():
+                click.echo(textwrap.fill(line, 96, initial_indent=INDENT, subsequent_indent=INDENT))
+        except (StepError, WaitError, OSError, HTTPException) as error:
+            raise click.ClickException(f"step {number} failed: {describe(error)}") from error
+        click.echo()
+    seconds = time.monotonic() - began
+    click.secho(f"All {len(story.steps)} steps passed in {seconds:.1f} s.", fg="green", bold=True)
+
+
+def _show_around(stack: Stack) -> None:
+    click.secho("\nAdmin pages", bold=True)
+    for daemon in stack.daemons:
+        click.echo(f"{INDENT}{daemon.name:<15} {daemon.url}")
+    server = f"https://{stack.balancer.entrance(OUTSIDER)}"
+    without = stack.authority.kubeconfig("outsider", stack.operator, server)
+    ticket, holder = stack.dir / "ticket", stack.dir / "ticket.kubeconfig"
+    ticket.write_text(stack.ticket("operator", "--ttl", "12h"))
+    holder.write_text(
+        stack.kubegate("ticket", "kubeconfig", "--ticket-file", ticket, "--kubeconfig", without)
+    )
+    click.secho("\nAs an outsider, with a ticket and without", bold=True)
+    click.echo(f"{INDENT}kubectl --kubeconfig {holder} logs {stack.workers[0].pod}")
+    click.echo(f"{INDENT}kubectl --kubeconfig {without} get nodes")
+    click.echo(f"\nThe daemons' logs are in {stack.dir}. Ctrl-C stops it all.")
