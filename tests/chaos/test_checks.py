@@ -1,0 +1,63 @@
+"""The fault run's own checks can fail, and its schedule keeps its side of the bargain."""
+
+import random
+from functools import partial
+from itertools import islice
+from types import SimpleNamespace
+
+import pytest
+
+from demo.client import dial
+from tests.chaos import faults, schedule, traffic, watchers
+from tests.support import read_to_end, server
+
+
+def test_a_seed_fixes_the_rounds_and_every_kind_of_fault_comes_up():
+    rounds = list(islice(schedule.rounds(7, 30), 50))
+    assert rounds == list(islice(schedule.rounds(7, 30), 50))
+    assert rounds != list(islice(schedule.rounds(8, 30), 50))
+    struck = {(fault.action, fault.subject) for round_ in rounds for fault in round_.faults}
+    assert all(callable(getattr(faults, action)) for action, _ in struck)
+    for action in ("kill", "freeze", "restart", "blackhole"):
+        assert {(action, program) for program in schedule.HOMES} <= struck
+
+
+def test_every_round_spares_a_control_plane_and_no_witness_dies():
+    for round_ in islice(schedule.rounds(1, 30), 1000):
+        for fault in round_.faults:
+            assert round_.spared not in fault.hosts
+            assert fault.action not in schedule.FATAL or fault.host not in schedule.WITNESSES
+
+
+@pytest.mark.parametrize(
+    ("answer", "score"),
+    [
+        (lambda data: data, (1, 0, 0)),
+        (lambda data: data[:-1], (0, 1, 0)),
+        (lambda data: data[1:], (0, 0, 1)),
+        (lambda data: data + b"!", (0, 0, 1)),
+    ],
+    ids=["exact", "cut short", "a byte lost", "a byte added"],
+)
+def test_a_stream_passes_fails_or_is_wrong(answer, score, monkeypatch):
+    monkeypatch.setattr(traffic, "PAUSE_SECONDS", 0)
+    violations = []
+    with server(lambda sock: sock.sendall(answer(read_to_end(sock)))) as target:
+        exchange = partial(traffic.echo_exactly, partial(dial, target.address), random.Random(1))
+        flow = traffic.Flow("echo", exchange, violations)
+        flow.step()
+    assert (flow.passed, flow.failed, len(violations)) == score
+
+
+def test_a_silent_or_unready_node_is_wrong_unless_it_was_stranded():
+    nodes = watchers.NodeWatcher(SimpleNamespace(cp_names=["cp1"], worker_names=["w1", "w2"]))
+    for name in ("w1", "w2"):
+        nodes.observe(name, 100, True)
+        nodes.observe(name, 130, False)
+    wrong = ["w1 was NotReady", "w1 went 30 s without renewing its lease"]
+    assert nodes.take_findings({"w2"}) == (30, wrong)
+    assert nodes.take_findings(set()) == (0, [])
+
+
+def test_a_count_above_its_baseline_is_a_leak():
+    assert watchers.above({"a": 3, "b": 3}, {"a": 3, "b": 4}) == ["b is 4, and was 3"]

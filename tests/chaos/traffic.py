@@ -1,0 +1,202 @@
+"""Steady traffic on every path, each exchange checked to the byte.
+
+An exchange may fail while something is broken. It may never deliver wrong bytes, and never hang.
+"""
+
+import random
+import secrets
+import socket
+import ssl
+import threading
+import time
+from contextlib import ExitStack, suppress
+from functools import partial
+from http.client import HTTPException
+
+from demo.client import DOOR_NAME, Client, dial, dial_door, dial_egress
+from demo.serving import Server, echo, in_thread
+from kubegate.wire.address import HostPort
+from tests.lab.control_plane import EGRESS_SOCKET
+
+ECHO_PORT = 9000
+PAUSE_SECONDS = 0.3
+# Longer than any fault together with the wait for TCP's next retransmission after it.
+HANG_SECONDS = 150
+DOCUMENT = "/api/v1/namespaces/default/configmaps/chaos"
+
+
+class WrongError(Exception):
+    """What happened is wrong whatever is broken."""
+
+
+class Flow:
+    """Repeats one kind of exchange in a thread of its own, and keeps the score."""
+
+    def __init__(self, name, exchange, violations):
+        self.name = name
+        self.passed = self.failed = 0
+        self.last_error = ""
+        self.last_pass_began = 0.0
+        self._exchange, self._violations = exchange, violations
+
+    def run(self, stopping):
+        while not stopping.wait(PAUSE_SECONDS):
+            self.step()
+
+    def step(self):
+        began = time.monotonic()
+        try:
+            self._exchange()
+        except (OSError, HTTPException) as error:
+            self.failed, self.last_error = self.failed + 1, repr(error)
+            if isinstance(error, ssl.SSLError) and "BAD_RECORD_MAC" in str(error.reason):
+                self._violations.append(f"{self.name}: a TLS record was altered")
+            if time.monotonic() - began >= HANG_SECONDS:
+                self._violations.append(f"{self.name}: hung for {HANG_SECONDS} s")
+        except Exception as error:
+            self._violations.append(f"{self.name}: {error!r}")
+        else:
+            self.passed, self.last_pass_began = self.passed + 1, began
+
+
+def echo_exactly(connect, chance):
+    """Send random bytes in a few bursts, half-close, and expect them back with a clean end."""
+    bursts = [chance.randbytes(int(2 ** chance.uniform(0, 19))) for _ in range(5)]
+
+    def send(sock):
+        with suppress(OSError):  # The reader sees what went wrong.
+            for burst in bursts:
+                sock.sendall(burst)
+                time.sleep(PAUSE_SECONDS)
+            sock.shutdown(socket.SHUT_WR)
+
+    expected, at = b"".join(bursts), 0
+    with connect() as sock, sock.dup() as sending:
+        sender = in_thread(send, sending)
+        try:
+            while chunk := sock.recv(1 << 16):
+                if chunk != expected[at : at + len(chunk)]:
+                    raise WrongError(f"wrong bytes after {at} of {len(expected)}")
+                at += len(chunk)
+        finally:
+            with suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+            sender.join()
+    if at < len(expected):
+        # A Unix socket has no reset, so an early end is how a broken stream looks there.
+        raise ConnectionError(f"ended after {at} of {len(expected)} bytes")
+
+
+def fetch_exactly(host, connect, context, name, text):
+    """Read the same large object a few times over one new connection."""
+    with host.network(), Client(connect, context, name) as client:
+        for _ in range(3):
+            reply = client.get(DOCUMENT)
+            if reply.status != 200:
+                raise ConnectionError(f"status {reply.status}")
+            if reply.json()["data"]["text"] != text:
+                raise WrongError("the object differs")
+            time.sleep(PAUSE_SECONDS)
+
+
+def read_logs(cluster, cp):
+    """The real API server asks each real kubelet, through the tunnel."""
+    for worker in cluster.worker_names:
+        logs = cluster.api(f"/api/v1/namespaces/default/pods/web-{worker}/log", on=cp)
+        if logs != f"hello from web-{worker}\n":
+            # The API server has sent its 200 by the time that the stream breaks.
+            cut_short = f"hello from web-{worker}\n".startswith(logs)
+            raise (ConnectionError if cut_short else WrongError)(f"the logs read {logs!r}")
+    time.sleep(1)
+
+
+class Outsider:
+    """Holds the administrator's certificate, no good ticket, and tries each way in by turns."""
+
+    def __init__(self, lab):
+        cluster = lab.cluster
+        self._host = cluster.host("client")
+        self._context = context = cluster.ca.client_context(cluster.admin)
+        worker = cluster.host(cluster.worker_names[0])
+        self._header = f"PROXY TCP4 {worker.ip} {worker.ip} 40000 6443\r\n".encode()
+        self._ways = []
+        for name in ("lb", *cluster.cp_names):
+            door = HostPort(cluster.host(name).ip, 6443)
+            self._ways += [
+                (f"plainly at {name}", partial(dial, door, 3)),
+                (f"with a PROXY header at {name}", partial(self._as_a_node, door)),
+                (f"without a ticket at {name}", partial(dial_door, door, context, None, 3)),
+                (
+                    f"with a retired key's ticket at {name}",
+                    lambda door=door: dial_door(door, context, lab.keyring.retired_ticket, 3),
+                ),
+            ]
+
+    def _as_a_node(self, door):
+        sock = dial(door, 3)
+        sock.sendall(self._header)
+        return sock
+
+    def knock(self):
+        way, connect = self._ways[0]
+        self._ways.append(self._ways.pop(0))
+        with (
+            suppress(OSError, HTTPException),
+            self._host.network(),
+            Client(connect, self._context) as client,
+        ):
+            reply = client.get("/version")
+            if reply.status != 403 or b"ticket" not in reply.body:
+                raise WrongError(f"got in {way}")
+
+
+class Traffic:
+    def __init__(self, lab, seed, violations):
+        self._cluster = cluster = lab.cluster
+        text = secrets.token_hex(64 << 10)
+        document = {"metadata": {"name": "chaos"}, "data": {"text": text}}
+        cluster.api(DOCUMENT.rpartition("/")[0], document)
+        context = cluster.ca.client_context(cluster.admin)
+        balancer = HostPort(cluster.host("lb").ip, 6443)
+
+        def fetch(on, connect, name="kubernetes"):
+            return partial(fetch_exactly, cluster.host(on), connect, context, name, text)
+
+        def through_the_door():
+            return dial_door(balancer, context, lab.keyring.ticket, HANG_SECONDS)
+
+        exchanges = {"ticket": fetch("client", through_the_door, DOOR_NAME)}
+        exchanges["outsider"] = Outsider(lab).knock
+        for worker in cluster.worker_names:
+            proxy = partial(dial, HostPort("127.0.0.1", 7443), HANG_SECONDS)
+            exchanges[f"proxy {worker}"] = fetch(worker, proxy)
+        for cp in cluster.cp_names:
+            exchanges[f"logs {cp}"] = partial(read_logs, cluster, cp)
+            for worker in cluster.worker_names:
+                target = HostPort(cluster.host(worker).ip, ECHO_PORT)
+                path, name = cluster.host(cp).path(EGRESS_SOCKET), f"tunnel {cp}>{worker}"
+                connect = partial(dial_egress, path, target, HANG_SECONDS)
+                exchanges[name] = partial(echo_exactly, connect, random.Random(f"{seed} {name}"))
+        self.flows = [Flow(name, exchange, violations) for name, exchange in exchanges.items()]
+
+    def __enter__(self):
+        with ExitStack() as stack:
+            for host in map(self._cluster.host, self._cluster.worker_names):
+                with host.network():
+                    stack.enter_context(Server(HostPort(host.ip, ECHO_PORT), echo))
+            stopping = threading.Event()
+            for flow in self.flows:
+                stack.callback(in_thread(flow.run, stopping).join, 10)
+            stack.callback(stopping.set)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception):
+        self._stack.close()
+
+    def lagging(self, since):
+        """The flows that have not passed an exchange begun after that moment."""
+        return [f"{f.name}: {f.last_error}" for f in self.flows if f.last_pass_began < since]
+
+    def failures(self):
+        return {flow.name: flow.failed for flow in self.flows}

@@ -1,0 +1,107 @@
+"""What the cluster thinks of its nodes, and what the daemons hold."""
+
+import threading
+from contextlib import suppress
+from datetime import datetime
+from http.client import HTTPException
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from demo.serving import in_thread
+
+# Kubelets renew every 2 s here, so that a fault far shorter than Kubernetes' 50 s of grace can
+# show a node left without a control plane.
+KUBELET_SETTINGS = {"nodeLeaseDurationSeconds": 8}
+LONGEST_LEASE_GAP_SECONDS = 20
+
+_COUNTS = ("greenlets", "connections", "streams", "links", "agents", "dials", "buffered_bytes")
+
+
+class NodeWatcher:
+    """Reads leases and conditions from the control plane named by `source`."""
+
+    def __init__(self, cluster):
+        self.source = cluster.cp_names[-1]
+        self._cluster = cluster
+        self._renewed = dict.fromkeys(cluster.worker_names, 0.0)
+        self._gaps, self._not_ready = {}, set()
+        self._stopping = threading.Event()
+
+    def __enter__(self):
+        self._thread = in_thread(self._run)
+        return self
+
+    def __exit__(self, *exception):
+        self._stopping.set()
+        self._thread.join()
+
+    def lagging(self, since):
+        """The nodes that are not Ready with a lease renewed after that Unix time."""
+        return [
+            f"node {name}"
+            for name, renewed in self._renewed.items()
+            if renewed < since or not self._cluster.node_ready(name)
+        ]
+
+    def take_findings(self, excused):
+        """The longest gap between two renewals since the last call, and what was wrong."""
+        gaps, not_ready, self._gaps, self._not_ready = self._gaps, self._not_ready, {}, set()
+        gaps = {name: gap for name, gap in gaps.items() if name not in excused}
+        wrong = [f"{name} was NotReady" for name in not_ready - excused] + [
+            f"{name} went {gap:.0f} s without renewing its lease"
+            for name, gap in gaps.items()
+            if gap > LONGEST_LEASE_GAP_SECONDS
+        ]
+        return max(gaps.values(), default=0.0), wrong
+
+    def observe(self, name, renewed, ready):
+        if not ready:
+            self._not_ready.add(name)
+        if self._renewed[name]:
+            self._gaps[name] = max(self._gaps.get(name, 0.0), renewed - self._renewed[name])
+        self._renewed[name] = max(renewed, self._renewed[name])
+
+    def _run(self):
+        while not self._stopping.wait(0.5):
+            with suppress(OSError, HTTPException):
+                self._look(self.source)
+
+    def _look(self, cp):
+        leases = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"
+        renewed = {
+            lease["metadata"]["name"]: datetime.fromisoformat(lease["spec"]["renewTime"])
+            for lease in self._cluster.api(leases, on=cp)["items"]
+        }
+        for node in self._cluster.api("/api/v1/nodes", on=cp)["items"]:
+            name, conditions = node["metadata"]["name"], node["status"]["conditions"]
+            ready = any((c["type"], c["status"]) == ("Ready", "True") for c in conditions)
+            self.observe(name, renewed[name].timestamp(), ready)
+
+
+def census(daemons):
+    """Descriptors, greenlets and every gauge that counts something open, by daemon."""
+    counts = {}
+    for daemon in daemons:
+        counts[f"{daemon} descriptors"] = psutil.Process(daemon.process.pid).num_fds()
+        for family in text_string_to_metric_families(daemon.get("/metrics")[1]):
+            if family.type == "gauge" and family.name.endswith(_COUNTS):
+                counts[f"{daemon} {family.name}"] = sum(sample.value for sample in family.samples)
+    return counts
+
+
+def above(baseline, counts):
+    return [
+        f"{name} is {count:g}, and was {baseline.get(name, 0):g}"
+        for name, count in counts.items()
+        if count > baseline.get(name, 0)
+    ]
+
+
+def memory(daemons):
+    """Resident megabytes by daemon."""
+    return {
+        f"{daemon.part}@{daemon.host.name}": psutil.Process(daemon.process.pid).memory_info().rss
+        / 1e6
+        for daemon in daemons
+    }

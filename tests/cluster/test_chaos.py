@@ -1,0 +1,10 @@
+"""A short fault run. `make chaos` runs a long one with a new seed."""
+
+import pytest
+
+from tests.chaos.run import run
+
+
+@pytest.mark.timeout(900)
+def test_every_promise_holds_under_faults():
+    run(seed=1, seconds=35, longest=6)
