@@ -15,7 +15,7 @@ from admin.layout import LAYOUTS, Layout
 from admin.metrics import with_common_metrics
 from admin.report import Source, readiness_text, report
 from kubegate.runtime import log
-from kubegate.runtime.tasks import Tasks
+from kubegate.runtime.tasks import Tasks, spawn_job
 from kubegate.wire.address import HostPort
 
 _HEADERS = {
@@ -36,7 +36,10 @@ def create_app(source: Source, names: Collection[str], tasks: Tasks) -> Flask:
     registry = with_common_metrics(source)
     layout = LAYOUTS.get(source.name, Layout())
     history = History(source.registry, layout.charts)
-    tasks.every("charts", SAMPLE_SECONDS, lambda: history.sample(time.monotonic()))
+    # As a job, whose crash is only logged: a fault in a metric must not end the daemon.
+    tasks.every(
+        "charts", SAMPLE_SECONDS, lambda: spawn_job("charts", history.sample, time.monotonic())
+    )
     _guard(app, names)
 
     @app.get("/")

@@ -1,6 +1,6 @@
 """What each daemon's page says and charts beyond its status."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from admin.history import Chart, Series
@@ -12,6 +12,8 @@ class Layout:
     charts: Sequence[Chart] = ()
     notes: Mapping[str, str] = field(default_factory=dict)
     """A line under a table's heading, by the table's name."""
+    narrow: Collection[str] = ()
+    """Tables that fit side by side."""
 
 
 def _traffic(metric: str, **directions: str) -> Chart:
@@ -49,8 +51,10 @@ _GATE = Layout(
         "admissions": "Connections let in since the start, by reason.",
         "refusals": "Connections turned away since the start, by reason.",
         "subjects": "Who holds the open connections.",
-        "audit": "Let in by audit mode; enforce would refuse them.",
+        "tickets": "In use now, or within the last day.",
+        "audit": "Sources that audit mode let in, and that enforce would refuse.",
     },
+    narrow=("admissions", "refusals"),
 )
 _TUNNEL = Layout(
     when_ready="The API server can reach every node.",
@@ -58,8 +62,8 @@ _TUNNEL = Layout(
         Chart(
             "Agents",
             [
-                Series("links", "kubegate_tunnel_links"),
-                Series("nodes without one", "kubegate_tunnel_nodes_without_agent"),
+                Series("linked", "kubegate_tunnel_links"),
+                Series("missing", "kubegate_tunnel_nodes_without_agent"),
             ],
         ),
         _outcomes("Dials", "kubegate_tunnel_dials_total", "result", "ok"),

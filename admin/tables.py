@@ -58,7 +58,12 @@ def _columns(rows: Sequence[Row]) -> list[Column]:
     keys = dict.fromkeys(key for row in rows for key in row)
     if "state" in keys:
         keys.pop("ok", None)  # The state's mark shows it.
-    return [Column(key, any(words.is_number(row.get(key)) for row in rows)) for key in keys]
+    # The first column names the row, even with a number.
+    return [Column(key, index > 0 and _is_amount(key, rows)) for index, key in enumerate(keys)]
+
+
+def _is_amount(key: str, rows: Sequence[Row]) -> bool:
+    return not words.is_moment(key) and any(words.is_number(row.get(key)) for row in rows)
 
 
 def _matching(rows: Sequence[Row], find: str) -> Sequence[Row]:

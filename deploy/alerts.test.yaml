@@ -1,0 +1,256 @@
+# For `promtool test rules`. In each case the instance "bad" must fire, and no other may.
+rule_files: [alerts.yaml]
+evaluation_interval: 5m
+tests:
+  - name: KubeGateDown
+    interval: 1m
+    input_series:
+      - {series: 'up{instance="bad",job="k"}', values: '1 1 0x10'}
+      - {series: 'up{instance="good",job="k"}', values: '1x12'}
+      - {series: 'kubegate_build_info{instance="bad",job="k",daemon="gate"}', values: '1 1 stale'}
+      - {series: 'kubegate_build_info{instance="good",job="k",daemon="gate"}', values: '1x12'}
+      - {series: 'up{instance="never ran",job="k"}', values: '0x12'}
+    alert_rule_test:
+      - alertname: KubeGateDown
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {instance: bad, job: k, daemon: gate, severity: critical}
+            exp_annotations:
+              summary: The gate at bad does not answer.
+              action: Run `kubegate status` on that host, and read the unit's journal.
+  - name: KubeGateNotReady
+    interval: 1m
+    input_series:
+      - {series: 'kubegate_check_ok{instance="bad",daemon="agent",check="link"}', values: '0x10'}
+      - {series: 'kubegate_check_ok{instance="good",daemon="agent",check="link"}', values: '1x7 0 0 0'}
+    alert_rule_test:
+      - alertname: KubeGateNotReady
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {instance: bad, daemon: agent, check: link, severity: critical}
+            exp_annotations:
+              summary: The agent at bad fails its link check.
+              action: Run `kubegate doctor` on that host.
+  - name: KubeGateRestarting
+    interval: 1m
+    input_series:
+      - {series: 'kubegate_process_start_time_seconds{instance="bad"}', values: '0+60x10'}
+      - {series: 'kubegate_process_start_time_seconds{instance="good"}', values: '0x5 300x5'}
+    alert_rule_test:
+      - alertname: KubeGateRestarting
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: The daemon at bad keeps restarting.
+              action: Read the unit's journal.
+  - name: KubeGateDescriptorsLow
+    interval: 1m
+    input_series:
+      - {series: 'kubegate_process_open_fds{instance="bad"}', values: '900x10'}
+      - {series: 'kubegate_process_open_fds{instance="good"}', values: '700x10'}
+      - {series: 'kubegate_process_max_fds{instance="bad"}', values: '1000x10'}
+      - {series: 'kubegate_process_max_fds{instance="good"}', values: '1000x10'}
+    alert_rule_test:
+      - alertname: KubeGateDescriptorsLow
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: The daemon at bad holds 90% of its descriptors.
+              action: Raise LimitNOFILE in its unit.
+  - name: KubeGateCertificateExpiresSoon
+    interval: 1m
+    input_series:
+      - {series: 'kubegate_certificate_expiry_timestamp_seconds{instance="bad",certificate="client"}', values: '864000x20'}
+      - {series: 'kubegate_certificate_expiry_timestamp_seconds{instance="good",certificate="client"}', values: '1296000x20'}
+    alert_rule_test:
+      - alertname: KubeGateCertificateExpiresSoon
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, certificate: client, severity: warning}
+            exp_annotations:
+              summary: The client certificate at bad expires within 14 days.
+              action: Renew it; the daemon reads the new file without a restart.
+  - name: KubeGateCertificateExpiring
+    interval: 1m
+    input_series:
+      - {series: 'kubegate_certificate_expiry_timestamp_seconds{instance="bad",certificate="serving"}', values: '600x20'}
+      - {series: 'kubegate_certificate_expiry_timestamp_seconds{instance="good",certificate="serving"}', values: '259200x20'}
+    alert_rule_test:
+      - alertname: KubeGateCertificateExpiring
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, certificate: serving, severity: critical}
+            exp_annotations:
+              summary: The serving certificate at bad has less than 2 days left.
+              action: Renew it; the daemon reads the new file without a restart.
+  - name: KubeGateTicketExpiresSoon
+    interval: 1m
+    input_series:
+      - {series: 'kubegate_gate_tickets_expiring{instance="bad"}', values: '1x20'}
+      - {series: 'kubegate_gate_tickets_expiring{instance="good"}', values: '0x20'}
+    alert_rule_test:
+      - alertname: KubeGateTicketExpiresSoon
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: A ticket in use at bad expires soon.
+              action: The gate's page names its subject. Issue a new one with `kubegate ticket issue`.
+  - name: KubeGateSignedTicketsRefused
+    interval: 1m
+    input_series:
+      - {series: 'kubegate_gate_connections_total{instance="bad",path="door",verdict="refused",reason="expired"}', values: '0+5x20'}
+      - {series: 'kubegate_gate_connections_total{instance="good",path="door",verdict="refused",reason="expired"}', values: '0 1x20'}
+      - {series: 'kubegate_gate_connections_total{instance="scanned",path="door",verdict="refused",reason="no_ticket"}', values: '0+900x20'}
+    alert_rule_test:
+      - alertname: KubeGateSignedTicketsRefused
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, reason: expired, severity: warning}
+            exp_annotations:
+              summary: The gate at bad keeps refusing a ticket as expired.
+              action: Its log names the subject and the source.
+  - name: KubeGateProbeDegraded
+    interval: 1m
+    input_series:
+      - {series: 'kubegate_gate_probe_method{instance="bad",method="tcp"}', values: '1x15'}
+      - {series: 'kubegate_gate_probe_method{instance="good",method="tcp"}', values: '0x15'}
+      - {series: 'kubegate_gate_probe_method{instance="bad",method="credential"}', values: '0x15'}
+      - {series: 'kubegate_gate_probe_method{instance="good",method="credential"}', values: '1x15'}
+    alert_rule_test:
+      - alertname: KubeGateProbeDegraded
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {instance: bad, method: tcp, severity: warning}
+            exp_annotations:
+              summary: The gate at bad has fallen back to tcp readiness checks.
+              action: The API server does not accept the gate's credential. Run `kubegate doctor` there.
+  - name: KubeGateNotEnforcing
+    interval: 1m
+    input_series:
+      - {series: 'kubegate_gate_enforcing{instance="bad"}', values: '0x1500'}
+      - {series: 'kubegate_gate_enforcing{instance="good"}', values: '0x600 1x900'}
+    alert_rule_test:
+      - alertname: KubeGateNotEnforcing
+        eval_time: 25h
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: The gate at bad has let everyone in for a day.
+              action: Read the audit list on its page, then set `mode` to `enforce`.
+  - name: KubeGateFlooded
+    interval: 1m
+    input_series:
+      - {series: 'kubegate_gate_evictions_total{instance="bad"}', values: '0+600x20'}
+      - {series: 'kubegate_gate_evictions_total{instance="good"}', values: '0+6x20'}
+    alert_rule_test:
+      - alertname: KubeGateFlooded
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: The gate at bad is shedding connections that prove nothing.
+              action: Its log names the sources. Narrow `--source-cidr`, or filter them at the balancer.
+  - name: KubeGateWorkersCrashing
+    interval: 1m
+    input_series:
+      - {series: 'kubegate_gate_worker_restarts_total{instance="bad"}', values: '0+1x30'}
+      - {series: 'kubegate_gate_worker_restarts_total{instance="good"}', values: '0x15 1x15'}
+    alert_rule_test:
+      - alertname: KubeGateWorkersCrashing
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: The gate at bad keeps replacing its workers.
+              action: Read its journal, and look for the kernel's OOM killer.
+  - name: KubeGateNodesWithoutAgent
+    interval: 1m
+    input_series:
+      - {series: 'kubegate_tunnel_nodes_without_agent{instance="bad"}', values: '2x15'}
+      - {series: 'kubegate_tunnel_nodes_without_agent{instance="good"}', values: '0x10 1x5'}
+    alert_rule_test:
+      - alertname: KubeGateNodesWithoutAgent
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: The tunnel at bad cannot reach 2 of the nodes.
+              action: Its page lists them first. Run `kubegate doctor` on one of them.
+  - name: KubeGateNoAgents
+    interval: 1m
+    input_series:
+      - {series: 'kubegate_tunnel_links{instance="bad"}', values: '0x5'}
+      - {series: 'kubegate_tunnel_links{instance="good"}', values: '0x5'}
+      - {series: 'kubegate_tunnel_nodes{instance="bad"}', values: '5x5'}
+      - {series: 'kubegate_tunnel_nodes{instance="good"}', values: '0x5'}
+    alert_rule_test:
+      - alertname: KubeGateNoAgents
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: critical}
+            exp_annotations:
+              summary: No agent is linked to the tunnel at bad, so webhooks and logs fail there.
+              action: Check that nodes can reach its port, 8180.
+  - name: KubeGateDialsFailing
+    interval: 1m
+    input_series:
+      - {series: 'kubegate_tunnel_dials_total{instance="bad",result="ok"}', values: '0+30x20'}
+      - {series: 'kubegate_tunnel_dials_total{instance="good",result="ok"}', values: '0+30x20'}
+      - {series: 'kubegate_tunnel_dials_total{instance="bad",result="no_agent"}', values: '0+10x20'}
+      - {series: 'kubegate_tunnel_dials_total{instance="good",result="no_agent"}', values: '0+1x20'}
+      - {series: 'kubegate_tunnel_dials_total{instance="bad",result="not_listening"}', values: '0x20'}
+      - {series: 'kubegate_tunnel_dials_total{instance="good",result="not_listening"}', values: '0+30x20'}
+    alert_rule_test:
+      - alertname: KubeGateDialsFailing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: 25% of the dials at bad fail.
+              action: The tunnel's page gives the latest failures and their causes.
+  - name: KubeGateAgentMissesTunnel
+    interval: 1m
+    input_series:
+      - {series: 'kubegate_agent_tunnels_missing{instance="bad"}', values: '1x20'}
+      - {series: 'kubegate_agent_tunnels_missing{instance="good"}', values: '0x20'}
+    alert_rule_test:
+      - alertname: KubeGateAgentMissesTunnel
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: The agent at bad has no link to 1 of the tunnels.
+              action: Its page says which, and why. A removed control plane is forgotten after an hour.
+  - name: KubeGateProxyHasNoSpare
+    interval: 1m
+    input_series:
+      - {series: 'kubegate_proxy_control_planes_serving{instance="bad"}', values: '1x10'}
+      - {series: 'kubegate_proxy_control_planes_serving{instance="good"}', values: '1x10'}
+      - {series: 'kubegate_proxy_control_planes{instance="bad"}', values: '3x10'}
+      - {series: 'kubegate_proxy_control_planes{instance="good"}', values: '1x10'}
+    alert_rule_test:
+      - alertname: KubeGateProxyHasNoSpare
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: The proxy at bad is down to 1 of its control planes.
+              action: Its page gives each control plane's state and the cause.
+  - name: KubeGateProxyFailsClients
+    interval: 1m
+    input_series:
+      - {series: 'kubegate_proxy_clients_total{instance="bad",outcome="unreachable"}', values: '0+3x20'}
+      - {series: 'kubegate_proxy_clients_total{instance="good",outcome="unreachable"}', values: '0 3x20'}
+      - {series: 'kubegate_proxy_clients_total{instance="bad",outcome="abandoned"}', values: '0x20'}
+      - {series: 'kubegate_proxy_clients_total{instance="good",outcome="abandoned"}', values: '0+3x20'}
+    alert_rule_test:
+      - alertname: KubeGateProxyFailsClients
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: critical}
+            exp_annotations:
+              summary: The proxy at bad keeps finding no API server for its clients.
+              action: Run `kubegate doctor` on that node.
