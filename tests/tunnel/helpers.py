@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from demo.client import NestedTls
 from kubegate.wire.address import HostPort
 from tests.support import eventually
 
@@ -33,6 +34,12 @@ def await_state(control_plane, state, *hosts):
 def await_links(stack):
     for control_plane in stack.control_planes:
         await_state(control_plane, "linked", *stack.hosts)
+
+
+def assert_is_kubelet(stack, connection, host):
+    """Only that node's kubelet has a certificate with its name."""
+    with connection:
+        NestedTls(connection, stack.authority.client_context(), host.name)
 
 
 def dials(daemon, **labels):

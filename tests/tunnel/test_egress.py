@@ -26,7 +26,7 @@ from tests.support import (
     server,
 )
 from tests.tunnel.grpc_client import DIAL_ID, GrpcChannel
-from tests.tunnel.helpers import PARTS, await_links, black_hole, dials, refusal
+from tests.tunnel.helpers import PARTS, assert_is_kubelet, await_links, black_hole, dials, refusal
 
 BULK = os.urandom(6 << 20)
 
@@ -92,10 +92,9 @@ def test_a_removed_socket_comes_back(cp, worker):
 
 
 @pytest.mark.parametrize("by", ["name", "ip"])
-def test_a_kubelet(dial, worker, by):
-    before = worker.kubelet.accepted
-    with dial(f"{getattr(worker, by)}:{worker.kubelet.address.port}"):
-        eventually(lambda: worker.kubelet.accepted == before + 1)
+def test_kubelets(stack, dial, by):
+    for host in stack.hosts:
+        assert_is_kubelet(stack, dial(f"{getattr(host, by)}:{host.kubelet.address.port}"), host)
 
 
 def test_a_pod_goes_to_its_own_node_and_a_service_to_a_control_plane(stack, dial, cp, worker):
@@ -226,6 +225,18 @@ def test_routes_follow_the_nodes(stack, cp, worker):
     stack.store.put(renamed)
     eventually(lambda: cp.dial(kubelet)).close()
     stack.store.put(worker.node)
+
+
+def test_a_node_that_claims_anothers_range_does_not_get_its_pods(stack, cp, worker):
+    greedy = copy.deepcopy(cp.node)
+    greedy["spec"]["podCIDRs"].append(worker.pod_cidr)
+    closed = f"{worker.pod_ip(1)}:{free_port(worker.pod_ip(1))}"
+    before = dials(cp.agent)
+    stack.store.put(greedy)
+    eventually(lambda: "claims of cp1, worker1 to it are in conflict" in refusal(cp.dial, closed))
+    stack.store.put(cp.node)
+    eventually(lambda: "node worker1: nothing is listening" in refusal(cp.dial, closed))
+    assert dials(cp.agent) == before
 
 
 def test_a_node_without_an_agent(stack, cp, dial):

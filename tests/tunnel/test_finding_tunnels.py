@@ -10,7 +10,7 @@ from demo.daemon import Daemon
 from demo.stack import Stack
 from kubegate.wire.address import HostPort
 from tests.support import assert_echoes, echo_server, eventually
-from tests.tunnel.helpers import PARTS, await_state, refusal
+from tests.tunnel.helpers import PARTS, assert_is_kubelet, await_state, refusal
 
 A, B, BALANCER = (HostPort(host, 8180) for host in ("10.0.0.1", "10.0.0.2", "lb.example"))
 FIRST, SECOND = Identity("cp1", A), Identity("cp2", B)
@@ -97,13 +97,14 @@ def test_two_relays_carry_a_cluster_without_agents(agentless):
     assert strict.tunnel.metric("kubegate_tunnel_links") == 0
     with echo_server(worker.pod_ip(1)) as pod, echo_server(worker.ip) as host_port:
         for relay in relays:
-            cp.dial(f"{worker.name}:{worker.kubelet.address.port}").close()
+            assert_is_kubelet(
+                stack, cp.dial(f"{worker.name}:{worker.kubelet.address.port}"), worker
+            )
             with cp.dial(pod.address) as connection:
                 assert_echoes(connection)
             assert "a relay reaches nodes only on 10250" in refusal(cp.dial, host_port.address)
             relay.kill()
         assert host_port.accepted == 0
-    assert worker.kubelet.accepted == 2
 
 
 def test_certificates_that_get_no_link(agentless, authority):

@@ -8,11 +8,13 @@ from contextlib import suppress
 import pytest
 
 from demo.authority import Authority, Identity
+from demo.daemon import KUBEGATE, Daemon
 from demo.stack import Stack
+from kubegate.wire.address import HostPort
 from tests.support import assert_echoes, echo_server, eventually, read_to_end, server
-from tests.tunnel.helpers import PARTS, await_links, await_state, dials, refusal
+from tests.tunnel.helpers import PARTS, assert_is_kubelet, await_links, await_state, dials, refusal
 
-PATIENT = ["--grace=60s", "--silence=3s"]
+PATIENT = ["--grace=60s", "--silence=5s"]
 
 
 @pytest.fixture(scope="module")
@@ -62,13 +64,13 @@ def test_a_stopping_agent_finishes_its_streams_and_takes_no_more(cp, worker, pod
     assert worker.agent.wait() == 0
 
 
-def test_a_dial_waits_for_an_agent_that_is_coming_back(cp, worker):
+def test_a_dial_waits_for_an_agent_that_is_coming_back(stack, cp, worker):
     worker.agent.kill()
     with ThreadPoolExecutor() as pool:
         dial = pool.submit(cp.dial, worker.kubelet.address)
         eventually(lambda: cp.tunnel.metric("kubegate_tunnel_pending_dials") == 1)
         worker.agent.start()
-        dial.result().close()
+        assert_is_kubelet(stack, dial.result(), worker)
 
 
 def test_a_stopping_tunnel_finishes_its_streams_and_takes_no_more(cp, worker, pod):
@@ -81,6 +83,29 @@ def test_a_stopping_tunnel_finishes_its_streams_and_takes_no_more(cp, worker, po
         assert_echoes(connection)
     assert cp.tunnel.wait() == 0
     assert not cp.socket.exists()
+
+
+def test_a_successor_takes_over_while_the_old_tunnel_drains(stack, cp, worker, pod):
+    admin = HostPort(cp.ip, stack.workspace.free_port())
+    successor = Daemon(stack.workspace, "successor", cp.tunnel.command[len(KUBEGATE) : -2], admin)
+    successor.start().wait_live()
+    try:
+        assert b"address already in use" in successor.get("/readyz?verbose").body
+        with cp.dial(pod.address) as old:
+            cp.tunnel.terminate()
+            successor.wait_ready()
+            assert_is_kubelet(stack, cp.dial(worker.kubelet.address), worker)
+            assert_echoes(old)
+        assert cp.tunnel.wait() == 0
+        assert_is_kubelet(stack, cp.dial(worker.kubelet.address), worker)
+    finally:
+        successor.kill()
+
+
+@pytest.mark.parametrize("flag", ["--node-ip=0.0.0.0", f"--socket=/tmp/{'x' * 110}"])
+def test_a_setting_that_cannot_work_is_named(running, flag):
+    with pytest.raises(ChildProcessError, match=flag.partition("=")[0]):
+        running.kubegate(*running.hosts[0].tunnel.command[len(KUBEGATE) :], flag)
 
 
 def test_a_pod_dial_tries_another_agent_when_its_own_is_frozen(cp, worker, pod):
@@ -119,7 +144,7 @@ def test_an_agent_notices_a_silent_tunnel_behind_full_buffers(cp, worker):
 
 
 @pytest.mark.parametrize("saved", [True, False], ids=["saved state", "no state"])
-def test_a_tunnel_reaches_kubelets_while_no_api_server_answers(cp, worker, saved):
+def test_a_tunnel_reaches_kubelets_while_no_api_server_answers(stack, cp, worker, saved):
     state = cp.state_dir("tunnel") / "tunnel-topology.json"
     eventually(state.exists)
     cp.tunnel.kill()
@@ -129,7 +154,8 @@ def test_a_tunnel_reaches_kubelets_while_no_api_server_answers(cp, worker, saved
     try:
         worker.agent.restart()  # It has only its saved list.
         cp.tunnel.start().wait_live()
-        cp.dial(f"{worker.ip if saved else worker.name}:{worker.kubelet.address.port}").close()
+        target = f"{worker.ip if saved else worker.name}:{worker.kubelet.address.port}"
+        assert_is_kubelet(stack, cp.dial(target), worker)
         assert cp.tunnel.get("/readyz").status == (200 if saved else 503)
     finally:
         cp.api.start()

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import ExitStack, suppress
+from functools import cache
 
 import pytest
 from h2 import events
@@ -17,7 +18,7 @@ from gateway.tunnel.fleet import MAX_LINKS_PER_NODE
 from gateway.tunnel.reception import MAX_GREETINGS
 from kubegate.wire.link import ALPN
 from tests.support import assert_echoes, echo_server, eventually
-from tests.tunnel.helpers import PARTS, await_links, refusal
+from tests.tunnel.helpers import PARTS, assert_is_kubelet, await_links, refusal
 
 CONTROL = 1
 
@@ -47,8 +48,13 @@ def links(cp):
     return cp.tunnel.metric("kubegate_tunnel_links")
 
 
+@cache
+def rogue_context(stack):
+    return stack.authority.client_context(stack.authority.node("rogue"), [ALPN])
+
+
 def handshake(stack):
-    context = stack.authority.client_context(stack.authority.node("rogue"), [ALPN])
+    context = rogue_context(stack)
     return context.wrap_socket(dial(stack.hosts[0].tunnel_address), server_hostname="kubernetes")
 
 
@@ -106,9 +112,7 @@ def test_abuse_ends_the_link(stack, cp, abuse):
 def test_a_hello_does_not_choose_the_name(stack, cp):
     with Rogue(stack):
         eventually(lambda: links(cp) == 2)
-        before = cp.kubelet.accepted
-        cp.dial(cp.kubelet.address).close()
-        eventually(lambda: cp.kubelet.accepted == before + 1)
+        assert_is_kubelet(stack, cp.dial(cp.kubelet.address), cp)
 
 
 def test_a_refusal_stays_plain_text(stack, cp):
@@ -137,7 +141,7 @@ def test_one_node_holds_few_links(stack, cp):
 
 def test_one_node_cannot_pile_up_links_that_never_say_hello(stack, cp):
     with ExitStack() as mutes:
-        for _ in range(MAX_GREETINGS + 5):
+        for _ in range(2 * MAX_GREETINGS):
             mutes.enter_context(handshake(stack))
         eventually(
             lambda: cp.tunnel.metric("kubegate_tunnel_links_refused_total", reason="too_many")
