@@ -88,6 +88,12 @@ def _parse_address(text: str) -> IPAddress:
         raise ValueError(f"{text!r} is not an IP address") from None
 
 
+def _parse_port(text: str) -> int:
+    if not re.fullmatch("[0-9]{1,5}", text) or not 1 <= int(text) <= 65535:
+        raise ValueError(f"{text!r} is not a port from 1 to 65535")
+    return int(text)
+
+
 def host_port(default_port: int | None = None) -> Parsed[HostPort]:
     name = "host:port" if default_port is None else "host[:port]"
     return Parsed(name, lambda text: HostPort.parse(text, default_port))
@@ -98,7 +104,7 @@ DURATION_OR_ZERO = Parsed("duration", parse_duration)
 CIDR = Parsed("cidr", parse_cidr)
 IP = Parsed("ip", _parse_address)
 HOST_PORT = host_port()
-PORT = click.IntRange(1, 65535)
+PORT = Parsed("port", _parse_port)
 # Neither has to exist: daemons start before kubeadm has written their files.
 FILE = click.Path(dir_okay=False, readable=False, path_type=Path)
 DIRECTORY = click.Path(file_okay=False, readable=False, path_type=Path)
