@@ -110,7 +110,7 @@ def daemon(name: str, executable: str, writes_to: str | None = None) -> str:
     own = _GATE if name == "gate" else ""
     if writes_to:
         folder = _word(writes_to)
-        own += f"ExecStartPre=+/bin/mkdir -p {folder}\nReadWritePaths={folder}\n"
+        own += f"ExecStartPre=+/bin/mkdir -p {folder}\nReadWritePaths=-{folder}\n"
     return _HEAD.format(unit=service_name(name)) + _DAEMON.format(
         name=name,
         description=_DESCRIPTIONS[name],

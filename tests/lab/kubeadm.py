@@ -45,6 +45,7 @@ _SHARED_BY_CONTROL_PLANES = [
 
 _KUBELET_UNIT = f"""\
 [Unit]
+ConditionPathExists=/var/lib/kubelet/config.yaml
 StartLimitIntervalSec=0
 [Service]
 Environment=PATH={tools.environment()["PATH"]}
@@ -122,7 +123,12 @@ class KubeadmCluster(Network):
             "encryptionAlgorithm": "ECDSA-P256",
         }
         init = _for_lab(by_kind.get("InitConfiguration", {"kind": "InitConfiguration"}))
-        self._kubeadm("cp1", "init", init, _API_VERSION | cluster, node.KUBELET_SETTINGS)
+        # systemd would sweep away the cgroups of the classes that have no pod yet.
+        kubelet = node.KUBELET_SETTINGS | {
+            "cgroupsPerQOS": False,
+            "enforceNodeAllocatable": ["none"],
+        }
+        self._kubeadm("cp1", "init", init, _API_VERSION | cluster, kubelet)
 
     def join(self, *names: str, configuration: dict[str, Any] | None = None) -> None:
         """Run `kubeadm join` with token discovery on these hosts, all at once."""

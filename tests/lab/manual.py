@@ -15,7 +15,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 _LAB_KUBEADM = f"""\
 kubeadm() {{
     local more=()
-    case $1 in join | upgrade) more+=(--ignore-preflight-errors={",".join(IGNORED)},ImagePull) ;; esac
+    [[ $1 == token ]] || more+=(--ignore-preflight-errors={",".join(IGNORED)},ImagePull)
     [[ $2 != apply ]] || more+=(--yes)
     command kubeadm "$@" "${{more[@]}}"
 }}

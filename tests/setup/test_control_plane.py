@@ -151,7 +151,7 @@ def test_the_tunnel_takes_over_konnectivitys_socket(control_plane, machine, api)
     assert not machine.exists(EGRESS_FILE)
     assert settings_of(machine)["tunnel"]["socket"] == "/srv/konnectivity/server.sock"
     unit = machine.read("/etc/systemd/system/kubegate-tunnel.service")
-    assert b"ReadWritePaths=/srv/konnectivity\n" in unit
+    assert b"ReadWritePaths=-/srv/konnectivity\n" in unit
 
 
 @pytest.mark.parametrize(
