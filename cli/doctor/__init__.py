@@ -22,19 +22,19 @@ Check = Callable[[Host], Iterable[Result]]
 
 CHECKS: dict[str, Check] = {
     "daemons": daemons.check,
-    "kubeconfig path": paths.from_kubeconfig,
-    "gate path": paths.through_gate,
-    "tunnel path": paths.through_tunnel,
-    "agent path": paths.from_agent,
-    "proxy path": paths.through_proxy,
+    "kubeconfig-path": paths.from_kubeconfig,
+    "gate-path": paths.through_gate,
+    "tunnel-path": paths.through_tunnel,
+    "agent-path": paths.from_agent,
+    "proxy-path": paths.through_proxy,
     "certificates": certificates.check,
-    "file permissions": permissions.of_files,
-    "API permissions": permissions.in_the_api,
+    "file-permissions": permissions.of_files,
+    "api-permissions": permissions.in_the_api,
     "egress": api_server.egress,
-    "API server address": api_server.bind_address,
-    "kubeadm upgrade": api_server.upgrade,
+    "api-server-address": api_server.bind_address,
+    "kubeadm-upgrade": api_server.upgrade,
     "agents": network.agents,
-    "pod ranges": network.pod_ranges,
+    "pod-ranges": network.pod_ranges,
     "listeners": listeners.check,
 }
 _COLOURS = {Verdict.OK: "green", Verdict.NOTE: "yellow", Verdict.PROBLEM: "red"}
@@ -57,12 +57,21 @@ _COLOURS = {Verdict.OK: "green", Verdict.NOTE: "yellow", Verdict.PROBLEM: "red"}
 @click.option(
     "--manifest", type=options.FILE, default=MANIFEST, help="The API server's static pod."
 )
+@click.option(
+    "--check",
+    "chosen",
+    type=click.Choice(list(CHECKS)),
+    metavar="NAME",
+    multiple=True,
+    help="Run only this check, named as in the output. Repeatable.",
+)
 @click.option("--timeout", type=options.DURATION, default="5s", help="How long each hop may take.")
 @click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
 def command(
     kubeconfig: Path | None,
     admin: tuple[HostPort, ...],
     manifest: Path,
+    chosen: tuple[str, ...],
     timeout: float,
     as_json: bool,
 ) -> None:
@@ -75,10 +84,11 @@ def command(
     Examples:
       kubegate doctor
       kubegate doctor --kubeconfig with-ticket.kubeconfig
+      kubegate doctor --check certificates --check listeners
       kubegate doctor --json | jq '.[] | select(.verdict == "problem")'
     """
     host = examine(kubeconfig, admin, manifest, timeout)
-    running = {name: gevent.spawn(_run, check, host) for name, check in CHECKS.items()}
+    running = {name: gevent.spawn(_run, CHECKS[name], host) for name in chosen or CHECKS}
     results = [(name, result) for name, job in running.items() for result in job.get()]
     if as_json:
         rows = [{"check": name, **asdict(result)} for name, result in results]

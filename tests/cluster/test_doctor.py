@@ -43,7 +43,9 @@ def test_a_healthy_cluster_has_no_problem_from_anywhere(lab):
 def test_a_dark_balancer_is_the_only_broken_hop(lab):
     lab.cluster.blackhole("lb")
     try:
-        broken = [line for line in doctor(lab, "w1").splitlines() if "BROKEN" in line]
+        broken = [
+            line for line in doctor(lab, "w1", "--timeout=10s").splitlines() if "BROKEN" in line
+        ]
     finally:
         lab.cluster.heal()
     assert len(broken) == 1

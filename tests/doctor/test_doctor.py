@@ -53,13 +53,13 @@ class Doctor:
 
     def says(self, host, check, *flags, verdict="problem"):
         """What one check, or with None any, says with this verdict, cures included."""
-        code, output = self.run(host, "--json", *flags)
+        code, output = self.run(host, "--json", *flags, *(["--check", check] if check else []))
         results = json.loads(output)
         assert code == any(result["verdict"] == "problem" for result in results)
         return "\n".join(
             f"{result['text']} | {result['cure']}"
             for result in results
-            if result["verdict"] == verdict and check in (None, result["check"])
+            if result["verdict"] == verdict
         )
 
 
@@ -110,7 +110,7 @@ def test_a_healthy_control_plane_has_every_path_proved(doctor, cp):
 
 
 def test_a_worker_is_told_to_repoint_its_kubelet_and_then_is_healthy(doctor, stack, worker):
-    assert "not the proxy, so it depends on the balancer" in doctor.says(worker, "proxy path")
+    assert "not the proxy, so it depends on the balancer" in doctor.says(worker, "proxy-path")
     server = f"https://{worker.proxy_address}"
     repointed = json.loads(worker.kubeconfig.read_text())
     repointed["clusters"][0]["cluster"] |= {"server": server, "tls-server-name": "kubernetes"}
@@ -121,7 +121,7 @@ def test_a_worker_is_told_to_repoint_its_kubelet_and_then_is_healthy(doctor, sta
 
 def test_a_dead_balancer_is_the_broken_hop(doctor, stack, worker):
     with stopped(stack.balancer):
-        said = doctor.says(worker, "kubeconfig path", f"--kubeconfig={worker.kubeconfig}")
+        said = doctor.says(worker, "kubeconfig-path", f"--kubeconfig={worker.kubeconfig}")
     assert f"BROKEN at the server at {stack.balancer.address}: connection refused" in said
 
 
@@ -129,11 +129,11 @@ def test_an_outsider_is_told_of_the_ticket(doctor, stack, cp, tmp_path):
     server = f"https://{stack.balancer.entrance('203.0.113.7')}"
     plain = stack.authority.kubeconfig("outsider", stack.operator, server)
     eventually(lambda: stack.balancer.backends[0].healthy)
-    assert "a ticket is needed" in doctor.says(cp, "kubeconfig path", f"--kubeconfig={plain}")
+    assert "a ticket is needed" in doctor.says(cp, "kubeconfig-path", f"--kubeconfig={plain}")
 
     def holding(ticket, **verdict):
         (path := tmp_path / "ticket.conf").write_text(with_ticket(Kubeconfig.load(plain), ticket))
-        return doctor.says(cp, "kubeconfig path", f"--kubeconfig={path}", **verdict)
+        return doctor.says(cp, "kubeconfig-path", f"--kubeconfig={path}", **verdict)
 
     assert "the ticket door > the API server" in holding(stack.ticket(), verdict="ok")
     refused = holding(ticket := stack.ticket("operator", "--cluster-name", "other"))
@@ -154,9 +154,9 @@ def test_credentials_that_the_api_server_refuses(doctor, cp):
 def test_an_unready_api_server_is_named_from_both_sides(doctor, cp, worker):
     cp.api.ready = False
     try:
-        eventually(lambda: "it answers 503" in doctor.says(cp, "gate path"))
-        assert "at its /readyz: it is not ready: [-]etcd failed" in doctor.says(cp, "gate path")
-        eventually(lambda: "at its readiness: unready" in doctor.says(worker, "proxy path"))
+        eventually(lambda: "it answers 503" in doctor.says(cp, "gate-path"))
+        assert "at its /readyz: it is not ready: [-]etcd failed" in doctor.says(cp, "gate-path")
+        eventually(lambda: "at its readiness: unready" in doctor.says(worker, "proxy-path"))
     finally:
         cp.api.ready = True
     cp.gate.wait_ready()
@@ -164,8 +164,8 @@ def test_an_unready_api_server_is_named_from_both_sides(doctor, cp, worker):
 
 def test_a_dead_kubelet_is_named_from_both_sides(doctor, cp, worker):
     with stopped(worker.kubelet):
-        assert "BROKEN at worker1's kubelet: kubegate: node" in doctor.says(cp, "tunnel path")
-        assert f"at the kubelet at {worker.kubelet.address}" in doctor.says(worker, "agent path")
+        assert "BROKEN at worker1's kubelet: kubegate: node" in doctor.says(cp, "tunnel-path")
+        assert f"at the kubelet at {worker.kubelet.address}" in doctor.says(worker, "agent-path")
 
 
 def test_a_dead_tunnel_is_named_from_both_sides(doctor, cp, worker):
@@ -173,7 +173,7 @@ def test_a_dead_tunnel_is_named_from_both_sides(doctor, cp, worker):
     try:
         assert f"at {cp.tunnel.admin}: not running" in doctor.says(cp, "daemons")
         broken = f"BROKEN at the tunnel at {cp.tunnel_address}: connection refused"
-        eventually(lambda: broken in doctor.says(worker, "agent path"))
+        eventually(lambda: broken in doctor.says(worker, "agent-path"))
         assert "the agent: not ready" in doctor.says(worker, "daemons")
     finally:
         cp.tunnel.start().wait_ready()
@@ -192,7 +192,7 @@ def test_a_pod_outside_every_known_range(doctor, stack, cp):
     stack.store.put(objects.pod("stray", "worker1", address="198.51.100.9"))
     stack.store.put(objects.pod("host", "worker1", address="198.51.100.1", host_network=True))
     try:
-        said = doctor.says(cp, "pod ranges")
+        said = doctor.says(cp, "pod-ranges")
     finally:
         stack.store.delete("pods", "stray", "default")
     assert "the tunnel knows no range for the pods at 198.51.100.9, so it refuses" in said
@@ -220,7 +220,7 @@ def test_a_mismatched_key_and_identities_of_the_wrong_kind(doctor, stack, cp, wo
     with replaced((worker.identity.cert, admin.cert), (worker.identity.key, admin.key)):
         assert "operator, is no node's and no relay's" in doctor.says(worker, "certificates")
     with replaced((cp.credential.cert, admin.cert), (cp.credential.key, admin.key)):
-        assert "the gate runs as an administrator" in doctor.says(cp, "API permissions")
+        assert "the gate runs as an administrator" in doctor.says(cp, "api-permissions")
 
 
 def test_files_that_others_can_use(doctor, stack, cp):
@@ -230,7 +230,7 @@ def test_files_that_others_can_use(doctor, stack, cp):
     modes = {path: path.stat().st_mode for path in loose}
     for path, mode in loose.items():
         path.chmod(mode)
-    said = doctor.says(cp, "file permissions")
+    said = doctor.says(cp, "file-permissions")
     for path, mode in modes.items():
         path.chmod(mode)
     assert all(f"{path} (mode {mode:04o})" in said for path, mode in loose.items())
@@ -307,10 +307,10 @@ def test_what_setup_wrote_outlasts_an_upgrade_and_edits_by_hand_do_not(doctor, s
     kubeadm.save()
     kubeadm.patch.unlink()
     stack.store.put(objects.config_map("kube-proxy", {"kubeconfig.conf": "https://127.0.0.1:7443"}))
-    said = doctor.says(cp, "kubeadm upgrade")
+    said = doctor.says(cp, "kubeadm-upgrade")
     for lost in ("--bind-address", "--egress-selector", "mount of /etc/kubernetes/konn", "probes"):
         assert lost in said
-    assert "kube-proxy back" in doctor.says(cp, "kubeadm upgrade", verdict="note")
+    assert "kube-proxy back" in doctor.says(cp, "kubeadm-upgrade", verdict="note")
 
 
 @pytest.mark.parametrize(
