@@ -191,7 +191,7 @@ class ControlPlane(Host):
             "gate",
             *(*shared, "--port", plan.api_port, "--probe-port", plan.probe_port),
             *("--load-balancer", f"{plan.balancer.host}/32", "--proxy-protocol", "required"),
-            *("--ticket-key", plan.ticket_key.with_suffix(".pub")),
+            *("--ticket-key", plan.ticket_key.with_suffix(".pub"), "--pod-cidr", plan.pod_cidr),
         )
         self._add(
             "tunnel", *shared, "--port", plan.tunnel_port, "--socket", self.socket, *plan.ranges

@@ -25,6 +25,7 @@ from kubegate.wire.sockets import deadline
 REPORT_SECONDS = 2.0  # What a killed worker counted since its last report is lost.
 FRESH_REPORT_SECONDS = 1.0  # After this a scrape makes do with a worker's last report.
 HUNG_SECONDS = 15.0
+START_SECONDS = 60.0
 
 
 class _Post:
@@ -104,6 +105,7 @@ class Crew:
                 self.restarts += 1
                 log.error("a worker ended, and will be replaced", pid=pid, cause=cause)
                 self._timeline.add(f"Worker process {pid} ended: {cause}")
+                post.wanted.clear()
                 post.wanted.wait(backoff.next())
 
     def _employ(self, post: _Post, sockets: Sequence[socket.socket]) -> None:
@@ -127,7 +129,7 @@ class Crew:
     def _steer(self, post: _Post, channel: worker.Channel) -> None:
         while True:
             post.wanted.clear()
-            with deadline(HUNG_SECONDS, "its report"):
+            with deadline(HUNG_SECONDS if post.report else START_SECONDS, "its report"):
                 if self._departure:
                     channel.send(self._departure)
                 channel.send(None)

@@ -44,7 +44,7 @@ class Gate:
         self._notifier = Notifier(dict(os.environ))
         self._opening: Greenlet | None = None
         self._upgrade: Greenlet | None = None
-        self._open = self._stopping = False
+        self._open = self._draining = self._stopping = False
         self.registry = CollectorRegistry()
         self.registry.register(GateCollector(self._overview))
 
@@ -55,8 +55,8 @@ class Gate:
         gevent.signal_handler(signal.SIGHUP, self._on_hangup)
 
     def drain(self) -> None:
-        if self._opening is not None:
-            self._opening.kill()
+        self._draining = True
+        gevent.killall([job for job in (self._opening, self._upgrade) if job is not None])
         replaced = self._succession.hand_over(list(self._ports.held.values()))
         self._stopping = not replaced  # A probe that we accepted last still gets the truth.
         if replaced:
@@ -107,8 +107,10 @@ class Gate:
             self._probe_listeners.pop().close()
 
     def _on_hangup(self) -> None:
-        if self._open and self._upgrade is None:
+        if self._open and not self._draining and self._upgrade is None:
             self._upgrade = spawn_job("upgrade", self._make_way)
+        else:
+            log.warning("reload ignored: the gate is starting, stopping or already reloading")
 
     def _make_way(self) -> None:
         log.info("starting a successor")

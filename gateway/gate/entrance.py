@@ -11,7 +11,7 @@ from gateway.gate.ledger import Event, Ledger
 from gateway.gate.links import Links
 from gateway.gate.rules import Rules
 from gateway.gate.settings import Settings
-from gateway.gate.source import ProxyProtocol, Source
+from gateway.gate.source import ProxyProtocol
 from gateway.gate.upstream import UNREACHABLE, Upstream
 from gateway.gate.verdict import Decision, Fault, Route, Verdict, choose_route
 from gateway.gate.visit import TurnedAwayError, Visit, turned_away
@@ -54,6 +54,21 @@ class _SaidNothingError(Exception):
     """The peer left without a byte of its own, as a balancer's TCP check does."""
 
 
+class _Guest:
+    """A link takes the socket over before it is admitted, yet can still lose its seat."""
+
+    __slots__ = ("_sock", "visit")
+
+    def __init__(self, visit: Visit, sock: Socket) -> None:
+        self.visit, self._sock = visit, sock
+
+    def shutdown(self, how: int) -> None:
+        if self.visit.link is None:
+            self._sock.shutdown(how)
+        else:
+            self.visit.link.close("too many connections are waiting to be admitted")
+
+
 class Entrance:
     def __init__(
         self,
@@ -83,7 +98,7 @@ class Entrance:
         try:
             early = self._read_source(visit, sock)
             inside = self._rules.inside(visit.source, time.time()) is not None
-            with self._seat(visit.source, sock, inside):
+            with self._seat(_Guest(visit, sock), inside):
                 carry = self._admit(visit, sock, early, inside)
         except _SaidNothingError:
             self._ledger.count(Event.EMPTY)
@@ -106,12 +121,13 @@ class Entrance:
         visit.source = balancers.source_of(peer, header)
         return reader.buffered
 
-    def _seat(self, source: Source, sock: Socket, inside: bool) -> AbstractContextManager[None]:
+    def _seat(self, guest: _Guest, inside: bool) -> AbstractContextManager[None]:
+        source = guest.visit.source
         if source.address is None:
-            return self._unknown.seat(party_of(source.claimed or source.peer), sock)
+            return self._unknown.seat(party_of(source.claimed or source.peer), guest)
         if inside:
-            return self._inside.seat(source.address, sock)
-        return self._outside.seat(party_of(source.address), sock)
+            return self._inside.seat(source.address, guest)
+        return self._outside.seat(party_of(source.address), guest)
 
     def _admit(self, visit: Visit, sock: Socket, early: bytes, inside: bool) -> Carry:
         """Hear the client out, and return what carries it on once it has left the lobby."""

@@ -87,7 +87,7 @@ class Succession:
             try:
                 with deadline(SUCCESSOR_START_SECONDS, "its start"):
                     self._await_arrival(pid, ended)
-            except TimeoutError:
+            except (TimeoutError, gevent.GreenletExit):
                 os.kill(pid, signal.SIGKILL)
                 raise
             finally:

@@ -4,9 +4,16 @@ import socket
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from ipaddress import IPv6Address
+from typing import Protocol
 
 from kubegate.wire.address import IPAddress
-from kubegate.wire.sockets import Socket, deadline
+from kubegate.wire.sockets import deadline
+
+
+class Guest(Protocol):
+    """A socket, or whatever ends the connection once an End has taken the socket over."""
+
+    def shutdown(self, how: int, /) -> None: ...
 
 
 def party_of(address: IPAddress) -> Hashable:
@@ -31,7 +38,7 @@ class Lobby:
     ) -> None:
         self._limit, self._timeout, self._on_evict = limit, timeout, on_evict
         self._per_party = per_party or limit
-        self._seats: dict[Hashable, dict[Socket, None]] = {}  # Each party's, oldest first.
+        self._seats: dict[Hashable, dict[Guest, None]] = {}  # Each party's, oldest first.
         self._parties_by_size: dict[int, dict[Hashable, None]] = {}
         self._seated = 0
 
@@ -39,7 +46,7 @@ class Lobby:
         return self._seated
 
     @contextmanager
-    def seat(self, party: Hashable, sock: Socket) -> Iterator[None]:
+    def seat(self, party: Hashable, sock: Guest) -> Iterator[None]:
         """Hold a seat. The block gets TimeoutError when time is up, and EOF if it is evicted."""
         if len(self._seats.get(party, ())) >= self._per_party:
             self._evict(party)
@@ -61,7 +68,7 @@ class Lobby:
             sock.shutdown(socket.SHUT_RDWR)
         self._on_evict()
 
-    def _vacate(self, party: Hashable, sock: Socket) -> None:
+    def _vacate(self, party: Hashable, sock: Guest) -> None:
         seats = self._seats.get(party, {})
         if sock in seats:
             del seats[sock]

@@ -1,0 +1,161 @@
+import pytest
+
+from demo import objects
+from demo.stack import OUTSIDER
+from gateway.gate.entrance import MAX_PENDING_PER_OUTSIDER
+from kubegate.cluster.control import Control, RefusedError
+from kubegate.cluster.identity import Credentials
+from kubegate.cluster.messages import Draining, Hello, MemberList, Readiness, Role
+from kubegate.wire.certificates import client_context
+from kubegate.wire.ends import End, join
+from kubegate.wire.link import ALPN, Link, StreamRefusedError
+from kubegate.wire.sockets import dial
+from kubegate.wire.tls import TlsSocket
+from tests.gate.rig import rig
+from tests.gate.wire import client_hello, proxy_v2
+from tests.support import eventually
+
+PATIENCE = 30
+
+
+@pytest.fixture(scope="module")
+def r():
+    with rig() as made:
+        yield made
+
+
+@pytest.fixture
+def connect(r):
+    """Makes a link as a proxy would, through the balancer, and closes it after the test."""
+    links = []
+
+    def make(source=OUTSIDER, identity=None):
+        pair = (identity.cert, identity.key) if identity else (None, None)
+        material = Credentials(None, *pair, r.stack.authority.cert).client_material()
+        sock = dial(r.host.address, PATIENCE, source=r.stack.plan.balancer.host)
+        sock.sendall(proxy_v2(source))
+        tls = TlsSocket(sock, client_context(material, (ALPN, "http/1.1")), server_side=False)
+        tls.handshake()
+        links.append(Link(tls.into_end(), opens=True))
+        return links[-1]
+
+    yield make
+    for link in links:
+        link.close("the test is over")
+    assert all(link.wait_closed(PATIENCE) for link in links)
+
+
+def greet(link, ticket=None):
+    control = Control.open(link, PATIENCE)
+    assert control.greet(Hello("proxy", Role.PROXY, ticket=ticket), PATIENCE).role is Role.GATE
+    return control
+
+
+def next_of(control, kind):
+    while not isinstance(message := control.receive(PATIENCE), kind):
+        pass
+    return message
+
+
+def reaches_api_server(link):
+    """Whatever the stream names, a ClientHello on it gets an answer."""
+    stream, sink = link.open("elsewhere.invalid:22", PATIENCE), End()
+    join(sink, stream)
+    stream.write(client_hello())
+    for _ in range(PATIENCE * 20):
+        if stream.received or link.wait_closed(0.05):
+            break
+    stream.abort("done")
+    return stream.received > 0
+
+
+def test_inside_a_node_or_a_ticket_gets_a_link(r, connect):
+    ways = {
+        "inside": (connect(r.worker.ip), None),
+        "node": (connect(identity=r.worker.identity), "spoilt"),
+        "ticket": (connect(), r.ticket()),
+    }
+    for reason, (link, ticket) in ways.items():
+        greet(link, ticket)
+        assert reaches_api_server(link)
+        assert r.count(path="link", verdict="admitted", reason=reason) == 1
+    assert r.gate.metric("kubegate_gate_links") == 3
+
+
+def test_anyone_else_is_told_why_not(r, connect):
+    for identity, ticket, words in (
+        (None, None, "a ticket is needed"),
+        (r.stack.operator, None, "a ticket is needed"),
+        (r.stack.authority.node("unborn"), None, "no Node named unborn"),
+        (None, r.ticket(age=7200), "ticket expired"),
+    ):
+        link = connect(identity=identity)
+        with pytest.raises(RefusedError, match=words):
+            greet(link, ticket)
+        assert link.wait_closed(PATIENCE)
+
+
+def test_no_stream_is_carried_before_the_hello(r, connect):
+    accepted, link = r.api.accepted, connect()
+    Control.open(link, PATIENCE)
+    with pytest.raises(StreamRefusedError, match="not been admitted"):
+        link.open("kubernetes:443", PATIENCE)
+    assert r.api.accepted == accepted
+
+
+def test_a_link_that_has_not_been_admitted_can_lose_its_seat(r, connect):
+    link = connect("198.51.100.66")
+    Control.open(link, PATIENCE)
+    crowd = [r.from_balancer(proxy_v2("198.51.100.66")) for _ in range(MAX_PENDING_PER_OUTSIDER)]
+    assert link.wait_closed(PATIENCE)
+    assert "too many connections" in link.cause
+    for sock in crowd:
+        sock.close()
+
+
+def test_members_and_readiness_are_pushed(r, connect):
+    control = greet(connect(r.worker.ip))
+    assert [m.address for m in next_of(control, MemberList).members] == [r.host.address]
+    assert next_of(control, Readiness).ready
+    r.stack.store.put(objects.node("plain", "10.1.1.1"))
+    r.stack.store.put(objects.node("cp9", "10.1.1.9", control_plane=True))
+    assert "cp9" in {member.name for member in control.receive(PATIENCE).members}
+    r.api.ready = False
+    assert not next_of(control, Readiness).ready
+    r.api.ready = True
+    assert next_of(control, Readiness).ready
+
+
+def test_a_link_ends_with_its_ticket_or_node_unless_it_has_the_other(r, connect):
+    def nodes():
+        return r.gate.metric("kubegate_gate_nodes")
+
+    ticket, known = r.ticket("joiner"), nodes()
+    guest, joined = connect(), connect(identity=r.stack.authority.node("w9"))
+    for link in (guest, joined):
+        greet(link, ticket)
+    r.stack.store.put(objects.node("w9", "10.1.1.99"))
+    eventually(lambda: nodes() == known + 1, "the Node to be known")
+    r.revoke("joiner")
+    assert guest.wait_closed(PATIENCE)
+    assert "revoked" in guest.cause
+    assert reaches_api_server(joined)
+    from_its_address = connect("10.1.1.99")
+    greet(from_its_address)
+    r.stack.store.delete("nodes", "w9")
+    assert joined.wait_closed(PATIENCE)
+    assert from_its_address.wait_closed(PATIENCE)
+
+
+def test_a_stopping_gate_says_so_and_closes_a_link_once_it_is_idle(r, connect):
+    link = connect(r.worker.ip)
+    control = greet(link)
+    held = link.open("kubernetes:443", PATIENCE)
+    r.gate.terminate()
+    next_of(control, Draining)
+    assert not link.wait_closed(1.5)
+    assert reaches_api_server(link)
+    held.abort("moved")
+    assert link.wait_closed(PATIENCE)
+    assert "the gate is stopping" in link.cause
+    assert r.gate.wait() == 0
