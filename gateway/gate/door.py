@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import socket
 import time
 from contextlib import suppress
@@ -18,6 +19,9 @@ from kubegate.wire.tls import TlsSocket
 # Go offers h2 to a proxy, and then writes HTTP/1.1 whatever was agreed.
 _PROTOCOLS = ("http/1.1",)
 _CHALLENGE = ('Proxy-Authenticate: Basic realm="kubegate"',)
+# The first requests of kubectl and Helm. For these, client-go shows a plain text as it is, but
+# a Status object as "unknown".
+_GO_DISCOVERY = re.compile(r"/(apis?|version|openapi/[^?]*)\?(.*&)?timeout=")
 
 # Closing on an unread request body would reset the connection, and the refusal with it.
 LINGER_SECONDS = 1.0
@@ -44,14 +48,17 @@ def refuse_connect(decision: Decision) -> bytes:
     return reply(403, reason)
 
 
-def refuse_request(decision: Decision) -> bytes:
-    """A Status object, whose message every Kubernetes client shows."""
+def refuse_request(head: Head, decision: Decision) -> bytes:
+    """In the form in which this client will show the message."""
+    message = f"kubegate: {decision.explanation}"
+    if _GO_DISCOVERY.match(head.target):
+        return reply(403, "Forbidden", f"{message}\n".encode(), ("Content-Type: text/plain",))
     status = {
         "kind": "Status",
         "apiVersion": "v1",
         "metadata": {},
         "status": "Failure",
-        "message": f"kubegate: {decision.explanation}",
+        "message": message,
         "reason": "Forbidden",
         "code": 403,
     }
@@ -77,7 +84,7 @@ def knock(
         raise turned_away(Fault.BAD_REQUEST, str(error)) from None
     if head.method != "CONNECT":
         decision = rules.without_connect(visit.source, time.time())
-        say_last(tls, refuse_request(decision))
+        say_last(tls, refuse_request(head, decision))
         raise TurnedAwayError(decision)
     decision = rules.door(visit.source, ticket_in(head), time.time())
     if not decision.lets_in:

@@ -72,6 +72,8 @@ def test_an_outsider_is_told_what_to_do_and_never_reaches_the_api_server(r):
         reply = client.request("POST", "/api/v1/secret-path", {"filler": "x" * 500_000})
     assert (reply.status, reply.json()["kind"]) == (403, "Status")
     assert reply.json()["message"].startswith("kubegate: a ticket is needed")
+    with r.client(OUTSIDER) as client:
+        assert client.get("/api?timeout=32s").body.startswith(b"kubegate: a ticket is needed")
     with pytest.raises(ConnectRefusedError, match="407 kubegate: a ticket is needed"):
         r.door(None)
     assert r.api.accepted == accepted
