@@ -46,7 +46,12 @@ def _catalogue() -> str:
     type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
     help="A folder with konnectivity's programs, proxy-server and proxy-agent.",
 )
-@click.option("--seconds", type=click.FloatRange(0.01, 60), default=1.0, help="Of one workload.")
+@click.option(
+    "--seconds",
+    type=click.FloatRange(0.01, 60),
+    default=1.0,
+    help="Of one workload. What is at rest is watched 20 times as long.",
+)
 @click.option("--rounds", type=click.IntRange(1, 99), default=3, help="Runs behind each median.")
 @click.option(
     "--links",

@@ -24,6 +24,11 @@ class Settings:
     connections: int
     konnectivity: Path | None
 
+    @property
+    def quiet_seconds(self) -> float:
+        """How long to watch what is at rest. By default that spans several pings on every link."""
+        return 20 * self.seconds
+
 
 @dataclass(frozen=True)
 class Table:

@@ -18,15 +18,13 @@ from loadtest.bench.fleet import POD_CIDR, SimulatedNode
 from loadtest.bench.report import MB, Row, Settings, Table, cpu_seconds, memory, time_until
 from loadtest.bench.rigs import api_rig, helper, tcp_route
 
-# Longer than the interval between two pings on a link that carries no stream.
-QUIET_SECONDS = 20
 FLEET_DEADLINE_SECONDS = 300
 KB = 1e3
 
 
 def fleet(settings: Settings) -> Iterator[Table]:
     """One tunnel and one gate, each holding thousands of links."""
-    rows = [_fleet(part, size) for part in ("tunnel", "gate") for size in settings.links]
+    rows = [_fleet(part, size, settings) for part in ("tunnel", "gate") for size in settings.links]
     header = [
         *("", "links", "first linked s", "KB a link", "idle % of a core", "back after restart s"),
         *(
@@ -39,7 +37,7 @@ def fleet(settings: Settings) -> Iterator[Table]:
     yield Table("A fleet", header, rows, "The simulator shares the machine with what it loads.")
 
 
-def _fleet(part: str, size: int) -> Row:
+def _fleet(part: str, size: int, settings: Settings) -> Row:
     stack = Stack(1, 0, parts=[part], flags={part: ["--pod-cidr", POD_CIDR]})
     host = stack.control_planes[0]
     daemon, address = host.daemons[part], host.address if part == "gate" else host.tunnel_address
@@ -55,7 +53,7 @@ def _fleet(part: str, size: int) -> Row:
         eventually(lambda: _tally(simulator), "the fleet to load", timeout=FLEET_DEADLINE_SECONDS)
         with _watching_health(daemon) as slowest:
             first = time_until(lambda: _tally(simulator)["linked"] == size, FLEET_DEADLINE_SECONDS)
-            share = _core_share([[daemon]], QUIET_SECONDS)[0]
+            share = _core_share([[daemon]], settings.quiet_seconds)[0]
             cost = (memory([daemon]) - empty) / size / KB
             messages = _messages_for_a_change(stack, simulator)
             dropped = _tally(simulator)["lost"]
@@ -133,7 +131,7 @@ def idle(settings: Settings) -> Iterator[Table]:
         route = tcp_route("inside traffic", host.address, host.gate)
         empty = memory(route.processes)
         channels = [held.enter_context(closing(route.open())) for _ in range(count)]
-        share = _core_share([route.processes], QUIET_SECONDS / 4)[0]
+        share = _core_share([route.processes], settings.quiet_seconds / 4)[0]
         for channel in channels:
             workloads.echo(channel)
         cost = (memory(route.processes) - empty) / count / KB
@@ -159,7 +157,7 @@ def rest(settings: Settings) -> Iterator[Table]:
             "gate": stack.control_planes[0].gate,
             "tunnel": stack.control_planes[0].tunnel,
         }
-        shares = _core_share([[daemon] for daemon in daemons.values()], QUIET_SECONDS)
+        shares = _core_share([[daemon] for daemon in daemons.values()], settings.quiet_seconds)
         rows: list[Row] = [
             [name, memory([daemon]) / MB, share]
             for (name, daemon), share in zip(daemons.items(), shares, strict=True)

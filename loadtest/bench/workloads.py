@@ -43,7 +43,7 @@ def echo(channel: Channel) -> float:
 
 
 def echoes(channel: Channel, seconds: float) -> list[float]:
-    deadline, times = perf_counter() + seconds, []
+    deadline, times = perf_counter() + seconds, [echo(channel)]
     while perf_counter() < deadline:
         times.append(echo(channel))
     return times
@@ -51,8 +51,8 @@ def echoes(channel: Channel, seconds: float) -> list[float]:
 
 def drink(channel: Channel, carry_on: Callable[[float], bool]) -> float:
     """Megabytes a second from a channel that the target pours into."""
-    start, total = perf_counter(), channel.receive()
-    while carry_on(elapsed := perf_counter() - start):
+    start, total = perf_counter(), 0
+    while carry_on(elapsed := perf_counter() - start) or not total:
         total += channel.receive()
     return total / MB / elapsed
 
@@ -77,8 +77,10 @@ def many(route: Route, seconds: float) -> float:
         for descriptor, channel in channels.items():
             poller.register(descriptor, select.EPOLLIN)
             channel.send(MESSAGE)
-        while (elapsed := perf_counter() - start) < seconds:
-            for descriptor, _ in poller.poll(TIMEOUT):
+        while (elapsed := perf_counter() - start) < seconds or not done:
+            if not (events := poller.poll(TIMEOUT)):
+                raise TimeoutError(f"{route.name} stopped answering")
+            for descriptor, _ in events:
                 channel = channels[descriptor]
                 missing[descriptor] -= channel.receive()
                 if not missing[descriptor]:
@@ -90,7 +92,7 @@ def many(route: Route, seconds: float) -> float:
 
 def dials(route: Route, seconds: float) -> float:
     start, done = perf_counter(), 0
-    while (elapsed := perf_counter() - start) < seconds:
+    while (elapsed := perf_counter() - start) < seconds or not done:
         route.open().close()
         done += 1
     return done / elapsed
