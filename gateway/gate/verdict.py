@@ -3,12 +3,10 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from gateway.tickets.kubeconfig import DOOR_NAME
 from gateway.tickets.ticket import Ticket
 from kubegate.wire.client_hello import ClientHello
 from kubegate.wire.link import ALPN
-
-# Host names ignore case, so every kubeadm certificate is valid for this one, yet no pod sends it.
-DOOR_NAME = "KUBERNETES"
 
 
 class Mode(StrEnum):

@@ -10,7 +10,7 @@ import yaml
 from kubegate.cluster.kubeconfig import Kubeconfig
 from kubegate.runtime.errors import SettingError
 
-# Every kubeadm certificate is valid for this name, and no other client writes it in capitals.
+# Host names ignore case, so every kubeadm certificate is valid for this one, yet no pod sends it.
 DOOR_NAME = "KUBERNETES"
 
 # Clients mask a URL's password in their errors but not its user, so the ticket is the password.
