@@ -22,6 +22,7 @@ from kubegate.runtime.errors import SettingError
 
 DEFAULT_FILE = Path("/etc/kubegate/config.yaml")
 _FILE, _ORIGINS = "kubegate.file", "kubegate.origins"
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")  # Tabs and newlines are text.
 
 Section = Mapping[Any, Any]
 
@@ -217,10 +218,13 @@ def _scalar(value: object, option: click.Option, file: Path, origin: str) -> str
     if value is None or isinstance(value, Mapping | list):
         expected = "a list of plain values" if option.multiple else "one plain value"
         raise SettingError(f"{origin} takes {expected}")
-    if value == "" and isinstance(option.type, click.Path):
-        raise SettingError(f"{origin} is empty; give a path or leave the key out")
     if isinstance(value, bool) and not option.is_flag:
         raise SettingError(f"{origin} is not a yes-or-no setting; put its value in quotes")
-    if isinstance(option.type, click.Path) and value != "-":
-        return str(file.absolute().parent / os.path.expanduser(str(value)))
-    return str(value)
+    text = str(value).strip()
+    if not text:
+        raise SettingError(f"{origin} is empty; give a value or leave the key out")
+    if _CONTROL_CHARACTER.search(text):
+        raise SettingError(f"{origin} holds a control character")
+    if isinstance(option.type, click.Path) and text != "-":
+        return str(file.absolute().parent / os.path.expanduser(text))
+    return text

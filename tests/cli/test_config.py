@@ -41,7 +41,7 @@ def test_a_repeatable_option_takes_its_whole_list_from_one_source(config_file, m
 
 
 YAML = "# Ours.\ngate:\n  proxy-protocol: off  # For now.\n  workers: 2\n  ticket-key: [k.pub]\n"
-JSON = '{\n\t"gate": {"proxy_protocol": "off", "workers": "2", "ticket-key": "k.pub"}\n}'
+JSON = '{\n\t"gate": {"proxy_protocol": " off", "workers": "2", "ticket-key": "k.pub"}\n}'
 
 
 @pytest.mark.parametrize(
@@ -82,6 +82,8 @@ def test_a_shared_key_may_belong_to_another_command(config_file):
         ("proxy", {}, "proxy: on", ["proxy in", "key: value"]),
         ("proxy", {}, "listen: [a, b]", ["listen in", "one plain value"]),
         ("proxy", {}, "state-dir: ''", ["state-dir in", "empty"]),
+        ("proxy", {}, 'state-dir: "a\\0"', ["state-dir in", "control character"]),
+        ("proxy", {}, "state-dir: true", ["state-dir in", "in quotes"]),
         ("proxy", {}, "a: [", ["config.yaml", "line 1"]),
         ("proxy", {}, "proxy: {listen: '127.0.0.1:99999'}", ["proxy.listen in", "99999"]),
         ("proxy --config /nowhere.yaml", {}, "", ["/nowhere.yaml does not exist"]),
