@@ -1,0 +1,70 @@
+import subprocess
+import sys
+
+import pytest
+
+from demo.stack import Stack
+from loadtest.scenarios.outcome import Outcome, Phase, judge
+from tests.support import REPOSITORY
+
+
+def loadtest(*arguments):
+    command = [sys.executable, "-m", "loadtest.scenarios", "--users=3", *map(str, arguments)]
+    return subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, timeout=280)
+
+
+def rows(result):
+    """The closing table, by phase: requests, failures and the verdict."""
+    table = result.stdout.rpartition("longest gap\n")[2].partition("\n\n")[0]
+    cells = [[cell.strip() for cell in line.split("  ") if cell] for line in table.splitlines()]
+    return {row[0]: (int(row[1]), int(row[2]), row[-1]) for row in cells}
+
+
+def test_every_scenario_runs_against_the_demo_stack(tmp_path):
+    result = loadtest("--duration=1s", "--hold=500ms", f"--reports={tmp_path}")
+    table = rows(result)
+    assert len(table) == 9, result.stdout + result.stderr
+    for steady in ("gate", "proxy", "tunnel"):
+        assert table.pop(steady)[2] == "ok", result.stderr
+    # Whether the drill keeps its budget depends on the machine's speed, so only that it tells.
+    assert sum(requests - failed for requests, failed, _ in table.values()) > 0
+    assert result.returncode == any(verdict != "ok" for _, _, verdict in table.values())
+    assert "TicketHolder" in (tmp_path / "gate.html").read_text()
+    assert len(list(tmp_path.glob("*.html"))) == 4
+
+
+def test_a_deployment_that_fails_its_requests_is_over_budget(tmp_path):
+    with Stack(1, 1, parts=["proxy"]) as stack:
+        proxy = stack.workers[0].proxy_address
+        flags = ["--kubeconfig", stack.kubeconfig, "--proxy", proxy, f"--reports={tmp_path}"]
+        stack.store.delete("endpoints", "kubernetes", "default")
+        traces = [tmp_path / "broken", tmp_path / "mended"]
+        fault = ["--fault", *(f"touch {trace}" for trace in traces)]
+        result = loadtest("failover", *flags, *fault, "--hold=200ms")
+        assert result.returncode == 1
+        assert "status 404" in result.stderr
+        assert rows(result)["before any fault"][2] == "no request succeeded"
+        assert all(trace.exists() for trace in traces)
+
+        result = loadtest("tunnel", *flags)
+        assert result.returncode == 2
+        assert "needs --socket and --kubelet" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("second_user", "gap", "breach"),
+    [
+        ([(11, True), (12, False), (13, True)], 2, None),
+        ([(11, False), (12, False), (12.5, True)], 2.5, "more than 1 failed"),
+        ([(9, True), (20, True)], 4, "a gap of more than 3 s"),
+    ],
+)
+def test_a_phase_is_judged_by_its_worst_user(second_user, gap, breach):
+    journal = [Outcome(at, 0, True) for at in range(20)]
+    journal += [Outcome(at, 1, ok) for at, ok in second_user]
+    result = judge(journal, Phase("fault", 10, 14, failures_allowed=1, gap_allowed=3))
+    assert (result.longest_gap, result.breach) == (gap, breach)
+
+
+def test_a_phase_without_requests_fails():
+    assert judge([], Phase("idle", 0, 1)).breach == "no request succeeded"
