@@ -13,7 +13,7 @@ from cli.setup.settings import Config
 from cli.setup.steps import Machine, StepError, Steps
 from kubegate.cluster.api import ApiError
 from kubegate.runtime.errors import SettingError, describe
-from kubegate.wire.address import HostPort, IPAddress
+from kubegate.wire.address import HostPort, IPAddress, IPNetwork
 
 _RENDERED_EXECUTABLE = "/usr/local/bin/kubegate"
 _BALANCER = options.Parsed(
@@ -94,6 +94,7 @@ def command() -> None:
     type=options.IP,
     help="This control plane's address.  [default: the one its API server advertises]",
 )
+@options.cidrs("--pod-cidr", "pod_cidrs", "The pod network, if Nodes do not name their ranges.")
 @click.option(
     "--admin-kubeconfig",
     type=options.FILE,
@@ -116,6 +117,7 @@ def set_up_control_plane(
     proxy_protocol: str | None,
     mode: str | None,
     node_ip: IPAddress | None,
+    pod_cidrs: tuple[IPNetwork, ...],
     admin_kubeconfig: Path,
     timeout: float,
 ) -> None:
@@ -138,6 +140,7 @@ def set_up_control_plane(
         parts=_chosen(parts, control_plane.PARTS, control_plane.USUAL_PARTS, undo),
         executable=_executable(executable, render_to),
         node_ip=None if node_ip is None else str(node_ip),
+        pod_cidrs=tuple(map(str, pod_cidrs)),
         load_balancers=load_balancers,
         proxy_protocol=proxy_protocol,
         mode=mode,

@@ -39,11 +39,12 @@ _DEFAULT_API_SERVER = HostPort(LOOPBACK, api_server.DEFAULT_PORT)
 
 @dataclass(frozen=True)
 class Request:
-    """None, and no load balancers, mean: as the config file has it, or else the safe start."""
+    """What is None or empty stays as the config file has it, or else starts safe."""
 
     parts: Collection[str]
     executable: str
     node_ip: str | None = None
+    pod_cidrs: tuple[str, ...] = ()
     load_balancers: tuple[str, ...] = ()
     proxy_protocol: str | None = None
     mode: str | None = None
@@ -72,7 +73,8 @@ def installation(
         files[PROBE_PATCH] = api_server.probe_patch()
     if "lockdown" in request.parts:
         known = config.effective("gate") | config.effective("lockdown")
-        config.update("lockdown", {"load-balancer": _balancers(request, known)})
+        pods = list(request.pod_cidrs) or known.get("pod-cidr")
+        config.update("lockdown", {"load-balancer": _balancers(request, known), "pod-cidr": pods})
     if "tunnel" in request.parts and foreign_socket:
         config.update("tunnel", {"socket": foreign_socket})
     elif "tunnel" in request.parts:
@@ -83,7 +85,7 @@ def installation(
 def _addresses(
     part: str, request: Request, current: Mapping[str, Any], pod: Pod | None
 ) -> dict[str, object]:
-    values: dict[str, object] = {}
+    values: dict[str, object] = {"pod-cidr": list(request.pod_cidrs)} if request.pod_cidrs else {}
     if request.node_ip:
         values["node-ip"] = request.node_ip
     elif pod and "node-ip" not in current:

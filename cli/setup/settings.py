@@ -10,10 +10,18 @@ from kubegate.runtime.errors import SettingError
 
 FILE = "/etc/kubegate/config.yaml"
 MANAGED = {
-    "gate": ("node-ip", "port", "api-server", "load-balancer", "proxy-protocol", "mode"),
-    "tunnel": ("node-ip", "api-server", "socket"),
+    "gate": (
+        "node-ip",
+        "port",
+        "api-server",
+        "pod-cidr",
+        "load-balancer",
+        "proxy-protocol",
+        "mode",
+    ),
+    "tunnel": ("node-ip", "api-server", "pod-cidr", "socket"),
     "proxy": ("balancer", "ca-file", "ticket-file"),
-    "lockdown": ("load-balancer",),
+    "lockdown": ("load-balancer", "pod-cidr"),
 }
 
 

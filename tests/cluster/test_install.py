@@ -17,13 +17,16 @@ from tests.lab.node import KUBELET_CONF
 
 pytestmark = pytest.mark.timeout(900)
 
+UPGRADE_FLAG = {"name": "goaway-chance", "value": "0.001"}
 NODES = ["cp1", "cp2", "w1"]
 
 
 @pytest.fixture(scope="module")
 def cluster():
     with KubeadmCluster(control_planes=2, workers=1) as cluster:
-        cluster.init()
+        # Without this flag, open watches hold up each of the six restarts for half a minute.
+        brisk = {"name": "shutdown-watch-termination-grace-period", "value": "1s"}
+        cluster.init({"kind": "ClusterConfiguration", "apiServer": {"extraArgs": [brisk]}})
         cluster.join("cp2", "w1")
         cluster.run_pod("web", "w1")
         admin_conf = cluster.host("cp1").path(ADMIN_CONF).read_bytes()
@@ -49,7 +52,7 @@ def balancer_log(cluster, original):
 
 
 def snapshot(cluster):
-    """All that setup may change, with lists that kubeadm orders differently as sets."""
+    """All that setup may change."""
     config = cluster.get("-nkube-system", "configmap", "kubeadm-config")["data"]
     roles = cluster.get("-A", "clusterroles,clusterrolebindings,roles,rolebindings")["items"]
     return {
@@ -152,7 +155,7 @@ def test_kubeadm_upgrade_keeps_what_setup_did(cluster, manual):
     # An upgrade to the same version would find nothing to do, so the manifest is made to differ.
     config = cluster.get("-nkube-system", "configmap", "kubeadm-config")
     settings = yaml.safe_load(config["data"]["ClusterConfiguration"])
-    settings["apiServer"]["extraArgs"].append({"name": "goaway-chance", "value": "0.001"})
+    settings["apiServer"]["extraArgs"].append(UPGRADE_FLAG)
     config["data"]["ClusterConfiguration"] = yaml.safe_dump(settings)
     cluster.kubectl("replace", "-f-", input=json.dumps(config))
 
@@ -192,9 +195,7 @@ def test_removing_restores_the_cluster(cluster, manual, original):
     cluster.wait_for_heartbeat("w1")
     assert_serves(cluster, "admin.conf")
     now = snapshot(cluster)
-    assert now["kubeadm-config"]["apiServer"].pop("extraArgs") == [
-        {"name": "goaway-chance", "value": "0.001"}
-    ]
+    now["kubeadm-config"]["apiServer"]["extraArgs"].remove(UPGRADE_FLAG)
     for manifest in now["manifests"]:
         manifest["spec"]["containers"][0]["command"].remove("--goaway-chance=0.001")
     assert now == original

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from tests.lab.control_plane import POD_CIDR
 from tests.lab.kubeadm import IGNORED, KubeadmCluster
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -29,6 +30,7 @@ class Manual:
         self.variables = {
             "BALANCER": cluster.host("lb").ip,
             "ENDPOINT": cluster.endpoint,
+            "PODS": POD_CIDR,
             "VERSION": cluster.version,
         }
 
