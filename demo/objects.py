@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from typing import Any
 
 from demo.store import Object
@@ -81,5 +82,7 @@ def config_map(name: str, data: Mapping[str, str], namespace: str = "kube-system
 
 
 def _object(version: str, kind: str, name: str, namespace: str = "", **fields: Any) -> Object:
-    metadata = {"name": name, **({"namespace": namespace} if namespace else {})}
+    metadata = {"name": name, "creationTimestamp": f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"}
+    if namespace:
+        metadata["namespace"] = namespace
     return {"apiVersion": version, "kind": kind, "metadata": metadata, **fields}
