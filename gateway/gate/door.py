@@ -21,7 +21,8 @@ _PROTOCOLS = ("http/1.1",)
 _CHALLENGE = ('Proxy-Authenticate: Basic realm="kubegate"',)
 # The first requests of kubectl and Helm. For these, client-go shows a plain text as it is, but
 # a Status object as "unknown".
-_GO_DISCOVERY = re.compile(r"/(apis?|version|openapi/[^?]*)\?(.*&)?timeout=")
+_DISCOVERY = re.compile(r"/(apis?|version|openapi/[^?]*)(\?.*)?")
+_CLIENT_GO_ACCEPTS = "application/json, */*"
 
 # Closing on an unread request body would reset the connection, and the refusal with it.
 LINGER_SECONDS = 1.0
@@ -51,7 +52,7 @@ def refuse_connect(decision: Decision) -> bytes:
 def refuse_request(head: Head, decision: Decision) -> bytes:
     """In the form in which this client will show the message."""
     message = f"kubegate: {decision.explanation}"
-    if _GO_DISCOVERY.match(head.target):
+    if _is_go_discovery(head):
         return reply(403, "Forbidden", f"{message}\n".encode(), ("Content-Type: text/plain",))
     status = {
         "kind": "Status",
@@ -64,6 +65,11 @@ def refuse_request(head: Head, decision: Decision) -> bytes:
     }
     body = json.dumps(status).encode() + b"\n"
     return reply(403, "Forbidden", body, ("Content-Type: application/json",))
+
+
+def _is_go_discovery(head: Head) -> bool:
+    from_go = "timeout=" in head.target or head.headers.get("accept") == _CLIENT_GO_ACCEPTS
+    return from_go and _DISCOVERY.fullmatch(head.target) is not None
 
 
 def knock(

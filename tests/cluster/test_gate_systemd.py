@@ -1,0 +1,84 @@
+"""The gate's own unit under real systemd."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from threading import Event
+
+import pytest
+
+from cli.setup import units
+from tests.gate.wire import client_hello
+from tests.lab import Network, wait_for
+from tests.support import echo_server, read_exactly
+
+UNIT = units.service_name("gate")
+HELLO = client_hello()
+
+
+@pytest.fixture(scope="module")
+def host():
+    with Network() as network:
+        host = network.add_host("cp1", systemd=True)
+        executable = str(Path(sys.executable).with_name("kubegate"))
+        host.write(f"{units.FOLDER}/{UNIT}", units.daemon("gate", executable))
+        log = f"StandardOutput=append:{host.log('kubegate-gate')}\nStandardError=inherit\n"
+        host.write(f"{units.FOLDER}/{UNIT}.d/lab.conf", f"[Service]\nPrivateTmp=no\n{log}")
+        settings = f"node-ip: {host.ip}, load-balancer: none, workers: 2, drain-timeout: 1s"
+        host.write("/etc/kubegate/config.yaml", f"gate: {{{settings}}}")
+        wait_for(
+            "systemd", lambda: not host.run(["systemctl", "daemon-reload"], check=False).returncode
+        )
+        with host.network():
+            api_server = echo_server("127.0.0.1", 6443).start()
+        host.run(["systemctl", "start", UNIT])
+        yield host
+        api_server.stop()
+
+
+def unit(host, name):
+    return host.run(["systemctl", "show", "--value", f"--property={name}", UNIT]).stdout.strip()
+
+
+def relayed(host):
+    sock = host.connect(host.ip, 6443, timeout=60)
+    sock.sendall(HELLO)
+    assert read_exactly(sock, len(HELLO)) == HELLO
+    return sock
+
+
+@pytest.mark.parametrize("verb", ["reload", "restart"])
+def test_no_connection_is_refused(host, verb):
+    done, before = Event(), unit(host, "MainPID")
+
+    def keep_connecting():
+        while not done.wait(0.01):
+            relayed(host).close()
+
+    with relayed(host) as held, ThreadPoolExecutor(1) as pool:
+        traffic = pool.submit(keep_connecting)
+        try:
+            host.run(["systemctl", verb, UNIT])
+            wait_for("new main process", lambda: unit(host, "MainPID") not in (before, "0"))
+            if verb == "reload":
+                held.sendall(b"x")
+                assert held.recv(1) == b"x"
+            held.close()
+            wait_for("end of the old one", lambda: not host.path(f"/proc/{before}").exists())
+            relayed(host).close()
+        finally:
+            done.set()
+        traffic.result()
+    assert (unit(host, "SubState"), unit(host, "NRestarts")) == ("running", "0")
+    assert unit(host, "NFileDescriptorStore") == "1"
+
+
+def test_systemd_notices_the_death_of_a_successor_while_the_old_gate_drains(host):
+    before = unit(host, "MainPID")
+    with relayed(host):
+        host.run(["systemctl", "reload", UNIT])
+        wait_for("successor", lambda: unit(host, "MainPID") != before)
+        host.run(["kill", "-KILL", unit(host, "MainPID")])
+        wait_for(
+            "failure", lambda: unit(host, "Result") == "signal" or unit(host, "NRestarts") == "1"
+        )
