@@ -4,6 +4,7 @@ import shutil
 from contextlib import ExitStack, contextmanager
 from http.client import HTTPException
 
+from demo import objects
 from demo.stack import Stack
 from tests.support import eventually
 
@@ -70,14 +71,27 @@ class Scene:
 
 
 @contextmanager
-def scene(*parts, control_planes=3, flags=None):
-    """The proxy is left for the test to start."""
+def scene(*parts, control_planes=3, flags=None, hidden=False):
+    """The proxy is left for the test to start. `hidden` gates are reached only by the balancer."""
     parts = ["proxy", *parts]
     with Stack(control_planes, 1, parts=parts, flags=flags, autostart=False) as stack:
+        if hidden:
+            _hide_gates(stack)
         gates = [host.gate.start() for host in stack.control_planes if "gate" in parts]
         for gate in gates:
             gate.wait_ready()
         yield Scene(stack)
+
+
+def _hide_gates(stack):
+    """The cluster knows each control plane by a loopback address on which nothing listens."""
+    stack.publish_endpoints([])
+    for host in stack.control_planes:
+        private = host.pod_ip(30)
+        stack.store.put(objects.node(host.name, private, control_plane=True))
+        command = host.gate.command
+        command[command.index("--node-ip") + 1] = private
+        command += ["--bind", host.ip]
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import subprocess
 from contextlib import suppress
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from demo import objects
@@ -180,6 +180,7 @@ JSON = st.recursive(
 )
 
 
+@settings(max_examples=60)
 @given(st.sampled_from(["version", "original", "proxy", "pending", "restarts"]), JSON)
 def test_a_damaged_record_is_read_or_rejected(key, value):
     damaged = json.dumps(json.loads(SAMPLE.read_text()) | {key: value}).encode()

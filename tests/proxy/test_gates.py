@@ -1,0 +1,149 @@
+"""What only happens before gates: tickets, refusals, the balancer's link, and a gate's restart."""
+
+import time
+from datetime import timedelta
+
+import pytest
+
+from demo.api_server import ApiServer
+from kubegate.cluster.http import Response
+from proxy.bare import read_readiness
+from proxy.health import State
+from tests.proxy.scene import scene, setting, works
+from tests.support import eventually
+
+PATIENT = ("--silence-timeout", "30s")
+# It appears in PROXY headers only.
+ELSEWHERE = "203.0.113.9"
+
+
+@pytest.fixture
+def s():
+    with scene("gate", control_planes=2, flags={"gate": ["--shutdown-delay", "0"]}) as s:
+        yield s
+        assert "unexpected error" not in s.proxy.log()
+
+
+@pytest.fixture(scope="module")
+def hidden_gates():
+    with scene("gate", control_planes=2, hidden=True) as s:
+        yield s
+
+
+@pytest.fixture
+def far(hidden_gates):
+    yield hidden_gates
+    hidden_gates.proxy.kill()
+    assert "unexpected error" not in hidden_gates.proxy.log()
+
+
+def boot_outside(s, *flags):
+    """Come by the balancer, from an address that the gates do not know."""
+    entrance = s.stack.balancer.entrance(ELSEWHERE)
+    s.boot(*PATIENT, "--balancer", entrance, "--ca-file", s.stack.authority.cert, *flags)
+    return lambda: s.rows()[str(entrance)]
+
+
+def test_a_node_joins_with_a_ticket_and_stays_in_without_it(far):
+    s = far
+    kubeconfig, file = s.worker.kubeconfig, s.stack.dir / "ticket"
+    joined = kubeconfig.rename(s.stack.dir / "after-the-join")
+    balancer = boot_outside(s, "--ticket-file", file)
+    eventually(lambda: balancer()["state"] == "refused", "a refusal")
+    assert "ticket" in balancer()["detail"]
+    with s.stack.client(s.address) as client:
+        assert "ticket" in client.get("/version").json()["message"]
+
+    ticket = s.stack.ticket("new-node")
+    file.write_text(ticket + "\n")
+    eventually(lambda: balancer()["state"] == "ready", "admission")
+    early = s.client()
+
+    before = admitted_as_node(s)
+    joined.rename(kubeconfig)
+    eventually(lambda: admitted_as_node(s) > before, "a link on the certificate")
+    assert works(early)
+    s.stack.kubegate("ticket", "revoke", "--ticket-file", file, "--kubeconfig", s.stack.kubeconfig)
+    eventually(lambda: not works(early), "the end of what the ticket let in")
+    assert works(s.client())
+    assert ticket not in s.proxy.log() + str(s.proxy.status())
+
+
+def admitted_as_node(s):
+    gates = (host.gate for host in s.stack.control_planes)
+    return sum(gate.metric("kubegate_gate_connections_total", reason="node") for gate in gates)
+
+
+def test_an_expired_certificate_does_not_spoil_a_ticket(far):
+    s = far
+    s.stack.authority.node(s.worker.name, lifetime=-timedelta(days=1))
+    (file := s.stack.dir / "ticket").write_text(s.stack.ticket("old-node"))
+    balancer = boot_outside(s, "--ticket-file", file)
+    eventually(lambda: balancer()["state"] == "ready", "admission")
+    s.stack.authority.node(s.worker.name)
+
+
+def test_a_link_through_the_balancer_leaves_an_unready_gate(far):
+    s = far
+    balancer = boot_outside(s)
+    held = s.client()
+    assert (balancer()["kind"], balancer()["connections"]) == ("gate", 1)
+    with setting(held.server.api, "ready", False):
+        s.await_moved("unready")
+        assert s.client().server is not held.server
+
+
+def test_clients_leave_a_stopping_gate_and_return_to_its_successor(s):
+    s.boot(*PATIENT, "--move-within", "500ms")
+    s.await_state("ready")
+    held = s.client()
+    held.server.gate.terminate()
+    s.await_moved("stopping")
+    assert s.client().server is not held.server
+    assert held.server.gate.wait() == 0
+    held.server.gate.start()
+    assert works(s.client_of(held.server))
+
+
+def test_the_last_gate_keeps_its_clients_while_it_drains(s):
+    only, other = s.stack.control_planes
+    other.kill()
+    s.boot(*PATIENT, "--move-within", "0")
+    s.await_state("ready", only)
+    held = s.client()
+    only.gate.terminate()
+    eventually(lambda: s.proxy.metric("kubegate_proxy_state_changes_total", state="stopping"))
+    time.sleep(0.5)
+    assert works(held)
+    assert works(s.client())
+
+
+def test_a_mix_of_gates_and_bare_servers_follows_a_rollout(s):
+    s.boot(*PATIENT)
+    s.await_state("ready")
+    host, other = s.stack.control_planes
+    host.gate.kill()
+    with ApiServer(host.address, s.stack.authority, host.serving, s.stack.store, name=host.name):
+        assert works(s.client_of(host))
+        assert (s.row(host)["kind"], s.row(other)["kind"]) == ("API server", "gate")
+    host.gate.start()
+    eventually(lambda: s.row(host)["kind"] == "gate", "a link")
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "state", "words"),
+    [
+        (200, b"ok", State.READY, ""),
+        (403, b'{"message": "kubegate: a ticket is needed"}', State.REFUSED, "ticket"),
+        (403, b'{"message": "forbidden"}', State.UNVERIFIED, "403"),
+        (401, b"\xff", State.UNVERIFIED, "401"),
+        (429, b"", State.UNVERIFIED, "429"),
+        (500, b"[+]ping ok\n[-]shutdown failed: reason withheld\n", State.STOPPING, "shutting"),
+        (500, b"[-]etcd failed: x\n[-]shutdown failed: x\n", State.UNREADY, "etcd, shutdown"),
+        (503, b"\xff", State.UNREADY, "503"),
+    ],
+)
+def test_what_an_answer_to_readyz_means(status, body, state, words):
+    found, detail = read_readiness(Response(status, "", {}, body))
+    assert found is state
+    assert words in detail
