@@ -176,6 +176,8 @@ def quit_when_told(environment: Environment, **_: Any) -> None:
             gevent.sleep(0.1)
         assert environment.runner is not None
         environment.runner.quit()
+        if environment.web_ui:
+            environment.web_ui.stop()  # type: ignore[no-untyped-call]
 
     gevent.spawn(wait)
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,16 +39,18 @@ class Runner:
             try:
                 self._wait_for_load(locust, journal)
                 phases = list(script())
-                stop.touch()
-                if locust.wait(PATIENCE_SECONDS):
-                    raise click.ClickException(f"Locust exited with code {locust.returncode}")
             finally:
+                stop.touch()  # Also after Ctrl-C, so that the report of the run so far is written.
+                with suppress(subprocess.TimeoutExpired):
+                    locust.wait(PATIENCE_SECONDS)
                 locust.kill()
+        if locust.returncode:
+            raise click.ClickException(f"Locust exited with code {locust.returncode}")
         outcomes = read_journal(journal)
         return [judge(outcomes, phase) for phase in phases]
 
     def _command(self, scenario: str, user_class: str) -> list[str]:
-        web = ["--autostart", "--autoquit=0", "--web-host=127.0.0.1", f"--web-port={self.web_port}"]
+        web = ["--autostart", "--web-host=127.0.0.1", f"--web-port={self.web_port}"]
         return [
             *(sys.executable, "-m", "locust", f"--locustfile={LOCUSTFILE}", user_class),
             *(f"--users={self.users}", f"--spawn-rate={self.users}", f"--host={scenario}"),

@@ -5,7 +5,7 @@ import pytest
 
 from demo.stack import Stack
 from loadtest.scenarios.outcome import Outcome, Phase, judge
-from tests.support import REPOSITORY
+from tests.support import REPOSITORY, free_port
 
 
 def loadtest(*arguments):
@@ -40,7 +40,7 @@ def test_a_deployment_that_fails_its_requests_is_over_budget(tmp_path):
         stack.store.delete("endpoints", "kubernetes", "default")
         traces = [tmp_path / "broken", tmp_path / "mended"]
         fault = ["--fault", *(f"touch {trace}" for trace in traces)]
-        result = loadtest("failover", *flags, *fault, "--hold=200ms")
+        result = loadtest("failover", *flags, *fault, "--hold=200ms", f"--web={free_port()}")
         assert result.returncode == 1
         assert "status 404" in result.stderr
         assert rows(result)["before any fault"][2] == "no request succeeded"
