@@ -87,15 +87,29 @@ def options_of(command: click.Command) -> dict[str, click.Option]:
     }
 
 
-def settings_of(name: str) -> dict[str, Any]:
-    """What another command would run with on this host, given no flag. A bad value is left out."""
+def settings_of(
+    name: str, arguments: Sequence[str] | None = None, *, strict: bool = False
+) -> dict[str, Any]:
+    """What another command would run with on this host, given these arguments or no flag.
+
+    A bad value is left out, or with `strict` raises SettingError.
+    """
     root = click.get_current_context().find_root()
     assert isinstance(root.command, click.Group)
     command = root.command.get_command(root, name)
     assert command is not None
     file = root.meta[_FILE]
-    arguments = [f"--config={file}"] if file else []
-    return command.make_context(name, arguments, root, resilient_parsing=True).params
+    if arguments is None:
+        arguments = [f"--config={file}"] if file else []
+    try:
+        return command.make_context(
+            name, list(arguments), root, resilient_parsing=not strict
+        ).params
+    except click.UsageError as error:
+        bad_value = isinstance(error, click.BadParameter) and blame(error)
+        raise SettingError(bad_value or error.format_message()) from None
+    finally:
+        root.meta[_FILE] = file
 
 
 def blame(error: click.BadParameter) -> str:
