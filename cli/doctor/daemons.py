@@ -10,6 +10,8 @@ from cli.doctor.results import Result, note, ok, problem
 def check(host: Host) -> Iterator[Result]:
     if not host.reports:
         yield note("none runs on this host", "on a node, `kubegate setup` installs them")
+    for name, sentence in host.bad_settings.items():
+        yield problem(f"the {name} cannot start with its settings: {sentence}", "correct that one")
     for report in host.reports:
         name = report["daemon"]
         title = f"the {name}" if name else f"the daemon at {report['admin']}"

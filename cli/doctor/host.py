@@ -2,13 +2,11 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-
-import click
 
 from cli import config, options, status
 from cli.doctor import procfs
@@ -42,6 +40,7 @@ class Part:
 class Host:
     reports: Sequence[status.Report]
     parts: Mapping[str, Part]
+    bad_settings: Mapping[str, str]  # of the daemons that would not start with them
     sockets: list[Listening]
     manifest: Path
     kubeconfig: Path
@@ -87,21 +86,24 @@ def examine(
 ) -> Host:
     reports = status.gather(admin, timeout)
     sockets = procfs.listening()
-    parts = {}
+    parts, bad_settings = {}, {}
     for report in reports:
         if (name := report["daemon"]) in status.DAEMONS:
             process = procfs.owner(sockets, HostPort.parse(report["admin"]))
-            parts[name] = Part(name, report, _settings(name, process))
+            try:
+                parts[name] = Part(name, report, _settings(name, process))
+            except SettingError as error:
+                bad_settings[name] = str(error)
     path = kubeconfig or _usual_kubeconfig(parts)
     try:
         credentials = Credentials.for_command(path)
     except SettingError:
-        if not parts:
+        if not reports:
             raise
         # The checks will say what is wrong with it, and the daemons are still worth a look.
         proxy = parts.get("proxy")
         credentials = Credentials(path, ca_file=proxy.settings["ca_file"] if proxy else None)
-    return Host(reports, parts, sockets, manifest, path, credentials, timeout)
+    return Host(reports, parts, bad_settings, sockets, manifest, path, credentials, timeout)
 
 
 def _usual_kubeconfig(parts: Mapping[str, Part]) -> Path:
@@ -115,14 +117,10 @@ def _usual_kubeconfig(parts: Mapping[str, Part]) -> Path:
 def _settings(name: str, process: Process | None) -> dict[str, Any]:
     """What the daemon was started with, or if it does not run, what it would be."""
     if process is None or name not in process.arguments:
-        return config.settings_of(name)
-    root = click.get_current_context().find_root()
-    assert isinstance(root.command, click.Group)
-    command = root.command.get_command(root, name)
-    assert command is not None
+        return config.settings_of(name, strict=True)
     arguments = process.arguments[process.arguments.index(name) + 1 :]
     with _started_like(process):
-        found = command.make_context(name, arguments, root, resilient_parsing=True).params
+        found = config.settings_of(name, arguments, strict=True)
     return {key: _anchored(value, process.folder) for key, value in found.items()}
 
 
@@ -131,8 +129,10 @@ def _started_like(process: Process) -> Iterator[None]:
     ours = dict(os.environ)
     os.environ.clear()
     os.environ.update({k: v for k, v in process.environment.items() if k.startswith("KUBEGATE_")})
+    os.environ["PATH"] = ours.get("PATH", os.defpath)
     try:
-        yield
+        with chdir(process.folder):
+            yield
     finally:
         os.environ.clear()
         os.environ.update(ours)

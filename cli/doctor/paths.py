@@ -87,7 +87,7 @@ def through_gate(host: Host) -> Iterator[Result]:
         Hop("its /readyz", partial(_ready, local), _API_SERVER_CURE),
     )
     yield behind
-    for ip in settings["bind"] or settings["node_ip"] or _own_ips(host, settings["port"]):
+    for ip in settings["bind"] or settings["node_ip"]:
         address, probe = (HostPort(str(ip), settings[port]) for port in ("port", "probe_port"))
         api = Api(host.credentials, address, timeout=host.timeout)
         cure = behind.cure or "check --api-server of the gate, and its log"
@@ -219,11 +219,6 @@ def _port(host: Host, what: str, address: HostPort, if_refused: str) -> Hop:
 
 def _start(part: str) -> str:
     return f"`systemctl restart kubegate-{part}`"
-
-
-def _own_ips(host: Host, port: int) -> list[object]:
-    """Where a gate that chose its own address listens."""
-    return list({s.ip for s in host.sockets if s.port == port and not s.ip.is_loopback})
 
 
 def _same_port(server: HostPort, listen: HostPort) -> bool:

@@ -27,6 +27,7 @@ from kubegate.cluster.identity import Credentials
 from kubegate.cluster.objects import Object
 from kubegate.runtime.errors import describe
 from kubegate.wire.address import HostPort
+from kubegate.wire.connect import printable
 from kubegate.wire.sockets import deadline
 from kubegate.wire.tls import TlsSocket
 
@@ -201,7 +202,8 @@ def _refusal(response: Response) -> ApiError:
     try:
         status = response.json()
     except HttpError:
-        status = {}
+        is_text = response.headers.get("content-type", "").startswith("text/plain")
+        status = {"message": response.body.decode(errors="replace")} if is_text else {}
     error = _status_error(response.status, status, response.reason)
     wait = response.headers.get("retry-after", "")
     if wait.isdecimal():
@@ -210,5 +212,5 @@ def _refusal(response: Response) -> ApiError:
 
 
 def _status_error(code: int, status: Object, fallback: str) -> ApiError:
-    message = " ".join((objects.text(status, "message") or fallback).split())[:500]
+    message = printable(" ".join((objects.text(status, "message") or fallback).split()))
     return ApiError(code, f"the API server answered {code}: {message}")

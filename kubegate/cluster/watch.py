@@ -19,6 +19,7 @@ RETRY_SECONDS = (0.1, 1.0)
 ABSENT_RETRY_SECONDS = 10.0
 # Objects handled between two turns of the event loop: a few milliseconds of work.
 _BATCH = 50
+_TURNED_AWAY = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.TOO_MANY_REQUESTS)
 
 Item = TypeVar("Item")
 
@@ -135,8 +136,8 @@ class Mirror(Generic[Item]):
             self._complete({})
             return
         # A restarted server may be on a restored etcd, whose versions run behind ours, and a
-        # watch from a version in the future is silent. So only a clean end resumes.
-        if error.status != HTTPStatus.TOO_MANY_REQUESTS:
+        # watch from a version in the future is silent. So a broken watch is not resumed.
+        if error.status not in _TURNED_AWAY:
             self._version = ""
         if error.status != HTTPStatus.GONE:
             self._report(str(error))

@@ -10,13 +10,14 @@ from functools import partial
 import pytest
 import yaml
 
+from cli import status
 from cli.doctor import procfs
 from cli.main import main
 from cli.setup import api_server
 from cli.setup.api_server import ClusterConfiguration, Pod
 from demo import objects
 from demo.authority import Authority
-from demo.stack import Stack
+from demo.stack import PARTS, Stack
 from gateway.tickets.kubeconfig import with_ticket
 from kubegate.cluster.kubeconfig import Kubeconfig
 from tests.support import eventually
@@ -178,6 +179,20 @@ def test_a_dead_tunnel_is_named_from_both_sides(doctor, cp, worker):
     finally:
         cp.tunnel.start().wait_ready()
     eventually(lambda: cp.tunnel.metric("kubegate_tunnel_links") == 2)
+
+
+def test_an_installed_daemon_that_a_bad_setting_keeps_down(stack, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(status, "UNIT_FOLDER", tmp_path)
+    (tmp_path / "kubegate-proxy.service").touch()
+    host = stack.workers[0].ip
+    settings = {name: {"admin": f"{host}:{stack.workspace.free_port()}"} for name in PARTS}
+    settings["proxy"]["listen"] = "no where"
+    (file := tmp_path / "config.yaml").write_text(yaml.safe_dump(settings))
+    flags = [f"--config={file}", f"--kubeconfig={stack.kubeconfig}", "--check=daemons"]
+    assert main(["doctor", *flags]) == 1
+    said = capsys.readouterr().out
+    assert f"the proxy cannot start with its settings: proxy.listen in {file}" in said
+    assert "`systemctl restart kubegate-proxy`" in said
 
 
 def test_a_node_without_an_agent(doctor, stack, cp):

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from contextlib import closing
+from contextlib import closing, suppress
 from ipaddress import ip_address as ip
 from ipaddress import ip_network as net
 
@@ -11,6 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from demo import objects
+from demo.client import dial
+from demo.serving import in_thread
 from kubegate.cluster import api as api_module
 from kubegate.cluster.api import PAGE_SIZE, Api, ApiError
 from kubegate.cluster.connect import connect_control_plane
@@ -21,7 +23,7 @@ from kubegate.cluster.survey import NODES_PATH, Survey, project_node
 from kubegate.cluster.topology import Bounds, Topology
 from kubegate.cluster.watch import Mirror
 from kubegate.wire.address import HostPort
-from tests.support import REPOSITORY, eventually
+from tests.support import REPOSITORY, eventually, server
 
 CONFIG_MAPS = "/api/v1/namespaces/kube-system/configmaps"
 
@@ -50,17 +52,47 @@ def test_a_server_that_is_away_or_frozen_is_status_zero(api, api_server):
 
 def test_the_kubeconfigs_server_is_checked_by_its_name(kubeconfig):
     assert Api.from_kubeconfig(kubeconfig).get("/version")["major"] == "1"
-    config = json.loads(kubeconfig.read_text())
-    cluster = config["clusters"][0]["cluster"]
-
-    cluster["tls-server-name"] = "KUBERNETES"
-    kubeconfig.write_text(json.dumps(config))
+    change_cluster(kubeconfig, tls_server_name="KUBERNETES")
     assert Api.from_kubeconfig(kubeconfig).get("/version")["major"] == "1"
-
-    cluster["tls-server-name"] = "elsewhere"
-    kubeconfig.write_text(json.dumps(config))
+    change_cluster(kubeconfig, tls_server_name="elsewhere")
     with pytest.raises(ApiError, match="not valid for elsewhere"):
         Api.from_kubeconfig(kubeconfig).get("/version")
+
+
+def change_cluster(kubeconfig, **settings):
+    config = json.loads(kubeconfig.read_text())
+    config["clusters"][0]["cluster"] |= {k.replace("_", "-"): v for k, v in settings.items()}
+    kubeconfig.write_text(json.dumps(config))
+    return kubeconfig
+
+
+def test_a_server_is_never_taken_on_trust(kubeconfig):
+    change_cluster(kubeconfig, certificate_authority_data=None, insecure_skip_tls_verify=True)
+    with pytest.raises(ApiError, match="skips TLS verification, which KubeGate never does"):
+        Api.from_kubeconfig(kubeconfig).get("/version")
+
+
+def test_an_http_proxy_is_used_with_its_password(kubeconfig, api_server):
+    def pump(source, sink):
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                sink.sendall(data)
+
+    def proxy(client):
+        if b"Basic dTpwQHNz\r\n" not in client.recv(4096):
+            client.sendall(b"HTTP/1.1 407 who are you\r\nContent-Length: 0\r\n\r\n")
+            return
+        with dial(api_server.address) as upstream:
+            client.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+            in_thread(pump, upstream, client)
+            pump(client, upstream)
+
+    with server(proxy) as listening:
+        change_cluster(kubeconfig, proxy_url=f"http://u:p%40ss@{listening.address}")
+        assert Api.from_kubeconfig(kubeconfig).get("/version")["major"] == "1"
+        change_cluster(kubeconfig, proxy_url=f"http://{listening.address}")
+        with pytest.raises(ApiError, match="who are you"):
+            Api.from_kubeconfig(kubeconfig).get("/version")
 
 
 def test_one_connection_serves_many_probes(api, api_server):
