@@ -24,7 +24,7 @@ from kubegate.cluster.topology import Topology
 from kubegate.runtime.status import Timeline
 from kubegate.runtime.tasks import Tasks
 from kubegate.wire.address import HostPort
-from kubegate.wire.sockets import Listener
+from kubegate.wire.sockets import Acceptor
 
 SAVED_TOPOLOGY = "gate-topology.json"
 REVIEW_SECONDS = 1.0  # How long a connection can outlast its ticket.
@@ -75,7 +75,7 @@ class Engine:
         self._entrance = Entrance(
             settings, self.serving, rules, self._ledger, upstream, self._links
         )
-        self._listeners: list[Listener] = []
+        self._listeners: list[Acceptor] = []
 
     def start(self, tasks: Tasks) -> None:
         self._survey.start(tasks)
@@ -90,7 +90,9 @@ class Engine:
 
     def accept_from(self, sock: socket.socket) -> None:
         """Takes the listening socket over."""
-        self._listeners.append(Listener(sock, self._entrance.serve))
+        # The client speaks first. Its bytes are then there at the accept, unless a second passes.
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 1)
+        self._listeners.append(Acceptor(sock, self._entrance.take))
 
     def stop_accepting(self) -> None:
         while self._listeners:

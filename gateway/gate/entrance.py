@@ -1,5 +1,6 @@
 """Port 6443: takes each connection from its first byte to the route that carries it."""
 
+import socket
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
@@ -16,8 +17,10 @@ from gateway.gate.upstream import UNREACHABLE, Upstream
 from gateway.gate.verdict import Decision, Fault, Route, Verdict, choose_route
 from gateway.gate.visit import TurnedAwayError, Visit, turned_away
 from kubegate.cluster.identity import Credentials
+from kubegate.runtime import log
 from kubegate.runtime.errors import describe
-from kubegate.wire.address import parse_ip
+from kubegate.runtime.tasks import spawn_job
+from kubegate.wire.address import IPAddress, parse_ip
 from kubegate.wire.certificates import Material
 from kubegate.wire.client_hello import ClientHello, ClientHelloError, ClientHelloParser
 from kubegate.wire.connect import ESTABLISHED, reply
@@ -27,13 +30,14 @@ from kubegate.wire.proxy_header import (
     ProxyHeader,
     ProxyHeaderError,
     parse_optional_proxy_header,
+    parse_proxy_header,
     starts_proxy_header,
 )
 from kubegate.wire.socket_end import SocketEnd
 from kubegate.wire.sockets import Reader, Socket
 from kubegate.wire.tls import TlsError, TlsSocket
 
-# Together, the 10 s within which a silent connection is closed.
+# A connection that falls silent at any step is closed within 10 s.
 HEADER_SECONDS = 4.0
 ADMISSION_SECONDS = 6.0
 
@@ -93,30 +97,64 @@ class Entrance:
     def pending(self) -> int:
         return sum(map(len, (self._awaiting_header, self._unknown, self._inside, self._outside)))
 
-    def serve(self, sock: Socket, peer: Any) -> None:
-        visit = Visit(self._settings.balancers.source_of(parse_ip(peer[0]), None))
+    def take(self, sock: socket.socket, peer: Any) -> None:
+        """For an Acceptor. Most connections are the cluster's own, and need no greenlet."""
+        address, early = parse_ip(peer[0]), b""
         try:
-            early = self._read_source(visit, sock)
-            inside = self._rules.inside(visit.source, time.time()) is not None
-            with self._seat(_Guest(visit, sock), inside):
-                carry = self._admit(visit, sock, early, inside)
-        except _SaidNothingError:
-            self._ledger.count(Event.EMPTY)
-        except TurnedAwayError as refusal:
-            self._ledger.refuse(visit, refusal.decision)
-        except OSError as error:
-            self._ledger.refuse(visit, Decision(Verdict.REFUSED, _fault(error), describe(error)))
-        else:
-            carry()
+            with suppress(OSError, ProxyHeaderError, ClientHelloError):
+                early = sock.recv(_READ_BYTES, socket.MSG_DONTWAIT)
+                if self._relay_at_once(address, sock, early):
+                    return
+            visit = Visit(self._settings.balancers.source_of(address, None))
+            client = Socket(sock.family, socket.SOCK_STREAM, 0, sock.detach())
+            spawn_job("connection", self._hear_out, visit, client, early)
+        except Exception as failure:  # On the loop it would end the process.
+            log.defect("connection", failure)
+            sock.close()
 
-    def _read_source(self, visit: Visit, sock: Socket) -> bytes:
+    def _relay_at_once(self, peer: IPAddress, sock: socket.socket, early: bytes) -> bool:
+        """Relay an inside connection if there is nothing to wait for. Otherwise change nothing."""
+        balancers, header = self._settings.balancers, None
+        if balancers.header_from(peer) is ProxyProtocol.REQUIRED:
+            if (header := parse_proxy_header(early)) is None:
+                return False
+            early = early[header.size :]
+        source = balancers.source_of(peer, header)
+        decision = self._rules.inside(source, time.time())
+        if decision is None or (hello := ClientHelloParser().feed(early)) is None:
+            return False
+        route = choose_route(hello, inside=True, mode=self._settings.mode)
+        if route is not Route.RELAY or (server := self._upstream.connect_at_once()) is None:
+            return False
+        self._carry(Visit(source, route), decision, SocketEnd(sock, early), server)
+        return True
+
+    def _hear_out(self, visit: Visit, sock: Socket, early: bytes) -> None:
+        with sock:
+            try:
+                early = self._read_source(visit, sock, early)
+                inside = self._rules.inside(visit.source, time.time()) is not None
+                with self._seat(_Guest(visit, sock), inside):
+                    carry = self._admit(visit, sock, early, inside)
+            except _SaidNothingError:
+                self._ledger.count(Event.EMPTY)
+            except TurnedAwayError as refusal:
+                self._ledger.refuse(visit, refusal.decision)
+            except OSError as error:
+                self._ledger.refuse(
+                    visit, Decision(Verdict.REFUSED, _fault(error), describe(error))
+                )
+            else:
+                carry()
+
+    def _read_source(self, visit: Visit, sock: Socket, early: bytes) -> bytes:
         """Take the PROXY header if one is due, and return the client's bytes that came with it."""
         balancers, peer = self._settings.balancers, visit.source.peer
         expected = balancers.header_from(peer)
         if expected is ProxyProtocol.OFF:
-            return b""
+            return early
         with self._awaiting_header.seat(peer, sock):
-            reader = Reader(sock.recv, _first_bytes(sock))
+            reader = Reader(sock.recv, early or _first_bytes(sock))
             header = _take_header(reader, expected)
         visit.source = balancers.source_of(peer, header)
         return reader.buffered

@@ -1,11 +1,13 @@
 """The one place to which the gate carries anything."""
 
+from contextlib import suppress
+
 from gateway.gate.ledger import Event, Ledger
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
 from kubegate.wire.address import HostPort
 from kubegate.wire.socket_end import SocketEnd
-from kubegate.wire.sockets import dial
+from kubegate.wire.sockets import begin_dial, dial
 
 DIAL_SECONDS = 3.0  # It is on this host, so only a full accept queue makes it wait.
 
@@ -16,7 +18,16 @@ UNREACHABLE = "the API server on this control plane is not answering; try again"
 class Upstream:
     def __init__(self, address: HostPort, ledger: Ledger) -> None:
         self._address, self._ledger = address, ledger
+        self._is_local = address.ip is not None and address.ip.is_loopback
         self._failures = log.Summary("cannot reach the API server", burst=1)
+
+    def connect_at_once(self) -> SocketEnd | None:
+        """Never blocks or fails: on loopback a dial has usually finished when the call returns."""
+        if self._is_local:
+            with suppress(OSError), begin_dial(self._address) as sock:
+                sock.getpeername()
+                return SocketEnd(sock)
+        return None
 
     def connect(self) -> SocketEnd | None:
         try:

@@ -36,10 +36,10 @@ class Visit:
     decision: Decision
     """As it was let in. Set by the ledger."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, route: Route = Route.NONE) -> None:
         self.source = source
         self.started = time.monotonic()
-        self.route = Route.NONE
+        self.route = route
         self.link: Link | None = None
         self.node: str | None = None
         """The name in a link's verified certificate."""
