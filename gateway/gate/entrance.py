@@ -1,5 +1,6 @@
 """Port 6443: takes each connection from its first byte to the route that carries it."""
 
+import resource
 import socket
 import time
 from collections.abc import Callable
@@ -47,6 +48,8 @@ MAX_PENDING_INSIDE = 8192  # Every node of the largest cluster at once.
 MAX_PENDING_UNKNOWN = 4096  # All that a balancer brings, until it has said whose they are.
 MAX_PENDING_OUTSIDE = 2048
 MAX_PENDING_PER_OUTSIDER = 256  # An office or a CI farm behind one address.
+# Under a low descriptor limit the four lobbies shrink, and together leave half of it free.
+DESCRIPTORS_PER_SEAT = 8
 
 Carry: TypeAlias = Callable[[], None]
 
@@ -85,13 +88,11 @@ class Entrance:
     ) -> None:
         self._settings, self._serving, self._rules = settings, serving, rules
         self._ledger, self._upstream, self._links = ledger, upstream, links
-        lobby = partial(Lobby, on_evict=partial(ledger.count, Event.EVICTED))
+        lobby = partial(_lobby, partial(ledger.count, Event.EVICTED))
         self._awaiting_header = lobby(MAX_PENDING_UNKNOWN, HEADER_SECONDS)
         self._unknown = lobby(MAX_PENDING_UNKNOWN, ADMISSION_SECONDS)
         self._inside = lobby(MAX_PENDING_INSIDE, ADMISSION_SECONDS)
-        self._outside = lobby(
-            MAX_PENDING_OUTSIDE, ADMISSION_SECONDS, per_party=MAX_PENDING_PER_OUTSIDER
-        )
+        self._outside = lobby(MAX_PENDING_OUTSIDE, ADMISSION_SECONDS, MAX_PENDING_PER_OUTSIDER)
 
     @property
     def pending(self) -> int:
@@ -218,6 +219,14 @@ class Entrance:
     def _ended(self, visit: Visit, relay: Relay) -> None:
         visit.settle(relay)
         self._ledger.close(visit, relay.cause)
+
+
+def _lobby(
+    on_evict: Callable[[], None], seats: int, seconds: float, per_party: int | None = None
+) -> Lobby:
+    _, descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+    seats = min(seats, descriptors // DESCRIPTORS_PER_SEAT)
+    return Lobby(seats, seconds, per_party=per_party, on_evict=on_evict)
 
 
 def _first_bytes(sock: Socket) -> bytes:

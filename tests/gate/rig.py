@@ -73,9 +73,9 @@ class Rig:
 
 
 @contextmanager
-def rig(*flags, autostart=True):
+def rig(*flags, autostart=True, parts=("gate",)):
     flags = {"gate": ["--log-format=json", "--shutdown-delay=0", *flags]}
-    with Stack(1, 1, parts=["gate"], flags=flags, autostart=autostart) as stack:
+    with Stack(1, 1, parts=parts, flags=flags, autostart=autostart) as stack:
         made = Rig(stack)
         yield made
         assert not made.events("unexpected error")

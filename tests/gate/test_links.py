@@ -96,11 +96,10 @@ def test_anyone_else_is_told_why_not(r, connect):
 
 
 def test_no_stream_is_carried_before_the_hello(r, connect):
-    accepted, link = r.api.accepted, connect()
+    link = connect()
     Control.open(link, PATIENCE)
     with pytest.raises(StreamRefusedError, match="not been admitted"):
         link.open("kubernetes:443", PATIENCE)
-    assert r.api.accepted == accepted
 
 
 def test_a_link_that_has_not_been_admitted_can_lose_its_seat(r, connect):

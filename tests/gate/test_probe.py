@@ -5,8 +5,10 @@ from datetime import timedelta
 import pytest
 
 from demo.client import dial
-from demo.serving import ANONYMOUS
-from gateway.gate.readiness import POLL_SECONDS
+from demo.serving import ANONYMOUS, Request, Server
+from gateway.gate import readiness
+from kubegate.cluster.identity import Credentials
+from kubegate.wire.address import HostPort
 from tests.gate.rig import rig
 from tests.gate.wire import HAPROXY_CHECK, NLB_CHECK, proxy_v1
 from tests.support import eventually
@@ -77,7 +79,10 @@ def test_probes_add_no_load_to_the_api_server(r):
     began, before = time.monotonic(), r.api.requests["/readyz"]
     for _ in range(300):
         r.probe()
-    assert r.api.requests["/readyz"] - before <= (time.monotonic() - began) / POLL_SECONDS + 2
+    assert (
+        r.api.requests["/readyz"] - before
+        <= (time.monotonic() - began) / readiness.POLL_SECONDS + 2
+    )
 
 
 def test_a_refused_credential_falls_back_step_by_step_and_raises_the_alarm(r):
@@ -106,3 +111,22 @@ def test_an_expired_credential_is_noticed_and_so_is_its_renewal(r):
     r.await_probe(200)
     r.stack.authority.issue("kubegate-cp1", "kubegate")
     await_method(r, "credential")
+
+
+def test_a_starting_api_server_that_still_says_403_is_not_taken_for_ready(authority, monkeypatch):
+    monkeypatch.setattr(readiness, "ANSWER_SECONDS", 30)
+    monkeypatch.setattr(readiness, "FORBIDDEN_WHILE_STARTING_SECONDS", 3600)
+    context = authority.server_context(authority.api_server("cp1", "127.0.0.1"))
+    identity = authority.admin()
+
+    def forbid(connection):
+        Request(connection, lambda request: request.reply(403, b"forbidden"))
+
+    with Server(HostPort("127.0.0.1", 0), forbid, context) as server:
+        credentials = Credentials(None, identity.cert, identity.key, authority.cert)
+        monitor = readiness.ReadinessMonitor(server.address, credentials, lambda: None)
+        monitor.poll()
+        assert (monitor.state.ready, monitor.method) == (False, "credential")
+        monkeypatch.setattr(readiness, "FORBIDDEN_WHILE_STARTING_SECONDS", 0)
+        monitor.poll()
+        assert (monitor.state.ready, monitor.method) == (True, "tcp")

@@ -9,18 +9,25 @@ import pytest
 
 from demo.client import dial
 from demo.daemon import Daemon
+from gateway.gate import crew
+from gateway.gate.engine import Departure, wait_until
+from gateway.gate.report import Report
+from gateway.gate.settings import Settings
+from kubegate.runtime.status import Timeline
+from kubegate.runtime.tasks import Tasks
+from kubegate.wire.address import HostPort, parse_ip
 from tests.gate.rig import is_closed, rig
-from tests.support import eventually, gone
+from tests.support import eventually, free_port, gone
 
 
 @contextmanager
-def steady_traffic(r):
+def steady_traffic(r, new_client=None):
     """New connections all the time, each of which must be served, on both ports."""
     done, served = Event(), []
 
     def keep_connecting():
         while not done.wait(0.005):
-            with r.direct() as client:
+            with (new_client or r.direct)() as client:
                 served.append(client.get("/version").status)
             r.probe()
 
@@ -144,3 +151,38 @@ def test_a_second_gate_stands_by_until_the_first_stops():
         second.stop()
         with pytest.raises(ConnectionRefusedError):
             dial(r.host.address)
+
+
+def test_a_proxy_fails_no_request_through_the_reload_of_its_only_gate():
+    with rig(parts=("gate", "proxy")) as r:
+        old = r.gate.pid
+        eventually(lambda: r.gate.metric("kubegate_gate_links"), "the proxy's link")
+        r.stack.balancer.stop()
+        with steady_traffic(r, lambda: r.stack.client(r.worker.proxy_address)):
+            os.kill(old, signal.SIGHUP)
+            assert r.gate.wait() == 0
+        assert await_workers(r, 1, without=[old])
+
+
+def test_a_hung_worker_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.setattr(crew, "HUNG_SECONDS", 2)
+    loopback = parse_ip("127.0.0.1")
+    nobody = HostPort(str(loopback), free_port())
+    settings = Settings(node_ips=(loopback,), api_server=nobody, state_dir=tmp_path, workers=2)
+    staff = crew.Crew(settings, Timeline())
+
+    def serving():
+        row = staff.rows(Report())[1]
+        return row["pid"] if row["ok"] else None
+
+    staff.start(Tasks(), [])
+    try:
+        wait_until(serving, 60)
+        os.kill(hung := serving(), signal.SIGSTOP)
+        staff.reports()  # A scrape does not hang with it.
+        wait_until(lambda: serving() not in (None, hung), 60)
+        assert serving() not in (None, hung)
+        assert gone(hung)
+    finally:
+        staff.dismiss(Departure())
+        staff.wait()

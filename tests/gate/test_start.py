@@ -1,4 +1,5 @@
 import socket
+from contextlib import ExitStack
 
 import pytest
 from click.testing import CliRunner
@@ -117,3 +118,15 @@ def test_it_listens_on_both_families():
         r.gate.start().wait_ready()
         assert status(Client(lambda: dial(HostPort("::1", r.host.address.port)), r.context)) == 200
         assert status(r.direct(r.worker.ip)) == 200
+
+
+def test_a_wide_flood_under_a_low_descriptor_limit_keeps_nobody_out():
+    with rig(autostart=False) as r, ExitStack() as stack:
+        r.gate.command[:0] = ["sh", "-c", 'ulimit -n 256 && exec "$@"', "sh"]
+        r.gate.start().wait_ready()
+        for number in range(400):
+            stack.enter_context(r.from_balancer(proxy_v2(f"2001:db8:{number:x}::1")))
+        assert status(r.client(r.worker.ip)) == 200
+        assert status(r.holder(r.ticket())) == 200
+        assert r.gate.metric("kubegate_gate_evictions_total")
+        assert not r.events("cannot accept a connection")
