@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
+# The tests start hundreds of daemons, and each would compile the whole source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo docs test test-cluster lint loadtest bench chaos fuzz
 
 demo: $(VENV)/.runtime

@@ -14,6 +14,8 @@ import time
 from collections.abc import Callable
 from typing import TypeAlias
 
+from kubegate.runtime import log
+
 Bytes: TypeAlias = bytes | memoryview
 
 SMALL_READ = 16 << 10
@@ -23,7 +25,7 @@ LARGE_READ = 256 << 10
 class End:
     """One side of a carried connection. The base class discards what it is given."""
 
-    __slots__ = ("_relay", "closed", "paused", "peer", "received")
+    __slots__ = ("_relay", "cause", "closed", "paused", "peer", "received")
 
     def __init__(self) -> None:
         self.peer: End = self
@@ -31,6 +33,8 @@ class End:
         self.received = 0
         """Bytes read and passed to the peer."""
         self.closed = False
+        self.cause: str | None = None
+        """Why it was reset, or None while it is open and after a clean end."""
         self._relay: Relay | None = None
 
     def start(self) -> None:
@@ -68,7 +72,7 @@ class End:
     def _close(self, cause: str | None) -> None:
         if self.closed:
             return
-        self.closed = True
+        self.closed, self.cause = True, cause
         self._release(cause)
         peer, relay = self.peer, self._relay
         self.peer, self._relay = NOWHERE, None  # No cycle is left for the collector.
@@ -116,7 +120,10 @@ class Relay:
         self._open_ends -= 1
         if not self._open_ends and self._on_close is not None:
             on_close, self._on_close = self._on_close, None
-            on_close(self)
+            try:
+                on_close(self)
+            except Exception as failure:  # Whoever closed this End has others to see to.
+                log.defect("relay", failure)
 
 
 OnClose: TypeAlias = Callable[[Relay], object]
@@ -132,7 +139,7 @@ def join(client: End, server: End, on_close: OnClose | None = None, *, reply: by
     relay = Relay(client, server, on_close)
     for end, peer in ((client, server), (server, client)):
         if end.closed:
-            relay.end_closed("closed while connecting")
+            relay.end_closed(end.cause or "closed while connecting")
         else:
             end.peer, end._relay, end.paused = peer, relay, False
     if relay.cause is not None:

@@ -18,7 +18,7 @@ BRISK_SECONDS = 0.02
 MAX_HELD_BYTES = 512 << 20  # By all streams of a process. Past it, the heaviest link is closed.
 
 # Frames that move no data, beyond those that the link's own traffic calls for.
-IDLE_FRAME_BURST = 5000
+IDLE_FRAME_BURST = 10_000  # Every stream of a link may be opened and cancelled at once.
 IDLE_FRAME_RATE = 200
 
 
@@ -111,6 +111,6 @@ class FloodGuard:
 
     def charge(self, cost: int, now: float) -> None:
         if self.earned >= cost:
-            self.earned = min(self.earned, 4 * IDLE_FRAME_BURST) - cost
+            self.earned = min(self.earned, 2 * IDLE_FRAME_BURST) - cost
         elif not self._bucket.take(now, cost):
             raise ViolationError("a flood of frames with no data", ErrorCodes.ENHANCE_YOUR_CALM)

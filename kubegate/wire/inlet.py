@@ -14,7 +14,9 @@ from kubegate.wire.frames import DATA, Frame, FrameReader, ViolationError
 from kubegate.wire.outlet import Outlet
 from kubegate.wire.stream import Stream
 
-FRAMES_PER_TURN = 128  # Of those that are not plain payload. Then other links get their turn.
+# Frames of plain payload that one link may pass on before the other links get their turn.
+TURN_BUDGET = 1024
+OTHER_FRAME_COST = 8
 
 # Streams' windows bound the memory, so the connection's is kept out of their way. Its updates
 # also tell a sender whose pings are stuck behind its own data that we are alive.
@@ -79,23 +81,24 @@ class Inlet(End):
             self._on_failure("the peer closed the connection", None)
 
     def _dispatch(self, batch: list[Frame]) -> None:
-        streams, turns = self._streams, FRAMES_PER_TURN
+        streams, budget = self._streams, TURN_BUDGET
         for index, (kind, flags, stream_id, payload) in enumerate(batch):
-            stream = streams.get(stream_id) if kind == DATA and payload and not flags else None
-            if stream is not None and stream.may_receive:
-                self._uncredited += len(payload)
-                stream.receive(payload)
-            elif self.discarding:
-                return
-            elif turns:
-                turns -= 1
-                self._uncredited += len(payload) if kind == DATA else 0
-                self._on_frame(kind, flags, stream_id, payload)
-            else:
+            if budget <= 0:
                 self._deferred = batch[index:]
                 self.peer.pause()
                 gevent.get_hub().loop.timer(0).start(self._take_up_deferred)
                 return
+            if kind == DATA:
+                self._uncredited += len(payload)
+                stream = streams.get(stream_id)
+                if stream is not None and stream.may_receive and payload and not flags:
+                    budget -= 1
+                    stream.receive(payload)
+                    continue
+            if self.discarding:
+                return
+            budget -= OTHER_FRAME_COST
+            self._on_frame(kind, flags, stream_id, payload)
 
     def _take_up_deferred(self) -> None:
         batch = self._deferred

@@ -17,8 +17,6 @@ class Lines(End):
 
     def __init__(self, stream: End) -> None:
         super().__init__()
-        self.cause: str | None = None
-        """Why no more lines will come."""
         self._buffer = bytearray()
         self._arrived = Event()
         self._unsent = 0
@@ -70,5 +68,4 @@ class Lines(End):
         self.abort("the peer ended the control stream")
 
     def _release(self, cause: str | None) -> None:
-        self.cause = cause
         self._arrived.set()

@@ -80,7 +80,7 @@ class Link:
         self._inlet = Inlet(self._streams, outlet, reader, self._on_frame, self._shut)
         self._liveness = Liveness(pace or Pace(), self._inlet, outlet, self._shut)
         self._shared = Shared(
-            self._streams, outlet, session, Growth(), Holding(self._shut), self._on_stream_closed
+            self._streams, outlet, session, Growth(), Holding(self._evict), self._on_stream_closed
         )
         if pace is not None:
             self._liveness.start()
@@ -212,7 +212,7 @@ class Link:
     def _on_data(self, flags: int, stream_id: int, payload: Bytes) -> None:
         data = frames.without_padding(payload) if flags & frames.PADDED else payload
         stream = self._streams.get(stream_id)
-        if stream is None or not data:
+        if not data:
             self._outlet.guard.charge(1, monotonic())
         if stream is None and self._session.has_opened(stream_id):
             return  # It crossed our reset.
@@ -270,6 +270,11 @@ class Link:
                 gevent.get_hub().loop.run_callback(self._on_close, self)
         if code is None:
             self._inlet.abort(cause)
+
+    def _evict(self, cause: str) -> None:
+        self._shut(cause)
+        for stream in list(self._streams.values()):
+            stream.abort(cause)
 
     def _say_goodbye(self, *, keep_reading: bool) -> None:
         # Closing at once, with input unread, would make the kernel drop what we just wrote.

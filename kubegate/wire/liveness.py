@@ -12,6 +12,7 @@ from kubegate.wire.inlet import Inlet
 from kubegate.wire.outlet import Outlet
 
 REMEASURE_SECONDS = 60.0  # A link that is never quiet still gets a fresh round trip this often.
+UNREAD_SECONDS = 60.0  # A peer that talks must also take what waits for it, at most 1 MiB.
 LATE_SECONDS = 0.25  # A timer this late means that we were stalled, not the peer.
 
 
@@ -79,7 +80,9 @@ class Liveness:
         if self._asked_at > self._inlet.heard_at and now - self._due > LATE_SECONDS:
             self._asked_at = min(now, self._asked_at + now - self._due)
         quiet = now - self._inlet.heard_at
-        if self._asked_at > self._inlet.heard_at:
+        if now - (self._outlet.congested_at or now) > max(UNREAD_SECONDS, pace.timeout):
+            self._on_silent("the peer has stopped reading")
+        elif self._asked_at > self._inlet.heard_at:
             silence = self.silence()
             if silence >= pace.timeout:
                 self._on_silent(f"silent for {quiet:.0f} s")

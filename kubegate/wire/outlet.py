@@ -28,25 +28,26 @@ class Outlet:
         self._credit = frames.DEFAULT_WINDOW
         self._queue: list[Bytes] = []
         self._queued = 0
-        self._congested = False
+        self.congested_at = 0.0
+        """Since when the transport has been full, or zero."""
         self._unread = 0
         self._waiting: dict[Callable[[], None], None] = {}  # Streams in line, first in front.
 
     def room(self) -> int:
-        return 0 if self._congested else min(self._credit, LARGE_READ)
+        return 0 if self.congested_at else min(self._credit, LARGE_READ)
 
     def send(self, frame: bytes) -> None:
         """Queue frames that flow control does not cover."""
         if not self._queue:
             self._soon(self.flush)
         self._queue.append(frame)
-        if self._congested:
+        if self.congested_at:
             self._unread += len(frame)
 
     def send_data(self, stream_id: int, data: Bytes, credit: int) -> int:
         """Queue what the stream's `credit` and the link allow, and return how much that is."""
         size = min(len(data), credit, self._credit)
-        if size <= 0 or self._congested:
+        if size <= 0 or self.congested_at:
             return 0
         queue = self._queue
         if not queue:
@@ -90,7 +91,7 @@ class Outlet:
         self._serve_waiting()
 
     def set_congested(self, congested: bool) -> None:
-        self._congested = congested
+        self.congested_at = (self.congested_at or monotonic()) if congested else 0.0
         if not congested:
             self._unread = 0
             self._serve_waiting()

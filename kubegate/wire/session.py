@@ -3,6 +3,7 @@
 h2 never sees a payload or a window. Its own windows therefore never move, and stay out of the way.
 """
 
+import struct
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
@@ -19,12 +20,47 @@ from kubegate.wire.frames import ViolationError
 from kubegate.wire.outlet import Outlet
 
 MAX_HEADER_BYTES = 8192
+HEADER_TABLE_BYTES = 4096
 
+_SETTING = struct.Struct(">HI")
+_KNOWN_SETTINGS = frozenset(SettingCodes)
 _FRAMES_IN_RETURN = 3  # For each stream the peer may send headers, an end and a reset.
 
 
 class _Connection(H2Connection):
+    """h2 scans all its streams whenever one opens, to count them and to drop the closed ones.
+
+    Here it does so only when their number has doubled, or when the limit is near.
+    """
+
     MAX_CLOSED_STREAMS = 1024  # h2 remembers 65,536, which takes 11 MiB a link.
+    _scan_at = 0
+
+    @property
+    def open_outbound_streams(self) -> int:
+        if len(self.streams) < min(self._scan_at, self.remote_settings.max_concurrent_streams):
+            return len(self.streams)
+        return self._counted(super().open_outbound_streams)
+
+    @property
+    def open_inbound_streams(self) -> int:
+        if len(self.streams) < min(self._scan_at, self.local_settings.max_concurrent_streams):
+            return len(self.streams)
+        return self._counted(super().open_inbound_streams)
+
+    def _counted(self, count: int) -> int:
+        self._scan_at = 2 * count + 8
+        return count
+
+
+def _tamed(settings: Bytes) -> Bytes:
+    """h2 would keep every setting that it does not know, and let the peer size our header table."""
+    if len(settings) % _SETTING.size:
+        return settings  # For h2 to reject.
+    known = {key: value for key, value in _SETTING.iter_unpack(settings) if key in _KNOWN_SETTINGS}
+    if known.get(SettingCodes.HEADER_TABLE_SIZE, 0) > HEADER_TABLE_BYTES:
+        known[SettingCodes.HEADER_TABLE_SIZE] = HEADER_TABLE_BYTES
+    return b"".join(_SETTING.pack(*setting) for setting in known.items())
 
 
 class Session:
@@ -72,6 +108,8 @@ class Session:
         return stream_id % 2 == 1 and stream_id <= highest
 
     def receive(self, kind: int, flags: int, stream_id: int, payload: Bytes = b"") -> list[Event]:
+        if kind == frames.SETTINGS:
+            payload = _tamed(payload)
         try:
             events = self._h2.receive_data(frames.pack(kind, flags, stream_id, payload))
         except H2Error as error:  # Its text may quote headers, so only its kind is passed on.

@@ -1,5 +1,6 @@
 """A plain socket as an End, with `splice` for bulk between two of them."""
 
+import errno
 import fcntl
 import os
 import select
@@ -7,13 +8,14 @@ import socket
 import struct
 from contextlib import suppress
 from functools import cache
+from time import monotonic
 from typing import Any, ClassVar
 
 import gevent
 
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
-from kubegate.wire.ends import SMALL_READ, Bytes, End
+from kubegate.wire.ends import LARGE_READ, SMALL_READ, Bytes, End
 from kubegate.wire.sockets import Socket
 
 PIPE_SIZE = 1 << 20  # The most that Linux grants by default.
@@ -24,8 +26,9 @@ BULK_BACKLOG_LIMIT = 64 << 20
 
 # A peer that has been told of the end of its input must close, or send, within this time.
 HALF_CLOSED_SECONDS = 60.0
+WATCH_SECONDS = 5.0
 
-_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+_LINGER = (struct.pack("ii", 0, 0), struct.pack("ii", 1, 0))
 _READ, _WRITE = 1, 2
 
 
@@ -52,9 +55,9 @@ class SocketEnd(End):
         "_eof_read",
         "_eof_sent",
         "_fd",
-        "_linger",
         "_readable",
         "_sock",
+        "_watch",
         "_writable",
     )
 
@@ -66,12 +69,13 @@ class SocketEnd(End):
         family, self._fd = sock.family, sock.detach()
         self._sock = socket.SocketType(family, socket.SOCK_STREAM, 0, self._fd)
         self._sock.setblocking(False)
+        self._reset_on_close(True)  # So that not even our own death looks like a clean end.
         self._early = early
         self._backlog: Bytes = b""
         self._bulk = self._eof_read = self._eof_owed = self._eof_sent = False
         self._readable = gevent.get_hub().loop.io(self._fd, _READ)
         self._writable: Any = None
-        self._linger: Any = None
+        self._watch: Any = None
 
     # Reading
 
@@ -85,6 +89,7 @@ class SocketEnd(End):
     def pause(self) -> None:
         self.paused = True
         self._readable.stop()
+        self._watch_over()
 
     def resume(self) -> None:
         self.paused = False
@@ -140,9 +145,10 @@ class SocketEnd(End):
                 left -= os.splice(outlet, peer._fd, left, flags=os.SPLICE_F_NONBLOCK)
         except OSError as error:
             rest = os.read(outlet, left)  # The next user of the pipe must never see these bytes.
-            if not isinstance(error, BlockingIOError):
-                raise
-            peer._hold(rest)
+            if isinstance(error, BlockingIOError):
+                peer._hold(rest)
+            else:
+                peer._write_failed(error)
         return size
 
     def _deliver(self, data: bytes) -> None:
@@ -164,7 +170,7 @@ class SocketEnd(End):
         except BlockingIOError:
             sent = 0
         except OSError as error:
-            self.abort(describe(error))
+            self._write_failed(error)
             return
         if sent < len(data):
             self._hold(data[sent:])
@@ -194,39 +200,65 @@ class SocketEnd(End):
         except BlockingIOError:
             pass
         except OSError as error:
-            self.abort(describe(error))
+            self._write_failed(error)
         except Exception as failure:
             log.defect("relay", failure)
             self.abort("internal error")
 
     def _send_eof(self) -> None:
         self._eof_sent = True
+        self._reset_on_close(False)
         if self._eof_read:
             self._close(None)
             return
         with suppress(OSError):  # If it was reset, the next read says so.
             self._sock.shutdown(socket.SHUT_WR)
-        self._start_linger()
+        self._watch_over()
 
-    def _start_linger(self) -> None:
-        self._linger = gevent.get_hub().loop.timer(HALF_CLOSED_SECONDS)
-        self._linger.start(self._on_linger, self.received)
+    # Ending
 
-    def _on_linger(self, received_before: int) -> None:
-        self._linger.stop()
-        if self.paused or self.received > received_before:
-            self._start_linger()
-        else:
+    def _write_failed(self, error: OSError) -> None:
+        """The other side may have answered before it closed, as with an upload that it refuses."""
+        if not (self.paused or self._eof_read or self.closed):
+            self._eof_read = True
+            with suppress(OSError):
+                if last_words := self._sock.recv(LARGE_READ):
+                    self._deliver(last_words)
+        self.abort(describe(error))
+
+    def _watch_over(self) -> None:
+        """Look in now and then on a socket that is paused or half-closed."""
+        if self._watch is None and not self.closed:
+            self._watch = gevent.get_hub().loop.timer(WATCH_SECONDS)
+            self._watch.start(self._look_in, self.received, monotonic())
+
+    def _look_in(self, received: int, quiet_since: float) -> None:
+        self._watch.stop()
+        if self._eof_read or not (self.paused or self._eof_sent):
+            self._watch = None
+            return
+        if self.paused or self.received > received:
+            quiet_since = monotonic()
+        self._watch = gevent.get_hub().loop.timer(WATCH_SECONDS)
+        self._watch.start(self._look_in, self.received, quiet_since)
+        # EPIPE only says that the other side has gone after a clean end, which is yet to be read.
+        error = self._sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if error and error != errno.EPIPE:
+            self.abort(os.strerror(error).lower())
+        elif monotonic() - quiet_since >= HALF_CLOSED_SECONDS:
             self._sock.close()  # Gently: the kernel may still hold bytes for a slow reader.
             self.abort(f"half-closed and silent for {HALF_CLOSED_SECONDS:g} s")
 
+    def _reset_on_close(self, reset: bool) -> None:
+        if self._sock.fileno() >= 0:
+            self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _LINGER[reset])
+
     def _release(self, cause: str | None) -> None:
-        for watcher in (self._readable, self._writable, self._linger):
+        for watcher in (self._readable, self._writable, self._watch):
             if watcher is not None:
                 watcher.stop()
         SocketEnd.backlogged -= len(self._backlog)
         self._backlog = b""
-        if cause is not None:
-            with suppress(OSError):
-                self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+        if cause is not None and self._eof_sent:
+            self._reset_on_close(True)
         self._sock.close()

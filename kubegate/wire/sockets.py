@@ -6,12 +6,13 @@ import socket
 import stat
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import gevent
 import gevent.socket
+from gevent.threadpool import ThreadPool
 
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
@@ -24,6 +25,7 @@ T = TypeVar("T")
 BACKLOG = 8192  # A whole fleet redials at once after a restart. The kernel caps it at somaxconn.
 ACCEPTS_PER_TURN = 16  # Each may cost a TLS handshake, and open connections must not wait long.
 ACCEPT_RETRY_SECONDS = 0.1
+MAX_LOOKUPS = 8
 
 # The kernel finds a vanished peer of a quiet connection within a minute. The probes also keep
 # the connection known to NAT devices and balancers, which forget it after some minutes.
@@ -54,15 +56,29 @@ def _tcp_socket(host: str) -> socket.socket:
     return sock
 
 
+@cache
+def _resolvers() -> ThreadPool:
+    """Threads of their own, so that stuck lookups hold up nothing but other lookups."""
+    return ThreadPool(MAX_LOOKUPS)
+
+
+def _look_up(host: str) -> list[str] | OSError:
+    """Returns its error, which gevent would report as a crash if it were raised in the thread."""
+    try:
+        found = socket.getaddrinfo(host.encode(), None, type=socket.SOCK_STREAM)
+    except OSError as error:
+        return error
+    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+
+
 def resolve(address: HostPort) -> list[HostPort]:
     """The numeric forms of an address, looked up afresh. The caller sets the deadline."""
     if address.ip is not None:
         return [address]
-    try:
-        found = gevent.socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
-    except UnicodeError:
-        raise socket.gaierror(socket.EAI_NONAME, "Not a valid host name") from None
-    return list(dict.fromkeys(HostPort(str(entry[4][0]), address.port) for entry in found))
+    found = _resolvers().apply(_look_up, (address.host,))
+    if isinstance(found, OSError):
+        raise found
+    return [HostPort(host, address.port) for host in found]
 
 
 def dial(address: HostPort, timeout: float, *, source: str | None = None) -> Socket:
@@ -70,18 +86,22 @@ def dial(address: HostPort, timeout: float, *, source: str | None = None) -> Soc
 
     A name's addresses share the time, so that a dark one leaves the next its turn.
     """
+    if address.ip is not None:
+        return _connect(address, timeout, source)
     give_up_at = time.monotonic() + timeout
     with deadline(timeout, "name lookup"):
         *others, last = resolve(address)
+    share = (give_up_at - time.monotonic()) / (len(others) + 1)
     for candidate in others:
-        with suppress(OSError), deadline((give_up_at - time.monotonic()) / (len(others) + 1)):
-            return _connect(candidate, source)
-    expired = TimeoutError(f"timed out after {timeout:g} s")
-    with gevent.Timeout(give_up_at - time.monotonic(), expired):
-        return _connect(last, source)
+        try:
+            return _connect(candidate, share, source)
+        except OSError as error:
+            if error.errno is None:  # A deadline of the caller's.
+                raise
+    return _connect(last, round(give_up_at - time.monotonic(), 1), source)
 
 
-def _connect(address: HostPort, source: str | None) -> Socket:
+def _connect(address: HostPort, timeout: float, source: str | None) -> Socket:
     # gevent's own connect would send even a numeric address through the resolver's threads.
     with _tcp_socket(address.host) as sock:
         if source is not None:
@@ -90,7 +110,8 @@ def _connect(address: HostPort, source: str | None) -> Socket:
         if result == errno.EINPROGRESS:
             result = sock.connect_ex(address)  # On loopback it has already finished.
         if result == errno.EALREADY:
-            gevent.socket.wait_write(sock.fileno())
+            expired = TimeoutError(errno.ETIMEDOUT, f"timed out after {timeout:g} s")
+            gevent.socket.wait_write(sock.fileno(), max(timeout, 0), expired)
             result = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if result:
             raise OSError(result, os.strerror(result))
@@ -181,7 +202,10 @@ class Acceptor:
                 self._readable.stop()
                 self._retry.start(self._watch)
                 return
-            self._take(sock, peer)
+            try:
+                self._take(sock, peer)
+            except Exception as failure:
+                log.defect("connection", failure)
 
 
 class Listener(Acceptor):

@@ -45,7 +45,6 @@ class Stream(End):
         "_outlet",
         "_window",
         "answered",
-        "cause",
         "end_received",
         "end_sent",
         "headers",
@@ -65,7 +64,6 @@ class Stream(End):
         """The peer's: its request, or its answer to ours."""
         self.trailers: Mapping[str, str] | None = None
         """If set, `write_eof` ends the stream with these."""
-        self.cause: str | None = None
         self.answered = self.may_receive = self.end_received = self.end_sent = False
         self.on_settled: Callable[[], object] | None = None
         """Called once, if the peer answers or the stream closes before any answer."""
@@ -206,7 +204,6 @@ class Stream(End):
         self.peer.resume()
 
     def _release(self, cause: str | None) -> None:
-        self.cause = cause
         if held := len(self._inbox) + len(self._outbox):
             self._inbox.clear()
             self._outbox = b""

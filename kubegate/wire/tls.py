@@ -18,6 +18,7 @@ from kubegate.wire.sockets import Socket
 T = TypeVar("T")
 
 RECORD_SIZE = 16384
+BIO_SIZE = 4 * RECORD_SIZE  # A memory BIO never shrinks, so it is given this much at a time.
 
 # What the kernel may hold unsent. More would only queue ahead of a small, urgent message.
 UNSENT_LIMIT = 256 << 10
@@ -164,40 +165,57 @@ class TlsEnd(SocketEnd):
 
     def start(self) -> None:
         plain, self._plain = self._plain, b""
-        self._decrypt([plain] if plain else [])  # Records may have come with the handshake.
+        self._deliver(b"", plain)  # Records may have come with the handshake.
         super().start()
 
-    def _deliver(self, data: bytes) -> None:
-        self._connection.bio_write(data)
-        self._decrypt([])
-
-    def _decrypt(self, records: list[bytes]) -> None:
-        recv, failure = self._connection.recv, None
-        try:
-            while True:
-                records.append(recv(RECORD_SIZE))
-        except SSL.WantReadError:
-            pass
-        except SSL.Error as error:
-            failure = error.with_traceback(None)
+    def _deliver(self, data: bytes, plain: bytes = b"") -> None:
+        connection, failure = self._connection, None
+        records = [plain] if plain else []
+        for piece in (data,) if len(data) <= BIO_SIZE else _slices(data):
+            try:
+                if piece:
+                    connection.bio_write(piece)
+                while True:
+                    records.append(connection.recv(RECORD_SIZE))
+            except SSL.WantReadError:
+                pass
+            except SSL.Error as error:
+                failure = error.with_traceback(None)
+                break
         if records:
             super()._deliver(b"".join(records))
         if isinstance(failure, SSL.ZeroReturnError):
             self._on_eof()
         elif failure is not None:
-            self.abort(str(_explain(self._connection, failure)))
+            self.abort(str(_explain(connection, failure)))
 
     def write(self, data: Bytes) -> None:
+        if self.closed:
+            return
+        connection, records = self._connection, []
         try:
-            self._connection.send(data)
+            for piece in (data,) if len(data) <= BIO_SIZE else _slices(data):
+                connection.send(piece)
+                records.append(_output(connection, len(piece)))
         except SSL.Error as error:
-            self.abort(str(_explain(self._connection, error)))
+            self.abort(str(_explain(connection, error)))
         else:
-            super().write(_output(self._connection, len(data)))
+            super().write(b"".join(records))
 
     def write_eof(self) -> None:
+        if self.closed:
+            return
         with suppress(SSL.Error):
             self._connection.shutdown()
         if close_notify := _output(self._connection):
             super().write(close_notify)
         super().write_eof()
+
+    def _release(self, cause: str | None) -> None:
+        del self._connection  # With its buffers, without waiting for whoever still holds this End.
+        super()._release(cause)
+
+
+def _slices(data: Bytes) -> list[Bytes]:
+    view = memoryview(data)
+    return [view[at : at + BIO_SIZE] for at in range(0, len(view), BIO_SIZE)]

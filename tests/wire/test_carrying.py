@@ -2,6 +2,8 @@
 
 import os
 import socket
+import subprocess
+import sys
 
 import gevent
 import pytest
@@ -64,8 +66,39 @@ def test_a_reset_reaches_a_sender_that_is_blocked(carried):
         server.sendall(bytes(64 << 20))
 
 
+def test_a_reset_is_noticed_while_its_socket_is_paused(bench, monkeypatch):
+    monkeypatch.setattr(socket_end, "WATCH_SECONDS", 0.05)
+    (client, near), (far, _) = bench.pair(), bench.pair()
+    relay = bench.join(SocketEnd(near), SocketEnd(far))
+    fill(client)
+    reset(client)
+    until(lambda: relay.closed)
+    assert relay.cause == "connection reset by peer"
+
+
+def test_an_answer_survives_the_upload_that_it_refuses(bench):
+    (client, near), (far, server) = bench.pair(), bench.pair()
+    server.sendall(b"413 too large")
+    reset(server)
+    bench.join(SocketEnd(near, b"the upload"), SocketEnd(far))
+    assert client.recv(99) == b"413 too large"
+
+
+def test_the_death_of_the_process_is_a_reset_too(bench):
+    client, near = bench.pair()
+    program = (
+        "import os, socket; from kubegate.wire.socket_end import SocketEnd;"
+        "end = SocketEnd(socket.socket(fileno=0)); os._exit(0)"
+    )
+    subprocess.run([sys.executable, "-c", program], stdin=near.fileno(), check=True, timeout=60)
+    near.close()
+    with pytest.raises(ConnectionResetError):
+        client.recv(1)
+
+
 def test_a_peer_that_never_closes_its_half_is_let_go(carried, monkeypatch):
     monkeypatch.setattr(socket_end, "HALF_CLOSED_SECONDS", 0.1)
+    monkeypatch.setattr(socket_end, "WATCH_SECONDS", 0.05)
     client, server = carried
     client.sendall(b"last words")
     client.shutdown(socket.SHUT_WR)

@@ -9,7 +9,7 @@ import pytest
 
 from kubegate.wire import flow, lines
 from kubegate.wire.lines import Lines
-from kubegate.wire.link import CONTROL_AUTHORITY, LinkClosedError, StreamRefusedError
+from kubegate.wire.link import CONTROL_AUTHORITY, MAX_STREAMS, LinkClosedError, StreamRefusedError
 from kubegate.wire.liveness import Pace
 from kubegate.wire.socket_end import SocketEnd
 from tests.support import read_exactly, read_to_end
@@ -156,6 +156,32 @@ def test_when_the_process_holds_too_much_the_heaviest_link_goes(bench, monkeypat
     until(lambda: heavy[0].closed)
     assert "nobody read" in heavy[0].cause
     assert (light[0].closed, light[0].held) == (False, 45_000)
+
+
+def test_streams_that_outlive_their_link_can_still_be_evicted(bench, monkeypatch):
+    monkeypatch.setattr(flow, "MAX_HELD_BYTES", 70_000)
+    openers = []
+    for size in (60_000, 20_000):
+        opener, acceptor = bench.links()
+        stream = opener.open("t:1", 10)
+        bench.callback(stream.abort, "the test is over")
+        stream.write_eof()
+        acceptor.targets["t:1"].sendall(bytes(size))
+        acceptor.targets["t:1"].shutdown(socket.SHUT_WR)
+        until(lambda acceptor=acceptor: not acceptor.stream_count)
+        acceptor.close("drained")
+        assert opener.wait_closed(10)
+        openers.append(opener)
+    assert [opener.held for opener in openers] == [0, 20_000]
+
+
+def test_cancelling_every_stream_of_a_link_at_once_is_no_flood(bench):
+    opener, acceptor = bench.links(on_stream=lambda _: gevent.sleep(600))
+    callers = [gevent.spawn(opener.open, "slow:1", 600) for _ in range(MAX_STREAMS)]
+    until(lambda: acceptor.stream_count == MAX_STREAMS, 100)
+    gevent.killall(callers)
+    until(lambda: not acceptor.stream_count, 100)
+    assert not acceptor.closed
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import hpack
 import pytest
 from h2 import events
 
-from kubegate.wire import flow
+from kubegate.wire import flow, liveness
 from kubegate.wire.frames import (
     CONTINUATION,
     DATA,
@@ -27,7 +27,7 @@ from kubegate.wire.socket_end import SocketEnd
 from tests.wire.bench import PlainPeer, passes, until
 
 PRIORITY, RST_STREAM = 2, 3
-MANY = 4 * flow.IDLE_FRAME_BURST
+MANY = 2 * flow.IDLE_FRAME_BURST
 CONNECT = hpack.Encoder().encode([(":method", "CONNECT", True), (":authority", "t:1", True)])
 BOMB = hpack.Encoder().encode([("x", "y" * 4000)] * 3000)
 
@@ -114,6 +114,43 @@ def test_answers_to_a_peer_that_never_reads_do_not_pile_up(bench, monkeypatch):
     assert "read none" in link.cause
     assert link.wait_closed(30)
     sender.kill()
+
+
+def test_a_peer_that_talks_and_takes_nothing_loses_the_link(bench, monkeypatch):
+    monkeypatch.setattr(liveness, "UNREAD_SECONDS", 0)
+    ours, theirs = bench.pair()
+    link = bench.acceptor(SocketEnd(ours), pace=liveness.Pace(busy=0.05, timeout=2))
+    peer = PlainPeer(theirs, client=True)
+    peer.request()
+    peer.expect(events.ResponseReceived)
+    theirs.sendall(window_update(0, 1 << 30) + window_update(1, 1 << 30))
+    gevent.spawn(send_until_cut, link.targets["target:1"], bytes(1 << 20), 100)
+    until(lambda: send_until_cut(theirs, pack(DATA, 0, 1, b"x")) or link.closed)
+    assert link.cause == "the peer has stopped reading"
+
+
+def test_data_that_crossed_our_reset_is_no_flood(bench):
+    ours, theirs = bench.pair()
+    link = bench.acceptor(SocketEnd(ours), on_stream=lambda stream: stream.refuse(403, "no"))
+    peer = PlainPeer(theirs, client=True)
+    peer.request()
+    peer.expect(events.ResponseReceived)
+    theirs.sendall(pack(DATA, 0, 1, b"x") * MANY)
+    peer.h2.ping(bytes(8))
+    peer.flush()
+    peer.expect(events.PingAckReceived)
+    assert not link.closed
+
+
+def test_settings_cannot_make_us_keep_more(bench):
+    ours, theirs = bench.pair()
+    link, peer = bench.acceptor(SocketEnd(ours)), PlainPeer(theirs, client=True)
+    settings = [key.to_bytes(2) + b"\xff" * 4 for key in (1, *range(100, 2000))]
+    theirs.sendall(pack(SETTINGS, 0, 0, b"".join(settings)))
+    peer.request()
+    until(lambda: link.targets)
+    assert len(link._session._h2.remote_settings) < 10
+    assert link._session._h2.encoder.header_table_size == 4096
 
 
 def test_the_peer_is_told_what_it_did(bench):

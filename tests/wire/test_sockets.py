@@ -45,6 +45,12 @@ def test_a_dial_says_whether_it_was_refused_or_timed_out(bench):
         dial(dark_address(bench), 0.1)
 
 
+def test_a_lookup_that_fails_is_an_ordinary_error(bench, capfd):
+    with pytest.raises(socket.gaierror):
+        dial(HostPort("a..b", 1), 10)
+    assert not capfd.readouterr().err
+
+
 def test_a_dark_address_of_a_name_leaves_time_for_the_next(bench, monkeypatch):
     addresses = [dark_address(bench), serve(bench, lambda sock, _: sock.sendall(b"hi"))]
     monkeypatch.setattr(sockets, "resolve", lambda _: addresses)
