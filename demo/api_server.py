@@ -57,6 +57,8 @@ class ApiServer(Server):
         self.ready = True
         # As during --shutdown-delay-duration: /readyz fails and everything else still works.
         self.stopping = False
+        # As while etcd stalls: /readyz takes this many seconds.
+        self.readyz_delay = 0.0
         # Users who get 401, such as an expired credential's or "system:anonymous".
         self.unauthorized: set[str] = set()
         # Requests so far, by path without the query.
@@ -70,6 +72,8 @@ class ApiServer(Server):
         self.wait_awake()
         path = urlsplit(request.path).path
         self.requests[path] += 1
+        if path == "/readyz" and self.readyz_delay:
+            time.sleep(self.readyz_delay)
         try:
             if request.user in self.unauthorized:
                 raise StatusError(401, "Unauthorized", "Unauthorized")
