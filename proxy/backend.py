@@ -116,17 +116,17 @@ class Backend:
         self.plain.report(state, detail)
 
     @contextmanager
-    def expecting_answer(self, round_trips: int = 1) -> Iterator[None]:
+    def expecting_answer(self, round_trips: int) -> Iterator[None]:
         """Report silence if the block takes too long, and let it go on waiting."""
         patience = self.health.patience(self.settings.silence_timeout)
         overdue = gevent.get_hub().loop.timer(round_trips * patience)
-        overdue.start(self._report_overdue, update=True)
+        overdue.start(self.report_overdue, update=True)
         try:
             yield
         finally:
             overdue.stop()
 
-    def _report_overdue(self) -> None:
+    def report_overdue(self) -> None:
         if self.health.state in ANSWERING:
             self.report(State.SILENT, "a probe is overdue")
 

@@ -118,7 +118,7 @@ class Contact:
 
     def _poll(self, tls: TlsSocket, anonymous: bool) -> None:
         until = self._anonymous_until if anonymous else time.monotonic() + BARE_LIFETIME
-        session = BareSession(self.backend, tls, self._passport.credentials.token, self._learn)
+        session = BareSession(self.backend, tls, self._passport.credentials, self._learn)
         try:
             if session.run(
                 lambda: self._carry_on() and time.monotonic() < until, anonymous=anonymous

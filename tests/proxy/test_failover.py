@@ -87,7 +87,7 @@ def test_an_unready_server_loses_its_clients_and_then_waits_out_a_probation(s):
 
 
 def test_a_server_that_announces_its_shutdown_loses_its_clients_one_by_one(s):
-    boot(s, *PATIENT, "--move-within", "1m")
+    boot(s, *PATIENT, "--move-within", "30s")
     victim = s.stack.control_planes[0]
     clients = [client for client in (s.client() for _ in range(45)) if client.server is victim]
     with setting(victim.api, "stopping", True):
