@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.lab.hosts import CONTROLLERS, own_cgroups
+from tests.lab.hosts import CONTROLLERS, UNIFIED, own_cgroups
 
 _USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 CACHE = Path(os.environ.get("KUBE_LAB_CACHE") or _USER_CACHE / "kube-lab").absolute()
@@ -38,8 +38,10 @@ def obstacle() -> str | None:
         return "it needs root"
     if not (BUSYBOX.exists() and (KUBERNETES / "kubelet").exists()):
         return f"its programs are not in {CACHE}: run tests/lab/setup"
-    if not own_cgroups().keys() >= set(CONTROLLERS):
-        return "its nodes need cgroup v1, with one hierarchy for each controller"
+    if not (own_cgroups().keys() >= set(CONTROLLERS) and UNIFIED.is_dir()):
+        return (
+            "its nodes need hybrid cgroups: a v1 hierarchy for each controller, and a unified one"
+        )
     trial = ["unshare", "--net", "--mount", "--pid", "--fork", "true"]
     result = subprocess.run(trial, capture_output=True, text=True)
     if result.returncode:
