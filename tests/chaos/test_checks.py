@@ -1,6 +1,7 @@
 """The fault run's own checks can fail, and its schedule keeps its side of the bargain."""
 
 import random
+import socket
 from functools import partial
 from itertools import islice
 from types import SimpleNamespace
@@ -47,6 +48,19 @@ def test_a_stream_passes_fails_or_is_wrong(answer, score, monkeypatch):
         flow = traffic.Flow("echo", exchange, violations)
         flow.step()
     assert (flow.passed, flow.failed, len(violations)) == score
+
+
+@pytest.mark.parametrize(("sent", "wrong"), [(b"\0\0\0\6ab", 0), (b"\0\0\0\6a", 1), (b"", 1)])
+def test_a_target_tells_a_whole_stream_from_a_cut_one(sent, wrong):
+    violations = []
+    with (
+        server(partial(traffic.echo_to_the_end, violations)) as target,
+        dial(target.address) as sock,
+    ):
+        sock.sendall(sent)
+        sock.shutdown(socket.SHUT_WR)
+        assert read_to_end(sock) == sent
+    assert len(violations) == wrong
 
 
 def test_a_silent_or_unready_node_is_wrong_unless_it_was_stranded():

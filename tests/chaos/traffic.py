@@ -14,7 +14,7 @@ from functools import partial
 from http.client import HTTPException
 
 from demo.client import DOOR_NAME, Client, dial, dial_door, dial_egress
-from demo.serving import Server, echo, in_thread
+from demo.serving import Server, in_thread
 from kubegate.wire.address import HostPort
 from tests.lab.control_plane import EGRESS_SOCKET
 
@@ -23,6 +23,7 @@ PAUSE_SECONDS = 0.3
 # Longer than any fault together with the wait for TCP's next retransmission after it.
 HANG_SECONDS = 150
 DOCUMENT = "/api/v1/namespaces/default/configmaps/chaos"
+_LENGTH_BYTES = 4
 
 
 class WrongError(Exception):
@@ -62,6 +63,7 @@ class Flow:
 def echo_exactly(connect, chance):
     """Send random bytes in a few bursts, half-close, and expect them back with a clean end."""
     bursts = [chance.randbytes(int(2 ** chance.uniform(0, 19))) for _ in range(5)]
+    bursts.insert(0, sum(map(len, bursts), _LENGTH_BYTES).to_bytes(_LENGTH_BYTES))
 
     def send(sock):
         with suppress(OSError):  # The reader sees what went wrong.
@@ -85,6 +87,16 @@ def echo_exactly(connect, chance):
     if at < len(expected):
         # A Unix socket has no reset, so an early end is how a broken stream looks there.
         raise ConnectionError(f"ended after {at} of {len(expected)} bytes")
+
+
+def echo_to_the_end(violations, sock):
+    """The target. A stream begins with its length, so one that was cut must end in a reset."""
+    head, count = b"", 0
+    while chunk := sock.recv(1 << 16):
+        head, count = (head + chunk)[:_LENGTH_BYTES], count + len(chunk)
+        sock.sendall(chunk)
+    if count < _LENGTH_BYTES or count != int.from_bytes(head):
+        violations.append(f"a target saw a clean end of a stream cut after {count} bytes")
 
 
 def fetch_exactly(host, connect, context, name, text):
@@ -153,6 +165,7 @@ class Outsider:
 class Traffic:
     def __init__(self, lab, seed, violations):
         self._cluster = cluster = lab.cluster
+        self._target = partial(echo_to_the_end, violations)
         text = secrets.token_hex(64 << 10)
         document = {"metadata": {"name": "chaos"}, "data": {"text": text}}
         cluster.api(DOCUMENT.rpartition("/")[0], document)
@@ -183,7 +196,7 @@ class Traffic:
         with ExitStack() as stack:
             for host in map(self._cluster.host, self._cluster.worker_names):
                 with host.network():
-                    stack.enter_context(Server(HostPort(host.ip, ECHO_PORT), echo))
+                    stack.enter_context(Server(HostPort(host.ip, ECHO_PORT), self._target))
             stopping = threading.Event()
             for flow in self.flows:
                 stack.callback(in_thread(flow.run, stopping).join, 10)

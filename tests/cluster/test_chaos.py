@@ -7,4 +7,5 @@ from tests.chaos.run import run
 
 @pytest.mark.timeout(900)
 def test_every_promise_holds_under_faults():
-    run(seed=1, seconds=35, longest=6)
+    # Its first rounds starve, mute, kill, unplug, partition and freeze.
+    run(seed=1499, seconds=30, longest=6)
