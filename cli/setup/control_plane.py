@@ -245,7 +245,7 @@ class ControlPlane:
             machine.store(MANIFEST, previous)
             if "gate" in new.uses() - old.uses():
                 machine.run("systemctl", "disable", "--now", _GATE_UNIT)
-            raise StepError(f"{failure}, so it has its previous manifest again")
+            raise StepError(f"{failure}, so it has its previous manifest; --undo removes the rest")
 
         if new.document != old.document:
             change = diff(api_server.dump(old.document), api_server.dump(new.document))

@@ -24,8 +24,13 @@ class Installation:
 
     @property
     def started(self) -> list[str]:
-        """The units to enable: all but the one that the timer starts."""
-        return [unit for unit in self.units if unit != f"{units.RENEWAL}.service"]
+        """The units to enable: all but the one that the timer starts.
+
+        The gate comes last. If a later unit failed, the gate would be left waiting for the port
+        of an API server that has not moved, and would take it at that server's next restart.
+        """
+        names = [unit for unit in self.units if unit != f"{units.RENEWAL}.service"]
+        return sorted(names, key=lambda unit: unit == units.service_name("gate"))
 
     def all_files(self) -> dict[str, str]:
         config = {} if self.config.is_blank() else {settings.FILE: self.config.text}

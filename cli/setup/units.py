@@ -32,6 +32,8 @@ RestartSec=1
 WatchdogSec=30
 TimeoutStopSec=60
 LimitNOFILE=1048576
+# A core dump would hold keys and tickets.
+LimitCORE=0
 OOMScoreAdjust=-999
 StateDirectory=kubegate
 StateDirectoryMode=0700

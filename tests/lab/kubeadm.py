@@ -59,14 +59,6 @@ RestartSec=1
 WantedBy=multi-user.target
 """
 
-# There is no journal here, and the checkout may lie in /tmp.
-_EVERY_SERVICE = """\
-[Service]
-StandardOutput=append:{logs}/%N.log
-StandardError=inherit
-PrivateTmp=no
-"""
-
 
 class KubeadmCluster(Network):
     """Machines that are ready for `init` and `join`, behind a balancer."""
@@ -92,14 +84,10 @@ class KubeadmCluster(Network):
         self.balance(gates=False)
 
     def _prepare(self, host: Host, pod_cidr: str, images: Sequence[Path]) -> None:
-        units = "/etc/systemd/system"
-        host.write(f"{units}/kubelet.service", _KUBELET_UNIT)
-        host.write(f"{units}/service.d/lab.conf", _EVERY_SERVICE.format(logs=host.dir))
+        host.write("/etc/systemd/system/kubelet.service", _KUBELET_UNIT)
         # kubeadm and the kubelet find a node's address by its default route. It leads nowhere.
         host.run(["ip", "route", "add", "default", "dev", "eth0"])
         node.start_container_runtime(host, pod_cidr, *images)
-        reload = ["systemctl", "daemon-reload"]
-        wait_for(f"systemd on {host.name}", lambda: not host.run(reload, check=False).returncode)
         host.run(["systemctl", "enable", "kubelet"])
 
     def balance(self, *, gates: bool) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from tests.lab import tools
-from tests.lab.hosts import Host
+from tests.lab.hosts import Host, wait_for
 
 NODE_CIDR = "10.77.0.0/24"
 NODE_CIDR6 = "fd77::/64"
@@ -34,6 +34,14 @@ add table bridge lab
 add chain bridge lab cuts { type filter hook forward priority 0; }
 add rule bridge lab cuts ether type arp accept
 add rule bridge lab cuts icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert } accept
+"""
+
+# There is no journal here, and the checkout may lie in /tmp.
+_EVERY_SERVICE = """\
+[Service]
+StandardOutput=append:{logs}/%N.log
+StandardError=inherit
+PrivateTmp=no
 """
 
 
@@ -90,6 +98,12 @@ class Network:
         names = "".join(f"{other.ip} {other.name}\n" for other in self.hosts.values())
         for other in self.hosts.values():
             other.write("/etc/hosts", "127.0.0.1 localhost\n" + names)
+        if kind.get("systemd"):
+            host.write(
+                "/etc/systemd/system/service.d/lab.conf", _EVERY_SERVICE.format(logs=host.dir)
+            )
+            reload = ["systemctl", "daemon-reload"]
+            wait_for(f"systemd on {name}", lambda: not host.run(reload, check=False).returncode)
         return host
 
     def log_tails(self) -> Iterator[tuple[str, str]]:

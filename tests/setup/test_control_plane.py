@@ -26,7 +26,7 @@ def test_the_api_server_changes_only_after_its_daemons_run(control_plane, machin
 
     assert MANIFEST in done[-2]
     assert "kubeadm-config" in done[-1]
-    assert "enable and start kubegate-gate.service" in done
+    assert done[-3] == "enable and start kubegate-gate.service"
     assert pod_of(machine).uses() == {"gate", "tunnel"}
     assert pod_of(machine).probe_hosts == ["127.0.0.1"] * 3
     assert api.api_server_settings["certSANs"] == ["127.0.0.1"]
