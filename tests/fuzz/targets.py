@@ -21,7 +21,7 @@ import h2.connection
 from gateway.lockdown import peers
 from gateway.tickets.policy import Policy
 from gateway.tickets.ticket import BadTicketError, Envelope
-from gateway.tunnel import packets
+from gateway.tunnel import egress, packets
 from kubegate.cluster import members, messages, survey
 from kubegate.cluster.events import EventParser
 from kubegate.cluster.http import HttpError, parse_object
@@ -220,6 +220,12 @@ TARGETS = {
         partial(_growing, parse_head),
         HeadError,
         b"CONNECT [fd00::1]:10250 HTTP/1.1\r\nHost: h\r\nProxy-Authorization: Bearer a.b.c\r\n\r\n",
+    ),
+    "egress-opening": _stream(
+        partial(_growing, egress.parse_opening),
+        HeadError,
+        b"CONNECT w1:10250 HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n",
+        _CLIENT,
     ),
     "frames": _stream(_frames, frames.ViolationError, _CLIENT),
     "link-server": Target(partial(_link, False), (), [_CLIENT]),
