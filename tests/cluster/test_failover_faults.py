@@ -94,6 +94,19 @@ def test_the_balancer_serves_a_node_that_reaches_no_control_plane(worker):
     assert worker.ask()
 
 
+def test_the_balancer_is_looked_up_afresh(worker):
+    cluster, proxy = worker.cluster, worker.proxy
+    host = cluster.host("w1")
+    hosts, flags = host.path("/etc/hosts").read_text(), proxy.flags
+    host.write("/etc/hosts", f"{hosts}{cluster.host('client').ip} api.test\n")
+    proxy.flags = ["--balancer=api.test", "--state-dir=/run/empty"]
+    proxy.restart()
+    proxy.flags = flags
+    wait_for("refusal", lambda: "connection refused" in proxy.get("/readyz?verbose")[1])
+    host.write("/etc/hosts", f"{hosts}{cluster.host('lb').ip} api.test\n")
+    worker.await_state("ready")
+
+
 class GoClients:
     """Each `kubectl proxy` holds one HTTP/2 connection through the proxy, as a kubelet does."""
 

@@ -1,5 +1,7 @@
 """What only happens before gates: tickets, refusals, the balancer's link, and a gate's restart."""
 
+import os
+import signal
 import time
 from datetime import timedelta
 
@@ -103,6 +105,18 @@ def test_clients_leave_a_stopping_gate_and_return_to_its_successor(s):
     assert held.server.gate.wait() == 0
     held.server.gate.start()
     assert works(s.client_of(held.server))
+
+
+def test_clients_follow_an_upgrade_of_the_only_gate(s):
+    only, other = s.stack.control_planes
+    other.kill()
+    s.boot(*PATIENT, "--move-within", "0")
+    s.await_state("ready", only)
+    held = s.client()
+    os.kill(only.gate.pid, signal.SIGHUP)
+    eventually(lambda: s.client() and not works(held), "the move to the new gate")
+    assert works(s.client())
+    assert not s.proxy.metric("kubegate_proxy_clients_total", outcome="unreachable")
 
 
 def test_the_last_gate_keeps_its_clients_while_it_drains(s):
