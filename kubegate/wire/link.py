@@ -183,7 +183,7 @@ class Link:
         stream = self._add_stream(stream_id, headers.get(":authority"))
         stream.headers, stream.may_receive = headers, True
         if len(self._streams) > self._session.own_max_streams:
-            # h2 counts a stream no longer once both sides have ended it, but it may hold bytes.
+            # A stream that both sides have ended counts no longer, but it may still hold bytes.
             stream.refuse(503, "too many streams are waiting for slow readers")
         else:
             job = spawn_job("stream", _serve, self._on_stream, stream)
@@ -220,7 +220,6 @@ class Link:
             raise ViolationError("data on a stream that is not open")
         stream.receive(data, len(payload) - len(data))
         if flags & frames.END_STREAM and not stream.closed:
-            self._session.receive(frames.DATA, frames.END_STREAM, stream_id)
             stream.receive_end()
 
     def _on_ping(self, flags: int, stream_id: int, token: bytes) -> None:

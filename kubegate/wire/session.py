@@ -1,6 +1,7 @@
-"""The part of a link that h2 keeps: settings, headers and the state of streams.
+"""The part of a link that h2 keeps: settings, headers, stream ids and resets.
 
-h2 never sees a payload or a window. Its own windows therefore never move, and stay out of the way.
+h2 never sees DATA or a window. Its own windows therefore never move, and stay out of the way. It
+hears of a stream's clean end once, when both sides have ended it.
 """
 
 import struct
@@ -73,6 +74,7 @@ class Session:
             client_side=client,
             header_encoding="latin-1",
             validate_outbound_headers=False,
+            validate_inbound_headers=False,  # None is passed on, and each reader checks its own.
             normalize_outbound_headers=False,
             normalize_inbound_headers=False,
         )
@@ -107,7 +109,7 @@ class Session:
         highest = max(self._h2.highest_inbound_stream_id, self._h2.highest_outbound_stream_id)
         return stream_id % 2 == 1 and stream_id <= highest
 
-    def receive(self, kind: int, flags: int, stream_id: int, payload: Bytes = b"") -> list[Event]:
+    def receive(self, kind: int, flags: int, stream_id: int, payload: Bytes) -> list[Event]:
         if kind == frames.SETTINGS:
             payload = _tamed(payload)
         try:
@@ -131,7 +133,12 @@ class Session:
         self._tell(self._h2.send_headers, stream_id, headers.items(), last)
 
     def send_end(self, stream_id: int) -> None:
-        self._tell(self._h2.end_stream, stream_id)
+        if not self._ended:
+            self._outlet.send(frames.header(frames.DATA, frames.END_STREAM, stream_id, 0))
+
+    def forget(self, stream_id: int) -> None:
+        """Both sides have ended the stream. h2 takes an old id that it lacks for a closed one."""
+        self._h2.streams.pop(stream_id, None)
 
     def send_reset(self, stream_id: int, code: ErrorCodes) -> None:
         self._tell(self._h2.reset_stream, stream_id, code)

@@ -69,7 +69,10 @@ class SocketEnd(End):
         family, self._fd = sock.family, sock.detach()
         self._sock = socket.SocketType(family, socket.SOCK_STREAM, 0, self._fd)
         self._sock.setblocking(False)
-        self._reset_on_close(True)  # So that not even our own death looks like a clean end.
+        if family == socket.AF_UNIX:  # Unlike TCP's, its buffer does not grow by itself.
+            self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, LARGE_READ)
+        else:
+            self._reset_on_close(True)  # So that not even our own death looks like a clean end.
         self._early = early
         self._backlog: Bytes = b""
         self._bulk = self._eof_read = self._eof_owed = self._eof_sent = False

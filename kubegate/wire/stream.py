@@ -120,6 +120,8 @@ class Stream(End):
 
     def receive_end(self) -> None:
         self.end_received, self.may_receive = True, False
+        if self.end_sent:
+            self._link.session.forget(self.id)
         self._pass_inbox()
 
     def start(self) -> None:
@@ -131,7 +133,7 @@ class Stream(End):
 
     def _pass_inbox(self) -> None:
         while self._inbox and not self.paused:
-            data = bytes(self._inbox[:LARGE_READ])
+            data = bytes(memoryview(self._inbox)[:LARGE_READ])
             del self._inbox[:LARGE_READ]
             self._link.holding.add(-len(data))
             self.received += len(data)
@@ -173,6 +175,8 @@ class Stream(End):
             self._link.session.send_end(self.id)
         else:
             self._link.session.send_headers(self.id, self.trailers, last=True)
+        if self.end_received:
+            self._link.session.forget(self.id)
         if self._eof_passed:
             self._close(None)
 
