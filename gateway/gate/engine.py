@@ -29,6 +29,8 @@ from kubegate.wire.sockets import Acceptor
 SAVED_TOPOLOGY = "gate-topology.json"
 REVIEW_SECONDS = 1.0  # How long a connection can outlast its ticket.
 WARM_UP_SECONDS = 3.0
+# With no saved copy, the largest cluster's Nodes take longer, and meanwhile count as outside.
+FIRST_LIST_SECONDS = 20.0
 LAST_ARRIVALS_SECONDS = 2.0  # For connections accepted during a drain.
 _WAIT_STEP_SECONDS = 0.02
 
@@ -87,6 +89,7 @@ class Engine:
     def warm_up(self) -> None:
         """Let the API server, if it can, say who is inside and what was revoked meanwhile."""
         wait_until(self._is_warm, WARM_UP_SECONDS)
+        wait_until(lambda: not self._is_listing_nodes(), FIRST_LIST_SECONDS)
 
     def accept_from(self, sock: socket.socket) -> None:
         """Takes the listening socket over."""
@@ -128,10 +131,15 @@ class Engine:
         report.warnings = list(dict.fromkeys(filter(None, found)))
         return report
 
+    def _can_learn(self) -> bool:
+        return self.monitor.state.ready and self.monitor.method is Method.CREDENTIAL
+
     def _is_warm(self) -> bool:
-        monitor = self.monitor
-        can_learn = monitor.state.ready and monitor.method is Method.CREDENTIAL
-        return monitor.polled and (not can_learn or (self._survey.known and self.policies.synced))
+        learned = self._survey.known and self.policies.synced
+        return self.monitor.polled and (learned or not self._can_learn())
+
+    def _is_listing_nodes(self) -> bool:
+        return self._can_learn() and not self._survey.known and not self._survey.warnings()
 
     def _policy_changed(self) -> None:
         self.timeline.add("The ticket keys, revocations or admitted addresses changed")
