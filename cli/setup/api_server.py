@@ -22,6 +22,7 @@ PATCHES = "/etc/kubernetes/patches"
 PROBE_PATCH = f"{PATCHES}/kube-apiserver-kubegate+strategic.yaml"
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 6443
+DEFAULT_ADDRESS = HostPort(LOOPBACK, DEFAULT_PORT)
 
 BIND = "bind-address"
 EGRESS = "egress-selector-config-file"

@@ -147,6 +147,8 @@ def set_up_control_plane(
         admin_kubeconfig=admin_kubeconfig,
         timeout=timeout,
     )
+    if (mode or proxy_protocol) and (undo or "gate" not in request.parts):
+        raise SettingError("--mode and --proxy-protocol are for a run that sets up the gate")
     if render_to:
         wanted = control_plane.installation(request, Config(None))
         files = render.control_plane(wanted, request.parts, request.executable, request.node_ip)

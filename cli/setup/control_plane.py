@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cli import options
-from cli.setup import api_server, certificates, identity, replaced, services, settings, units
+from cli.setup import api_server, certificates, gate, identity, replaced, services, settings, units
 from cli.setup.api_server import (
     BIND,
     EGRESS,
@@ -34,7 +34,6 @@ USUAL_PARTS = ("gate", "tunnel", "agent")
 PARTS = (*USUAL_PARTS, "proxy", "lockdown")
 SERVING_PARTS = frozenset({"gate", "tunnel"})
 _GATE_UNIT = units.service_name("gate")
-_DEFAULT_API_SERVER = HostPort(LOOPBACK, api_server.DEFAULT_PORT)
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,11 @@ def installation(
         config.update(part, _addresses(part, request, config.effective(part), pod))
         texts |= units.renewal(request.executable)
     if "gate" in request.parts:
-        config.update("gate", _gate_settings(request, config.effective("gate")))
+        current = config.effective("gate")
+        balancers = _balancers(request, current)
+        config.update(
+            "gate", gate.changes(current, balancers, request.proxy_protocol, request.mode)
+        )
         files[PROBE_PATCH] = api_server.probe_patch()
     if "lockdown" in request.parts:
         known = config.effective("gate") | config.effective("lockdown")
@@ -90,7 +93,7 @@ def _addresses(
         values["node-ip"] = request.node_ip
     elif pod and "node-ip" not in current:
         values["node-ip"] = pod.advertise_address
-    if pod and str(pod.address) != current.get("api-server", str(_DEFAULT_API_SERVER)):
+    if pod and str(pod.address) != current.get("api-server", str(api_server.DEFAULT_ADDRESS)):
         values["api-server"] = str(pod.address)
         if part == "gate":
             values["port"] = pod.address.port
@@ -101,23 +104,6 @@ def _balancers(request: Request, current: Mapping[str, Any]) -> object:
     if balancers := list(request.load_balancers) or current.get("load-balancer"):
         return balancers
     raise SettingError("pass --load-balancer: the address that it connects from, or `none`")
-
-
-def _gate_settings(request: Request, current: Mapping[str, Any]) -> dict[str, object]:
-    """The keys to set. A first run gets those that can turn nobody away."""
-    balancers = _balancers(request, current)
-    is_balanced = balancers not in ("none", ["none"])
-    first_protocol = "optional" if is_balanced else "off"
-    protocol = request.proxy_protocol or current.get("proxy-protocol", first_protocol)
-    mode = request.mode or current.get("mode", "audit")
-    sees_sources = protocol == "required" or not is_balanced
-    if mode == "enforce" and not (sees_sources or current.get("cluster-bypasses-balancer")):
-        raise SettingError(
-            "--mode enforce needs --proxy-protocol required, "
-            "or the gate would turn away the cluster's own traffic through the balancer"
-        )
-    wanted = {"load-balancer": balancers, "proxy-protocol": protocol, "mode": mode}
-    return {key: value for key, value in wanted.items() if current.get(key) != value}
 
 
 class ControlPlane:
@@ -141,6 +127,11 @@ class ControlPlane:
         wanted.attach(parts)
         foreign_socket = self._foreign_socket(wanted)
         files = installation(request, config, wanted, foreign_socket)
+        if "gate" in parts - self.pod.uses() and gate.needs_proxy_header(config.effective("gate")):
+            raise SettingError(
+                "a balancer that reaches this bare API server sends no PROXY header yet: start "
+                "with `--mode audit --proxy-protocol optional`, and switch the balancer after that"
+            )
         cluster = self._cluster()
         yield from cluster.grant()
         if "gate" in parts:
@@ -184,7 +175,7 @@ class ControlPlane:
     def _cluster(self) -> Cluster:
         def address() -> HostPort:
             pod = self._read_pod()
-            return pod.address if pod else _DEFAULT_API_SERVER
+            return pod.address if pod else api_server.DEFAULT_ADDRESS
 
         return Cluster(Credentials.for_command(self._request.admin_kubeconfig, None), address)
 
@@ -252,8 +243,8 @@ class ControlPlane:
             yield Step(f"write {MANIFEST} and wait for the API server to restart", run, change)
 
     def _require_plain_balancer(self) -> None:
-        gate = Config(self._machine.read(settings.FILE)).effective("gate")
-        if self.pod and gate.get("proxy-protocol") == "required":
+        config = Config(self._machine.read(settings.FILE))
+        if self.pod and gate.needs_proxy_header(config.effective("gate")):
             raise SettingError(
                 "the balancer sends PROXY headers, which a bare API server cannot read: apply "
                 "`--mode audit --proxy-protocol optional` and switch the balancer back first"

@@ -123,6 +123,22 @@ def test_a_new_mode_reloads_the_gate_alone_even_after_an_interruption(control_pl
     assert settings_of(machine)["gate"]["mode"] == "enforce"
 
 
+@pytest.mark.parametrize(
+    ("balancer", "mode", "protocol", "complaint"),
+    [
+        ("192.0.2.0/24", "enforce", "required", "covers --node-ip 192.0.2.11"),
+        ("none", None, None, "--proxy-protocol optional needs --load-balancer"),
+    ],
+)
+def test_settings_that_the_gate_would_refuse_at_the_next_boot_are_never_written(
+    control_plane, balancer, mode, protocol, complaint
+):
+    carry_out(control_plane().install())
+    asked = control_plane(load_balancers=(balancer,), mode=mode, proxy_protocol=protocol)
+    with pytest.raises(SettingError, match=complaint):
+        list(asked.install())
+
+
 def test_rbac_that_has_drifted_is_put_right(control_plane, api):
     carry_out(control_plane().install())
     role = api.objects[f"/apis/rbac.authorization.k8s.io/v1/clusterroles/{identity.GROUP}"]
@@ -158,7 +174,9 @@ def test_the_tunnel_takes_over_konnectivitys_socket(control_plane, machine, api)
     ("prepare", "asked", "complaint"),
     [
         (lambda m: None, {"load_balancers": ()}, "pass --load-balancer"),
-        (lambda m: None, {"mode": "enforce"}, "needs --proxy-protocol required"),
+        (lambda m: None, {"mode": "enforce"}, "use --proxy-protocol required"),
+        (lambda m: None, {"proxy_protocol": "required"}, "sends no PROXY header yet"),
+        (lambda m: m.store(settings.FILE, b"mode: strict"), {}, "'strict' is not"),
         (lambda m: None, {"parts": ["lockdown"]}, "identity of the gate or the tunnel"),
         (lambda m: None, {"executable": "/opt/a b/kubegate"}, "cannot stand in a systemd unit"),
         (lambda m: m.discard(certificates.CA_KEY), {}, "have your CA issue"),

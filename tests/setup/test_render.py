@@ -56,6 +56,7 @@ def test_the_cluster_api_example_carries_the_same_files(rendered):
         (["control-plane"], "pass --load-balancer"),
         (["control-plane", "--load-balancer=10.0.0.1/8"], "host bits"),
         (["control-plane", "--load-balancer=none", "--load-balancer=192.0.2.2"], "not both"),
+        (["control-plane", "--part=tunnel", "--mode=enforce"], "sets up the gate"),
     ],
 )
 def test_a_bad_setting_gets_one_sentence(tmp_path, args, complaint):
