@@ -21,6 +21,9 @@ from kubegate.runtime.documents import read_document
 from kubegate.runtime.errors import SettingError
 
 DEFAULT_FILE = Path("/etc/kubegate/config.yaml")
+# These write the shared settings. Were they to read them too, a `mode: enforce` at the top level
+# would count as a request, and overwrite the `audit` that an operator gave the gate.
+_UNSHARED = frozenset({"setup"})
 _FILE, _ORIGINS = "kubegate.file", "kubegate.origins"
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")  # Tabs and newlines are text.
 
@@ -95,9 +98,7 @@ def settings_of(
     A bad value is left out, or with `strict` raises SettingError.
     """
     root = click.get_current_context().find_root()
-    assert isinstance(root.command, click.Group)
-    command = root.command.get_command(root, name)
-    assert command is not None
+    command = _command(root, name)
     file = root.meta[_FILE]
     if arguments is None:
         arguments = [f"--config={file}"] if file else []
@@ -110,6 +111,25 @@ def settings_of(
         raise SettingError(bad_value or error.format_message()) from None
     finally:
         root.meta[_FILE] = file
+
+
+def check_file(file: Path, name: str) -> None:
+    """Raise SettingError for a key or value in the file that this command would refuse."""
+    root = click.get_current_context().find_root()
+    ctx = click.Context(_command(root, name), root, name)
+    options = options_of(ctx.command)
+    for key, setting in _from_file(file, [root, ctx], options).items():
+        try:
+            options[key].type_cast_value(ctx, setting.value)
+        except click.BadParameter as error:
+            raise SettingError(f"{setting.origin}: {error.message}") from None
+
+
+def _command(root: click.Context, name: str) -> click.Command:
+    assert isinstance(root.command, click.Group)
+    command = root.command.get_command(root, name)
+    assert command is not None
+    return command
 
 
 def blame(error: click.BadParameter) -> str:
@@ -135,8 +155,9 @@ def _load(ctx: click.Context, _: click.Parameter, file: Path | None) -> None:
     options = options_of(ctx.command)
     if file is None and os.path.lexists(DEFAULT_FILE):
         file = DEFAULT_FILE
-    settings = _from_file(file, lineage, options) if file else {}
-    settings |= _from_environment(os.environ, names, options)
+    first_depth = 1 if names[0] in _UNSHARED else 0
+    settings = _from_file(file, lineage[first_depth:], options) if file else {}
+    settings |= _from_environment(os.environ, names, options, first_depth)
     ctx.default_map = {options[key].name: setting.value for key, setting in settings.items()}
     ctx.meta[_ORIGINS] = {options[key].name: setting.origin for key, setting in settings.items()}
 
@@ -147,11 +168,14 @@ def _lineage(ctx: click.Context) -> list[click.Context]:
 
 
 def _from_environment(
-    environment: Mapping[str, str], names: Sequence[str], options: Mapping[str, click.Option]
+    environment: Mapping[str, str],
+    names: Sequence[str],
+    options: Mapping[str, click.Option],
+    first_depth: int,
 ) -> dict[str, Setting]:
     """KUBEGATE_GATE_MODE beats KUBEGATE_MODE; an empty variable counts as unset."""
     settings = {}
-    for depth in range(len(names) + 1):
+    for depth in range(first_depth, len(names) + 1):
         for key, option in options.items():
             variable = "_".join(["kubegate", *names[:depth], key]).replace("-", "_").upper()
             if text := environment.get(variable, "").strip():

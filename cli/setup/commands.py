@@ -2,13 +2,13 @@
 
 import sys
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 import click
 
-from cli import options
-from cli.setup import api_server, certificates, control_plane, render, worker
+from cli import config, options
+from cli.setup import api_server, certificates, control_plane, render, settings, worker
 from cli.setup.settings import Config
 from cli.setup.steps import Machine, StepError, Steps
 from kubegate.cluster.api import ApiError
@@ -31,7 +31,7 @@ def _plan_options(
             "--render",
             "render_to",
             type=options.DIRECTORY,
-            help="Write the files into this folder, for another machine. Reads nothing here.",
+            help="Write the files into this folder, for another machine.",
         ),
         click.option(
             "--part",
@@ -154,7 +154,10 @@ def set_up_control_plane(
         files = render.control_plane(wanted, request.parts, request.executable, request.node_ip)
         _render(files, render_to, apply or undo)
         return
-    node = control_plane.ControlPlane(Machine(), request)
+    machine = Machine()
+    node = control_plane.ControlPlane(machine, request)
+    if not undo:
+        _check_config(machine, request.parts)
     _carry_out(node.undo() if undo else node.install(), apply)
     if node.pod is None and request.serving and not undo:
         click.echo(
@@ -207,6 +210,8 @@ def set_up_worker(
     machine = Machine()
     if machine.exists(api_server.MANIFEST):
         raise SettingError("this node runs an API server: run `kubegate setup control-plane` here")
+    if not undo:
+        _check_config(machine, request.daemons)
     _carry_out((worker.undo if undo else worker.install)(machine, request), apply)
 
 
@@ -240,6 +245,12 @@ def _executable(given: str | None, render_to: Path | None) -> str:
     if not path.is_file():
         raise SettingError(f"there is no {path} for the units to run; pass --executable")
     return str(path)
+
+
+def _check_config(machine: Machine, daemons: Collection[str]) -> None:
+    """A slip that was made since a daemon started would stop it when setup restarts it."""
+    for daemon in daemons if machine.exists(settings.FILE) else ():
+        config.check_file(machine.path(settings.FILE), daemon)
 
 
 def _render(files: Mapping[str, str], folder: Path, changes_this_node: bool) -> None:

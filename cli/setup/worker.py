@@ -25,6 +25,10 @@ class Request:
     ca_file: Path | None = None
     ticket_file: Path | None = None
 
+    @property
+    def daemons(self) -> list[str]:
+        return [*self.parts, "repoint"] if "proxy" in self.parts else [*self.parts]
+
 
 def installation(request: Request, config: Config) -> Installation:
     texts = {part: units.daemon(part, request.executable) for part in request.parts}

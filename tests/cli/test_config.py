@@ -68,6 +68,22 @@ def test_sections_nest_as_commands_do(config_file):
     assert settings("ticket kubeconfig --ticket-file t")["kubeconfig"] == Path("/a")
 
 
+def test_setup_takes_no_shared_setting_for_a_request(config_file, monkeypatch):
+    config_file.write_text(
+        "mode: enforce\nundo: true\nnode-ip: [10.0.0.1, 'fd00::1']\nsetup: {timeout: 10m}\n"
+    )
+    monkeypatch.setenv("KUBEGATE_APPLY", "true")
+    monkeypatch.setenv("KUBEGATE_SETUP_PROXY_PROTOCOL", "optional")
+    read = settings("setup control-plane")
+    assert [read[name] for name in ("mode", "undo", "node_ip", "apply")] == [
+        None,
+        False,
+        None,
+        False,
+    ]
+    assert (read["timeout"], read["proxy_protocol"]) == (600, "optional")
+
+
 def test_a_shared_key_may_belong_to_another_command(config_file):
     config_file.write_text("node-ip: 10.0.0.1\nlog-format: json\n")
     assert settings("proxy")["log_format"] == "json"

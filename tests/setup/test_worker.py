@@ -1,10 +1,12 @@
+import sys
 from pathlib import Path
 
 import pytest
 import yaml
 
+from cli.main import main
 from cli.options import KUBELET_KUBECONFIG
-from cli.setup import settings, worker
+from cli.setup import commands, settings, worker
 from cli.setup.steps import StepError
 from kubegate.wire.address import HostPort
 from tests.setup.conftest import carry_out
@@ -52,3 +54,20 @@ def test_join_settings_restart_the_proxy_alone_and_outlast_a_plain_run(machine):
     assert yaml.safe_load(machine.read(settings.FILE)) == {
         "proxy": {"balancer": "[2001:db8::2]:6443", "ca-file": "/etc/ca.crt"}
     }
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("proxy: {lisen: x}", "did you mean 'listen'"),
+        ("repoint: {interval: 15}", "repoint.interval in"),
+        ("pod-cidr: 10.244.0.1/16", "host bits"),
+    ],
+)
+def test_a_slip_in_the_config_file_restarts_nothing(machine, monkeypatch, capsys, text, complaint):
+    monkeypatch.setattr(commands, "Machine", lambda: machine)
+    machine.store(settings.FILE, text.encode())
+    arguments = ["setup", "worker", f"--executable={sys.executable}", "--config=/dev/null"]
+    assert main(arguments) == 2
+    assert complaint in capsys.readouterr().err
+    assert main([*arguments, "--undo"]) == 0
