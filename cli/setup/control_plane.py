@@ -62,8 +62,9 @@ def installation(
     texts, files = {}, {}
     for part in request.parts:
         socket = foreign_socket or config.effective("tunnel").get("socket", api_server.SOCKET)
-        folder = posixpath.dirname(socket) if part == "tunnel" else None
-        texts[units.service_name(part)] = units.daemon(part, request.executable, folder)
+        folders = [posixpath.dirname(socket)] if part == "tunnel" else []
+        folders += config.paths(part, "state-dir")
+        texts[units.service_name(part)] = units.daemon(part, request.executable, *folders)
     for part in sorted(request.serving):
         config.update(part, _addresses(part, request, config.effective(part), pod))
         texts |= units.renewal(request.executable)

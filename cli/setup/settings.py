@@ -1,5 +1,6 @@
 """The keys that setup keeps in the daemons' config file. The rest of it is the operator's."""
 
+import posixpath
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,6 +41,11 @@ class Config:
         shared = {key: value for key, value in document.items() if not isinstance(value, dict)}
         both = shared | _section(document, daemon)
         return {key: value for key, value in both.items() if value is not None}
+
+    def paths(self, daemon: str, key: str) -> list[str]:
+        """The path that a key names, as the daemon will read it, if the key is set."""
+        value = self.effective(daemon).get(key)
+        return [] if value is None else [posixpath.join(posixpath.dirname(FILE), str(value))]
 
     def update(self, daemon: str, values: Mapping[str, object]) -> None:
         """Set keys in a daemon's section. None removes one."""

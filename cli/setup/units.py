@@ -6,6 +6,7 @@ from kubegate.runtime.errors import SettingError
 
 FOLDER = "/etc/systemd/system"
 RENEWAL = "kubegate-renew"
+HIDDEN_FOLDERS = ("/tmp", "/var/tmp")  # By PrivateTmp.
 
 _HEAD = "# Written by `kubegate setup`. Put changes in a drop-in: systemctl edit {unit}\n"
 _DESCRIPTIONS = {
@@ -108,10 +109,9 @@ def service_name(daemon: str) -> str:
     return f"kubegate-{daemon}.service"
 
 
-def daemon(name: str, executable: str, writes_to: str | None = None) -> str:
+def daemon(name: str, executable: str, *writes_to: str) -> str:
     own = _GATE if name == "gate" else ""
-    if writes_to:
-        folder = _word(writes_to)
+    for folder in map(_word, writes_to):
         own += f"ExecStartPre=+/bin/mkdir -p {folder}\nReadWritePaths=-{folder}\n"
     return _HEAD.format(unit=service_name(name)) + _DAEMON.format(
         name=name,

@@ -10,6 +10,7 @@ from cli.setup.services import Installation
 from cli.setup.settings import Config
 from cli.setup.steps import Machine, Step, StepError, Steps
 from kubegate.cluster.kubeconfig import Kubeconfig
+from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import HostPort
 
 USUAL_PARTS = ("agent", "proxy")
@@ -31,20 +32,27 @@ class Request:
 
 
 def installation(request: Request, config: Config) -> Installation:
-    texts = {part: units.daemon(part, request.executable) for part in request.parts}
+    folders = {daemon: config.paths(daemon, "state-dir") for daemon in request.daemons}
     if "proxy" in request.parts:
         kubeconfig = Path(config.effective("repoint").get("kubeconfig", options.KUBELET_KUBECONFIG))
-        texts["repoint"] = units.daemon("repoint", request.executable, str(kubeconfig.parent))
+        folders["repoint"].append(str(kubeconfig.parent))
         given = {
             "balancer": request.balancer,
             "ca-file": request.ca_file and request.ca_file.absolute(),
             "ticket-file": request.ticket_file and request.ticket_file.absolute(),
         }
         config.update("proxy", {key: str(value) for key, value in given.items() if value})
-    return Installation({units.service_name(d): text for d, text in texts.items()}, config, {})
+    texts = {
+        units.service_name(daemon): units.daemon(daemon, request.executable, *writes_to)
+        for daemon, writes_to in folders.items()
+    }
+    return Installation(texts, config, {})
 
 
 def install(machine: Machine, request: Request) -> Steps:
+    for flag, file in {"--ca-file": request.ca_file, "--ticket-file": request.ticket_file}.items():
+        if file:
+            _require_in_reach(machine, flag, file.absolute())
     wanted = installation(request, Config(machine.read(settings.FILE)))
     yield from services.install(machine, wanted)
 
@@ -59,6 +67,14 @@ def undo(machine: Machine, request: Request) -> Steps:
     for part in request.parts:
         yield from services.uninstall(machine, part, request.executable)
     yield from services.forget_settings(machine, request.parts)
+
+
+def _require_in_reach(machine: Machine, flag: str, file: Path) -> None:
+    """The proxy would start without the file, and the join would hang with no word of why."""
+    if any(map(file.is_relative_to, units.HIDDEN_FOLDERS)):
+        raise SettingError(f"{flag}: the proxy's unit cannot see {file}; move it to /etc/kubegate")
+    if not machine.exists(str(file)):
+        raise SettingError(f"{flag}: there is no {file}")
 
 
 def _release(machine: Machine, request: Request) -> None:

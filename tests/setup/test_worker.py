@@ -8,6 +8,7 @@ from cli.main import main
 from cli.options import KUBELET_KUBECONFIG
 from cli.setup import commands, settings, worker
 from cli.setup.steps import StepError
+from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import HostPort
 from tests.setup.conftest import carry_out
 
@@ -46,6 +47,7 @@ def test_the_proxy_stays_under_a_kubelet_that_knows_nothing_else(machine, author
 
 def test_join_settings_restart_the_proxy_alone_and_outlast_a_plain_run(machine):
     carry_out(worker.install(machine, REQUEST))
+    machine.store("/etc/ca.crt", b"")
     joining = worker.Request(
         REQUEST.parts, REQUEST.executable, HostPort("2001:db8::2", 6443), Path("/etc/ca.crt")
     )
@@ -71,3 +73,20 @@ def test_a_slip_in_the_config_file_restarts_nothing(machine, monkeypatch, capsys
     assert main(arguments) == 2
     assert complaint in capsys.readouterr().err
     assert main([*arguments, "--undo"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("file", "complaint"), [("/tmp/join.ticket", "cannot see"), ("/etc/join.tikcet", "there is no")]
+)
+def test_a_ticket_that_the_proxy_could_not_read_is_refused(machine, file, complaint):
+    machine.store("/tmp/join.ticket", b"")
+    joining = worker.Request(REQUEST.parts, REQUEST.executable, ticket_file=Path(file))
+    with pytest.raises(SettingError, match=complaint):
+        list(worker.install(machine, joining))
+
+
+def test_the_sandbox_opens_for_a_state_folder_of_the_operators(machine):
+    machine.store(settings.FILE, b"proxy: {state-dir: /srv/kubegate}")
+    carry_out(worker.install(machine, REQUEST))
+    opened = [name for name, text in machine.files().items() if b"Paths=-/srv/kubegate\n" in text]
+    assert opened == ["/etc/systemd/system/kubegate-proxy.service"]
