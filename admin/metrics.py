@@ -1,8 +1,7 @@
 """The metrics that every daemon has, beside its own."""
 
-import math
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -10,6 +9,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from admin.report import Source
 from kubegate import __version__
 from kubegate.runtime import tasks
+from kubegate.runtime.status import Certificate
 
 
 def with_common_metrics(source: Source) -> CollectorRegistry:
@@ -27,7 +27,7 @@ class _Common:
     def collect(self) -> Iterator[Metric]:
         yield self._build()
         yield from self._readiness()
-        yield self._certificates()
+        yield from self._certificates(self._source.status().certificates)
         yield self._greenlets()
         yield from self._source.registry.collect()
 
@@ -54,17 +54,17 @@ class _Common:
             each.add_metric([self._source.name, check.name], check.ok)
         yield each
 
-    def _certificates(self) -> Metric:
-        # A CA bundle holds several certificates under one name; the first to expire counts.
-        earliest: dict[str, float] = {}
-        for certificate in self._source.status().certificates:
-            name = certificate.name
-            earliest[name] = min(certificate.not_after, earliest.get(name, math.inf))
+    def _certificates(self, certificates: Sequence[Certificate]) -> Iterator[Metric]:
         expiry = self._gauge(
             "certificate_expiry_timestamp_seconds",
             "When a certificate in use expires, in Unix time.",
             "certificate",
         )
-        for name, not_after in earliest.items():
-            expiry.add_metric([self._source.name, name], not_after)
-        return expiry
+        lifetime = self._gauge(
+            "certificate_lifetime_seconds", "For how long it was issued.", "certificate"
+        )
+        for certificate in certificates:
+            labels = [self._source.name, certificate.name]
+            expiry.add_metric(labels, certificate.not_after)
+            lifetime.add_metric(labels, certificate.not_after - certificate.not_before)
+        yield from (expiry, lifetime)

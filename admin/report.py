@@ -11,8 +11,10 @@ from admin import words
 from kubegate import __version__
 from kubegate.runtime.status import Certificate, Check, Status
 
-# kubeadm's certificates last a year, and a kubelet renews its own with at least 36 days left.
+# A kubelet renews its certificate by 90% of its life, however short that is. The alert rules in
+# deploy/ have the same two figures.
 CERTIFICATE_WARNING_DAYS = 14
+CERTIFICATE_WARNING_SHARE = 0.08
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,9 @@ def report(source: Source, host: str, now: float) -> dict[str, Any]:
     }
 
 
-def expires_soon(seconds_left: float) -> bool:
-    return seconds_left < CERTIFICATE_WARNING_DAYS * words.DAY
+def expires_soon(not_before: float, not_after: float, now: float) -> bool:
+    last_share = (not_after - not_before) * CERTIFICATE_WARNING_SHARE
+    return not_after - now < min(CERTIFICATE_WARNING_DAYS * words.DAY, last_share)
 
 
 def certificate_warnings(certificates: Sequence[Certificate], now: float) -> list[str]:
@@ -57,7 +60,7 @@ def certificate_warnings(certificates: Sequence[Certificate], now: float) -> lis
         f"{'expires' if certificate.not_after > now else 'expired'} "
         f"{words.relative(certificate.not_after, now)}."
         for certificate in certificates
-        if expires_soon(certificate.not_after - now)
+        if expires_soon(certificate.not_before, certificate.not_after, now)
     ]
 
 

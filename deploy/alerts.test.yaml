@@ -64,6 +64,10 @@ tests:
     input_series:
       - {series: 'kubegate_certificate_expiry_timestamp_seconds{instance="bad",certificate="client"}', values: '864000x20'}
       - {series: 'kubegate_certificate_expiry_timestamp_seconds{instance="good",certificate="client"}', values: '1296000x20'}
+      - {series: 'kubegate_certificate_expiry_timestamp_seconds{instance="short",certificate="client"}', values: '864000x20'}
+      - {series: 'kubegate_certificate_lifetime_seconds{instance="bad",certificate="client"}', values: '31536000x20'}
+      - {series: 'kubegate_certificate_lifetime_seconds{instance="good",certificate="client"}', values: '31536000x20'}
+      - {series: 'kubegate_certificate_lifetime_seconds{instance="short",certificate="client"}', values: '2592000x20'}
     alert_rule_test:
       - alertname: KubeGateCertificateExpiresSoon
         eval_time: 20m
@@ -77,6 +81,10 @@ tests:
     input_series:
       - {series: 'kubegate_certificate_expiry_timestamp_seconds{instance="bad",certificate="serving"}', values: '600x20'}
       - {series: 'kubegate_certificate_expiry_timestamp_seconds{instance="good",certificate="serving"}', values: '259200x20'}
+      - {series: 'kubegate_certificate_expiry_timestamp_seconds{instance="short",certificate="serving"}', values: '43200x20'}
+      - {series: 'kubegate_certificate_lifetime_seconds{instance="bad",certificate="serving"}', values: '31536000x20'}
+      - {series: 'kubegate_certificate_lifetime_seconds{instance="good",certificate="serving"}', values: '31536000x20'}
+      - {series: 'kubegate_certificate_lifetime_seconds{instance="short",certificate="serving"}', values: '86400x20'}
     alert_rule_test:
       - alertname: KubeGateCertificateExpiring
         eval_time: 20m

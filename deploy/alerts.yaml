@@ -32,14 +32,19 @@ groups:
           summary: "The daemon at {{ $labels.instance }} holds {{ $value | humanizePercentage }} of its descriptors."
           action: Raise LimitNOFILE in its unit.
       - alert: KubeGateCertificateExpiresSoon
-        expr: kubegate_certificate_expiry_timestamp_seconds - time() < 14 * 86400 >= 2 * 86400
+        # A kubelet renews by 90% of a certificate's life, so a short one is no trouble before that.
+        expr: >
+          kubegate_certificate_expiry_timestamp_seconds - time() < 14 * 86400 >= 2 * 86400
+          < 0.08 * kubegate_certificate_lifetime_seconds
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: "The {{ $labels.certificate }} certificate at {{ $labels.instance }} expires within 14 days."
           action: &renew Renew it; the daemon reads the new file without a restart.
       - alert: KubeGateCertificateExpiring
-        expr: kubegate_certificate_expiry_timestamp_seconds - time() < 2 * 86400
+        expr: >
+          kubegate_certificate_expiry_timestamp_seconds - time() < 2 * 86400
+          < 0.08 * kubegate_certificate_lifetime_seconds
         labels: {severity: critical}
         annotations:
           summary: "The {{ $labels.certificate }} certificate at {{ $labels.instance }} has less than 2 days left."

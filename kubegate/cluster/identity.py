@@ -140,7 +140,12 @@ class Credentials:
         by_expiry = sorted(material.authorities, key=lambda ca: ca.not_valid_after_utc)
         shown = {name: material.certificate, "ca": by_expiry[-1] if by_expiry and with_ca else None}
         return [
-            Certificate(use, common_name(found), found.not_valid_after_utc.timestamp())
+            Certificate(
+                use,
+                common_name(found),
+                found.not_valid_before_utc.timestamp(),
+                found.not_valid_after_utc.timestamp(),
+            )
             for use, found in shown.items()
             if found is not None
         ]

@@ -30,6 +30,7 @@ class Certificate:
     name: str
     """What the daemon uses it for: one of a few fixed words, such as "client" or "ca"."""
     subject: str
+    not_before: float
     not_after: float
 
 

@@ -20,6 +20,11 @@ def ask(daemon, method, path, **headers):
         return response
 
 
+def holding(days_left, of):
+    not_after = time.time() + days_left * DAY
+    return {"certificates": [["client", "worker1", not_after - of * DAY, not_after]]}
+
+
 def test_readiness_is_listed_as_kubernetes_lists_it(daemon):
     assert daemon.get("/readyz").body == b"ok"
     assert daemon.get("/readyz?verbose").body == b"[+]socket ok\nreadyz check passed\n"
@@ -41,8 +46,11 @@ def test_readiness_is_listed_as_kubernetes_lists_it(daemon):
     [
         ({}, "ready"),
         ({"warnings": ["The disk is full."]}, "needs attention"),
-        ({"certificates": [["client", "worker1", time.time() + 3 * DAY]]}, "needs attention"),
-        ({"certificates": [["client", "worker1", time.time() + 30 * DAY]]}, "ready"),
+        (holding(days_left=3, of=365), "needs attention"),
+        (holding(days_left=20, of=365), "ready"),
+        (holding(days_left=0.5, of=1), "ready"),
+        (holding(days_left=0.05, of=1), "needs attention"),
+        (holding(days_left=-1, of=1), "needs attention"),
         ({"checks": [["nodes", False]], "warnings": ["The disk is full."]}, "not ready"),
     ],
 )
@@ -55,12 +63,13 @@ def test_page_and_json_give_one_verdict(daemon, script, verdict):
 def test_common_metrics(daemon):
     daemon.says(
         checks=[["socket", True], ["nodes", False]],
-        certificates=[["ca", "old", 2e9], ["ca", "new", 3e9]],
+        certificates=[["ca", "kubernetes", 1.5e9, 2e9]],
     )
     assert daemon.metric("kubegate_build_info", daemon="tunnel", version=__version__) == 1
     assert daemon.metric("kubegate_ready") == 0
     assert daemon.metric("kubegate_check_ok", check="socket") == 1
     assert daemon.metric("kubegate_certificate_expiry_timestamp_seconds", certificate="ca") == 2e9
+    assert daemon.metric("kubegate_certificate_lifetime_seconds", certificate="ca") == 5e8
     for name in ("greenlets", "process_open_fds", "process_resident_memory_bytes"):
         assert daemon.metric(f"kubegate_{name}") > 0
 
@@ -98,7 +107,7 @@ def test_outside_names_stay_text(daemon):
         warnings=[ODD_NAME],
         figures={"mode": ODD_NAME},
         tables={"nodes": [{"node": ODD_NAME, "state": ODD_NAME, "ok": True}]},
-        certificates=[["client", ODD_NAME, 0]],
+        certificates=[["client", ODD_NAME, 0, 0]],
         timeline=[[0, ODD_NAME]],
     )
     page = daemon.get("/").body.decode()

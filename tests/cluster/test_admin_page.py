@@ -51,7 +51,7 @@ def test_the_page_follows_its_daemon_through_trouble_and_a_restart(page, daemon)
     daemon.says(
         checks=[["nodes", False, ODD_NAME]],
         tables={"nodes": [{"node": ODD_NAME}]},
-        certificates=[["client", ODD_NAME, time.time() + 5.5 * 86400]],
+        certificates=[["client", ODD_NAME, 0, time.time() + 5.5 * 86400]],
     )
     expect(verdict.locator("h1")).to_have_text("Not ready")
     expect(verdict.get_by_role("img", name="Failing")).to_be_visible()
