@@ -3,8 +3,8 @@
     python -m loadtest.bench.fleet tunnel|gate HOST:PORT FOLDER COUNT
 
 FOLDER holds a kubeconfig for each node, from sim-0.kubeconfig up. Each node runs the agent's or the
-proxy's own code for keeping a link, with its default timings, so the fleet comes back after a
-restart just as a real one would. A line of JSON with the counts is printed whenever they change.
+proxy's own code for keeping a link, with its default timings. A line of JSON with the counts is
+printed whenever they change.
 """
 
 import gc
@@ -21,6 +21,7 @@ from unittest.mock import patch
 
 import click
 import gevent
+from gevent.lock import Semaphore
 
 import cli.agent
 import cli.proxy
@@ -34,7 +35,8 @@ from kubegate.runtime.daemon import raise_descriptor_limit
 from kubegate.runtime.tasks import Tasks
 from kubegate.wire.address import HostPort
 from kubegate.wire.certificates import client_context
-from kubegate.wire.sockets import dial
+from kubegate.wire.link import ALPN
+from kubegate.wire.sockets import Socket, dial
 from proxy.backend import Backend
 from proxy.contact import Contact
 from proxy.passport import Passport
@@ -47,6 +49,7 @@ REPORT_SECONDS = 0.25
 
 # Gives the link that a node holds now, or None.
 LinkOf = Callable[[], object]
+_context_for = cache(client_context)
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,24 @@ class _OneServer(Members):
         self._tally.count_members(members)
 
 
+class _Dialler:
+    """Dials from the nodes' many addresses, whenever the simulator has nothing else to do.
+
+    Real nodes have a processor each. With all their handshakes begun at once, one turn of this
+    process's loop would outlast the daemon's deadlines, and no link would ever come up. A daemon
+    that is slower than the simulator still finds the whole fleet in its queue.
+    """
+
+    def __init__(self, nodes: list[SimulatedNode]) -> None:
+        self._sources = cycle(node.address for node in nodes)
+        self._turn = Semaphore()
+
+    def __call__(self, address: HostPort, timeout: float) -> Socket:
+        with self._turn:
+            gevent.idle()
+        return dial(address, timeout, source=next(self._sources))
+
+
 def _defaults(command: click.Command) -> dict[str, Any]:
     return command.make_context(command.name, []).params
 
@@ -106,7 +127,7 @@ def _agents(server: HostPort, kubeconfigs: list[Path], tasks: Tasks, tally: Tall
         uplinks.start(tasks)
         return lambda: next(iter(uplinks.open), None)
 
-    return [start(_loaded(Credentials(kubeconfig))) for kubeconfig in kubeconfigs]
+    return [start(_loaded(Credentials(kubeconfig), ALPN)) for kubeconfig in kubeconfigs]
 
 
 def _proxies(server: HostPort, kubeconfigs: list[Path], tasks: Tasks, tally: Tally) -> list[LinkOf]:
@@ -115,17 +136,18 @@ def _proxies(server: HostPort, kubeconfigs: list[Path], tasks: Tasks, tally: Tal
 
     def start(settings: Settings) -> LinkOf:
         backend, passport = Backend(server, settings, lambda path: None), Passport(settings)
-        _loaded(passport.credentials)
+        _loaded(passport.credentials, ALPN, "http/1.1")
         tasks.spawn("contact", Contact(backend, passport, tally.count_members, lambda: True).run)
         return lambda: backend.path and backend.path.link
 
     return [start(replace(shared, kubeconfig=kubeconfig)) for kubeconfig in kubeconfigs]
 
 
-def _loaded(credentials: Credentials) -> Credentials:
-    """Read the files before the clock starts."""
+def _loaded(credentials: Credentials, *alpn: str) -> Credentials:
+    """Read the files and build the TLS context before the clock starts."""
     if credentials.problem:
         sys.exit(credentials.problem)
+    _context_for(connect.require_material(credentials), alpn)
     return credentials
 
 
@@ -148,14 +170,8 @@ def main(part: str, server: HostPort, folder: Path, count: int) -> None:
     log.configure(level="error")
     raise_descriptor_limit()
     nodes, tally = [SimulatedNode(number) for number in range(count)], Tally()
-    sources = cycle(node.address for node in nodes)
-    # Two things differ from one node a process: dials come from the nodes' many addresses, as the
-    # limits per source expect, and there is room to keep every node's TLS context.
-    with patch.multiple(
-        connect,
-        dial=lambda address, timeout: dial(address, timeout, source=next(sources)),
-        client_context=cache(client_context),
-    ):
+    # One node a process needs neither this way of dialling nor room for thousands of TLS contexts.
+    with patch.multiple(connect, dial=_Dialler(nodes), client_context=_context_for):
         kubeconfigs = [folder / f"{node.name}.kubeconfig" for node in nodes]
         links = {"tunnel": _agents, "gate": _proxies}[part](server, kubeconfigs, Tasks(), tally)
         gc.freeze()
