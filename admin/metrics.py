@@ -1,7 +1,9 @@
 """The metrics that every daemon has, beside its own."""
 
+import os
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 
 from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -15,7 +17,6 @@ from kubegate.runtime.status import Certificate
 def with_common_metrics(source: Source) -> CollectorRegistry:
     disable_created_metrics()  # type: ignore[no-untyped-call]
     registry = CollectorRegistry()
-    ProcessCollector(namespace="kubegate", registry=registry)
     registry.register(_Common(source))
     return registry
 
@@ -27,7 +28,9 @@ class _Common:
     def collect(self) -> Iterator[Metric]:
         yield self._build()
         yield from self._readiness()
-        yield from self._certificates(self._source.status().certificates)
+        status = self._source.status()
+        yield from self._certificates(status.certificates)
+        yield from _processes({"main": os.getpid(), **status.workers})
         yield self._greenlets()
         yield from self._source.registry.collect()
 
@@ -68,3 +71,14 @@ class _Common:
             expiry.add_metric(labels, certificate.not_after)
             lifetime.add_metric(labels, certificate.not_after - certificate.not_before)
         yield from (expiry, lifetime)
+
+
+def _processes(pids: Mapping[str, int]) -> Iterable[Metric]:
+    """A series for each process: a sum would fall with a dead worker, and hide a full one."""
+    families: dict[str, Metric] = {}
+    for name, pid in pids.items():
+        for family in ProcessCollector("kubegate", partial(int, pid), registry=None).collect():
+            samples = [sample._replace(labels={"process": name}) for sample in family.samples]
+            family.samples = []
+            families.setdefault(family.name, family).samples += samples
+    return families.values()

@@ -34,13 +34,14 @@ tests:
   - name: KubeGateRestarting
     interval: 1m
     input_series:
-      - {series: 'kubegate_process_start_time_seconds{instance="bad"}', values: '0+60x10'}
-      - {series: 'kubegate_process_start_time_seconds{instance="good"}', values: '0x5 300x5'}
+      - {series: 'kubegate_process_start_time_seconds{instance="bad",process="main"}', values: '0+60x10'}
+      - {series: 'kubegate_process_start_time_seconds{instance="good",process="main"}', values: '0x5 300x5'}
+      - {series: 'kubegate_process_start_time_seconds{instance="good",process="worker2"}', values: '0+60x10'}
     alert_rule_test:
       - alertname: KubeGateRestarting
         eval_time: 10m
         exp_alerts:
-          - exp_labels: {instance: bad, severity: warning}
+          - exp_labels: {instance: bad, process: main, severity: warning}
             exp_annotations:
               summary: The daemon at bad keeps restarting.
               action: Read the unit's journal.

@@ -19,7 +19,7 @@ groups:
           summary: "The {{ $labels.daemon }} at {{ $labels.instance }} fails its {{ $labels.check }} check."
           action: Run `kubegate doctor` on that host.
       - alert: KubeGateRestarting
-        expr: changes(kubegate_process_start_time_seconds[30m]) > 3
+        expr: changes(kubegate_process_start_time_seconds{process="main"}[30m]) > 3
         labels: {severity: warning}
         annotations:
           summary: "The daemon at {{ $labels.instance }} keeps restarting."

@@ -68,6 +68,11 @@ def status_of(overview: Overview) -> Status:
         tables=tables,
         certificates=overview.certificates,
         timeline=overview.timeline,
+        workers={
+            f"worker{row['worker']}": pid
+            for row in overview.workers[1:]
+            if isinstance(pid := row["pid"], int)
+        },
     )
 
 

@@ -61,3 +61,5 @@ class Status:
     tables: Mapping[str, Sequence[Row]] = field(default_factory=dict)
     certificates: Sequence[Certificate] = ()
     timeline: Sequence[Change] = ()
+    workers: Mapping[str, int] = field(default_factory=dict)
+    """The ids of the daemon's further processes, each by a name that its replacement inherits."""

@@ -68,6 +68,8 @@ def test_workers_share_the_port_and_one_view_and_are_replaced():
             "an even split",
         )
         assert r.count(reason="ticket") == 6
+        started = r.gate.metric("kubegate_process_start_time_seconds", process="worker2")
+        assert started > r.gate.metric("kubegate_process_start_time_seconds", process="main") > 0
         assert r.table("subjects") == [
             {"subject": "spread", "reason": "ticket", "open_connections": 6}
         ]
