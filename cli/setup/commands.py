@@ -261,7 +261,7 @@ def _render(files: Mapping[str, str], folder: Path, changes_this_node: bool) -> 
         try:
             target.store(name, text.encode())
         except OSError as error:
-            raise StepError(f"cannot write {target.path(name)}: {describe(error)}") from None
+            raise StepError(f"cannot write into {folder}: {describe(error)}") from None
         click.echo(target.path(name))
 
 
