@@ -39,7 +39,7 @@ def _plan_options(
             type=click.Choice(parts),
             multiple=True,
             help="Deal with this part only, and leave the others as they are. Repeatable.  "
-            f"[default: {', '.join(usual)}; with --undo, all]",
+            f"[default: those that this node has; at first {', '.join(usual)}]",
         ),
         click.option(
             "--executable",
@@ -136,8 +136,10 @@ def set_up_control_plane(
     """
     if "none" in load_balancers and len(load_balancers) > 1:
         raise SettingError("--load-balancer is either `none` or addresses, not both")
+    machine = Machine()
+    usual = control_plane.USUAL_PARTS if render_to else control_plane.default_parts(machine)
     request = control_plane.Request(
-        parts=_chosen(parts, control_plane.PARTS, control_plane.USUAL_PARTS, undo),
+        parts=_chosen(parts, control_plane.PARTS, usual, undo),
         executable=_executable(executable, render_to),
         node_ip=None if node_ip is None else str(node_ip),
         pod_cidrs=tuple(map(str, pod_cidrs)),
@@ -154,7 +156,6 @@ def set_up_control_plane(
         files = render.control_plane(wanted, request.parts, request.executable, request.node_ip)
         _render(files, render_to, apply or undo)
         return
-    machine = Machine()
     node = control_plane.ControlPlane(machine, request)
     if not undo:
         _check_config(machine, request.parts)
@@ -196,8 +197,10 @@ def set_up_worker(
       kubegate setup worker --part proxy --apply
       kubegate setup worker --undo --apply
     """
+    machine = Machine()
+    usual = worker.USUAL_PARTS if render_to else worker.default_parts(machine)
     request = worker.Request(
-        parts=_chosen(parts, worker.PARTS, worker.USUAL_PARTS, undo),
+        parts=_chosen(parts, worker.PARTS, usual, undo),
         executable=_executable(executable, render_to),
         balancer=balancer,
         ca_file=ca_file,
@@ -207,9 +210,10 @@ def set_up_worker(
         files = render.worker(worker.installation(request, Config(None)), request.executable)
         _render(files, render_to, apply or undo)
         return
-    machine = Machine()
     if machine.exists(api_server.MANIFEST):
         raise SettingError("this node runs an API server: run `kubegate setup control-plane` here")
+    if (balancer or ca_file or ticket_file) and "proxy" not in request.parts:
+        raise SettingError("--balancer, --ca-file and --ticket-file need --part proxy")
     if not undo:
         _check_config(machine, request.daemons)
     _carry_out((worker.undo if undo else worker.install)(machine, request), apply)

@@ -1,7 +1,7 @@
 """The plan for a control plane: its daemons first, then the API server that comes to need them."""
 
 import posixpath
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -53,6 +53,15 @@ class Request:
     @property
     def serving(self) -> frozenset[str]:
         return SERVING_PARTS.intersection(self.parts)
+
+
+def default_parts(machine: Machine) -> Sequence[str]:
+    """A node that has the gate alone must not get the tunnel from a run that was to repair it.
+
+    An agent alone is the first step of a rollout, and settles nothing.
+    """
+    present = [part for part in PARTS if services.is_installed(machine, part)]
+    return present if SERVING_PARTS.intersection(present) else USUAL_PARTS
 
 
 def installation(

@@ -1,6 +1,6 @@
 """The plan for the daemons that dial out: the agent, the proxy and repoint."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +29,11 @@ class Request:
     @property
     def daemons(self) -> list[str]:
         return [*self.parts, "repoint"] if "proxy" in self.parts else [*self.parts]
+
+
+def default_parts(machine: Machine) -> Sequence[str]:
+    present = [part for part in PARTS if services.is_installed(machine, part)]
+    return present if set(USUAL_PARTS).intersection(present) else USUAL_PARTS
 
 
 def installation(request: Request, config: Config) -> Installation:

@@ -1,3 +1,4 @@
+import sys
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -5,7 +6,8 @@ import pytest
 import yaml
 from cryptography import x509
 
-from cli.setup import certificates, identity, replaced, settings
+from cli.main import main
+from cli.setup import certificates, commands, identity, replaced, settings
 from cli.setup.api_server import EGRESS_FILE, MANIFEST, Pod, dump
 from cli.setup.replaced import Replaced
 from cli.setup.steps import StepError
@@ -87,6 +89,27 @@ def test_undoing_one_part_leaves_the_other_working(control_plane, machine, api):
     carry_out(control_plane(parts=["gate"]).undo())
     assert pod_of(machine).uses() == {"tunnel"}
     assert carry_out(control_plane(parts=["tunnel", "agent"]).install()) == []
+
+
+@pytest.mark.parametrize(
+    ("installed", "complete"),
+    [
+        (["gate"], True),
+        (["tunnel", "agent"], True),
+        (["gate", "tunnel", "agent", "proxy", "lockdown"], True),
+        (["agent"], False),
+    ],
+)
+def test_a_plain_run_keeps_to_the_parts_of_a_node_that_is_set_up(
+    control_plane, machine, authority, monkeypatch, capsys, installed, complete
+):
+    carry_out(control_plane(parts=installed, executable=sys.executable).install())
+    monkeypatch.setattr(commands, "Machine", lambda: machine)
+    admin = authority.kubeconfig("admin", authority.admin(), "https://192.0.2.2")
+    flags = [f"--executable={sys.executable}", f"--admin-kubeconfig={admin}", "--config=/dev/null"]
+
+    assert main(["setup", "control-plane", "--load-balancer=192.0.2.2", *flags]) == 0
+    assert (capsys.readouterr().out == "Nothing to change.\n") == complete
 
 
 def test_undo_starts_while_the_api_server_is_down(control_plane, machine, api):

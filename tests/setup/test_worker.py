@@ -90,3 +90,9 @@ def test_the_sandbox_opens_for_a_state_folder_of_the_operators(machine):
     carry_out(worker.install(machine, REQUEST))
     opened = [name for name, text in machine.files().items() if b"Paths=-/srv/kubegate\n" in text]
     assert opened == ["/etc/systemd/system/kubegate-proxy.service"]
+
+
+def test_a_node_with_the_agent_alone_gets_no_proxy_unasked(machine):
+    assert worker.default_parts(machine) == worker.USUAL_PARTS
+    carry_out(worker.install(machine, worker.Request(["agent"], REQUEST.executable)))
+    assert worker.default_parts(machine) == ["agent"]
