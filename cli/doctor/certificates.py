@@ -7,16 +7,13 @@ from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 
 from admin import words
-from admin.report import CERTIFICATE_WARNING_DAYS
+from admin.report import expires_soon
 from cli.doctor.host import Host, Part
 from cli.doctor.results import Result, ok, problem
 from kubegate.cluster.connect import check_control_plane
 from kubegate.cluster.identity import Credentials, common_name, node_name, relay_name
 from kubegate.wire.certificates import Material
 from kubegate.wire.tls import TlsError
-
-# A kubelet renews by 90% of a certificate's life, however short that is.
-_LAST_SHARE = 0.08
 
 _RENEW_SERVING = "`kubeadm certs renew apiserver`"
 _RENEW_IDENTITY = "`kubegate setup renew`, and check that kubegate-renew.timer runs"
@@ -83,8 +80,7 @@ def _dates(what: str, certificate: x509.Certificate, cure: str) -> Result:
     if now < begins:
         return problem(f"{title} is not valid yet", "set this host's clock right")
     text = f"{title} {'expires' if now < ends else 'expired'} {words.relative(ends, now)}"
-    notice = min(CERTIFICATE_WARNING_DAYS * words.DAY, (ends - begins) * _LAST_SHARE)
-    return problem(text, cure) if ends - now < notice else ok(text)
+    return problem(text, cure) if expires_soon(begins, ends, now) else ok(text)
 
 
 def _signs(authority: x509.Certificate, certificate: x509.Certificate) -> bool:

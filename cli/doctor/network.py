@@ -26,7 +26,8 @@ def agents(host: Host) -> Iterator[Result]:
     if missing := [row["node"] for row in rows if row["state"] == "no agent"]:
         yield problem(
             f"no agent on {some(missing)}, so logs and exec fail there",
-            "on each, `kubegate setup worker --apply` installs one and `kubegate doctor` tests it",
+            "on each, `kubegate setup worker --part agent --apply` installs one (on a control "
+            "plane, `setup control-plane`), and `kubegate doctor` tests it",
         )
     elif rows:
         yield ok(f"all {len(rows)} Nodes have one")
