@@ -1,7 +1,6 @@
 """`kubegate agent`: the parts put together."""
 
 from collections.abc import Iterator, Sequence
-from time import monotonic
 
 import gevent
 from prometheus_client import CollectorRegistry
@@ -17,11 +16,11 @@ from kubegate.cluster.api import Api, ApiError
 from kubegate.cluster.dials import agent_pace
 from kubegate.cluster.identity import Credentials, node_name, relay_name
 from kubegate.cluster.members import ENDPOINTS_PATH, Member, Members, members_of_endpoints
+from kubegate.cluster.stopping import await_quiet, close_links
 from kubegate.runtime import log
 from kubegate.runtime.backoff import Backoff
 from kubegate.runtime.status import Check, Row, Status
 from kubegate.runtime.tasks import Tasks
-from kubegate.wire.link import FAREWELL_SECONDS
 
 MEMBERS_FILE = "agent-members.json"
 AGE_SECONDS = 10.0
@@ -64,15 +63,8 @@ class Agent(Collector):
         carrier = self._carrier
         carrier.stopping = True
         self._uplinks.drain()
-        give_up_at = monotonic() + self._settings.grace
-        while (len(carrier.traffic) or carrier.pending) and monotonic() < give_up_at:
-            gevent.sleep(0.05)
-        links = [uplink.link for uplink in self._uplinks.open]
-        for link in links:
-            link.close("the agent stopped")
-        give_up_at = monotonic() + FAREWELL_SECONDS
-        for link in links:
-            link.wait_closed(max(0, give_up_at - monotonic()))
+        await_quiet(lambda: len(carrier.traffic) or carrier.pending, self._settings.grace)
+        close_links((uplink.link for uplink in self._uplinks.open), "the agent stopped")
 
     def checks(self) -> Sequence[Check]:
         problem, linked = credential_problem(self._credentials), bool(self._uplinks.held())

@@ -1,9 +1,6 @@
 """`kubegate tunnel`: the parts put together."""
 
 from collections.abc import Sequence
-from time import monotonic
-
-import gevent
 
 from gateway.tunnel import report
 from gateway.tunnel.dialer import Dialer
@@ -16,13 +13,13 @@ from kubegate.cluster.api import Api
 from kubegate.cluster.identity import Credentials
 from kubegate.cluster.members import Member
 from kubegate.cluster.roster import Roster
+from kubegate.cluster.stopping import await_quiet, close_links
 from kubegate.cluster.survey import Survey
 from kubegate.cluster.topology import Topology
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
 from kubegate.runtime.status import Check, Status, Timeline
 from kubegate.runtime.tasks import Tasks
-from kubegate.wire.link import FAREWELL_SECONDS
 from kubegate.wire.sockets import Listener, listen_tcp
 from kubegate.wire.traffic import Traffic
 
@@ -73,16 +70,9 @@ class Tunnel:
             self._listener.close()
         self._reception.drain()
         self._survey.save()
-        give_up_at = monotonic() + self._settings.grace
-        while self._busy() and monotonic() < give_up_at:
-            gevent.sleep(0.05)
+        await_quiet(self._busy, self._settings.grace)
         self._egress.close()
-        links = [agent.link for agent in self._fleet]
-        for link in links:
-            link.close("the tunnel stopped")
-        give_up_at = monotonic() + FAREWELL_SECONDS
-        for link in links:
-            link.wait_closed(max(0, give_up_at - monotonic()))
+        close_links((agent.link for agent in self._fleet), "the tunnel stopped")
 
     def checks(self) -> Sequence[Check]:
         material = self._serving.material()
