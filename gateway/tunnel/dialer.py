@@ -25,10 +25,12 @@ from kubegate.wire.stream import Stream
 
 # A GRPC dial is given up after 30 s, and the user should get our sentence rather than that.
 DIAL_SECONDS = 25.0
+OUTWAIT_SECONDS = 20.0  # The longest wait for a stopping agent's successor. The rest is to dial.
 MAX_ATTEMPTS = 4
 MAX_PENDING_DIALS = 4096  # An API server handles 600 requests at a time by default.
 RECENT_FAILURES = 50
 LOOK_AGAIN_SECONDS = (0.02, 0.2)
+LOOKS_PER_SECOND = 2000  # By all waiting dials together, or they would starve the links they await.
 
 # A link that is on its way may cure these.
 _PASSING = (Cause.NO_AGENT, Cause.DISPUTED, Cause.UNAVAILABLE)
@@ -37,6 +39,8 @@ _PASSING = (Cause.NO_AGENT, Cause.DISPUTED, Cause.UNAVAILABLE)
 @dataclass(slots=True)
 class _Dial:
     began: float
+    outwaited: float = 0.0
+    """Time spent behind a stopping agent, which does not count against --agent-wait."""
     plan: Plan | None = None
     tried: dict[Agent, DialError] = field(default_factory=dict)
 
@@ -93,17 +97,25 @@ class Dialer:
                 # What a linked agent answered says more than that no other is left.
                 answers = (answer for agent, answer in dial.tried.items() if agent.usable)
                 failure = next(answers, error)
-                if failure.cause not in _PASSING or monotonic() - dial.began >= self._agent_wait:
+                if failure.cause not in _PASSING or not self._may_wait(dial):
                     raise failure from None
-            gevent.sleep(pauses.next())
+            gevent.sleep(max(pauses.next(), self.pending / LOOKS_PER_SECOND))
         raise failures.stopping()
+
+    def _may_wait(self, dial: _Dial) -> bool:
+        waited = monotonic() - dial.began
+        if dial.plan and self._fleet.expects_successor(dial.plan):
+            dial.outwaited = min(waited, OUTWAIT_SECONDS - self._agent_wait)
+        return waited < max(dial.outwaited, 0) + self._agent_wait
 
     def _plan(self, target: HostPort) -> Plan:
         try:
             return plan_dial(target, self._topology, self._fleet.sources)
         except DialError as error:
-            if self._survey.synced or error.cause is not Cause.NOT_ROUTED:
+            if self._survey.complete or error.cause is not Cause.NOT_ROUTED:
                 raise
+        if self._survey.synced:
+            raise failures.cluster_unread(target)
         return plan_by_links(target, self._fleet.sources)
 
     def _worth_another(self, plan: Plan, agent: Agent, error: DialError) -> bool:

@@ -56,6 +56,7 @@ class Fleet:
         self._nodes: dict[str, list[Agent]] = {}
         self._relays: dict[str, list[Agent]] = {}
         self._count = 0
+        self._stopping: set[Agent] = set()
         self._absences: dict[str, Absence] = {}
         self._never = Absence(time.time())
         topology.subscribe(self._forget_if_gone)
@@ -98,9 +99,11 @@ class Fleet:
         if not (agent.draining or agent.is_relay):
             self._absences[agent.name] = Absence(time.time(), cause)
         agent.draining = True
+        self._stopping.add(agent)
 
     def remove(self, agent: Agent, cause: str) -> None:
         self.withdraw(agent, cause)
+        self._stopping.remove(agent)
         group = self._group(agent)
         group[agent.name].remove(agent)
         self._count -= 1
@@ -123,6 +126,12 @@ class Fleet:
         if last_resort is None:
             raise self._nobody(plan)
         return last_resort
+
+    def expects_successor(self, plan: Plan) -> bool:
+        """Whether an agent that could carry the dial is stopping. A restart must wait for that."""
+        if plan.any_agent:
+            return bool(self._stopping)
+        return any(agent.draining for agent in (*self.links_of(plan.node or ""), *self.relays()))
 
     def _stand_ins(self, plan: Plan) -> Iterator[Iterable[Agent]]:
         """Who may carry a dial besides the target's own node, the most trusted first."""

@@ -149,6 +149,15 @@ class Survey:
         return self._nodes.synced
 
     @property
+    def complete(self) -> bool:
+        """Whether the Nodes are listed, and each kind of range is listed or has failed to be."""
+        cidrs = self._ranges.get("servicecidrs")
+        needed = (
+            m for kind, m in self._ranges.items() if kind != "services" or (cidrs and cidrs.absent)
+        )
+        return self.synced and all(mirror.synced or mirror.problem for mirror in needed)
+
+    @property
     def known(self) -> bool:
         """Whether the Nodes are known, from the API server or from disk."""
         return self.synced or self._restored

@@ -1,0 +1,131 @@
+"""How long a dial waits, and whom it tries next, with links that answer as they are told."""
+
+from ipaddress import ip_address, ip_network
+from types import SimpleNamespace
+
+import gevent
+import pytest
+
+from gateway.tunnel import dialer as dialling
+from gateway.tunnel.dialer import MAX_ATTEMPTS, MAX_PENDING_DIALS, Dialer
+from gateway.tunnel.failures import Cause, DialError
+from gateway.tunnel.fleet import Agent, Fleet
+from gateway.tunnel.metrics import Metrics
+from kubegate.cluster.dials import Denial
+from kubegate.cluster.topology import Node, Topology
+from kubegate.wire.link import StreamRefusedError
+
+KUBELET, POD, SERVICE = "w1:10250", "10.244.1.5:80", "10.96.0.9:443"
+PATIENCE = 20
+
+
+class ScriptedLink:
+    """Its "stream" is the name of its node."""
+
+    closed, stream_count, round_trip = False, 0, 0.0
+
+    def __init__(self, name, denial):
+        self.name, self.denial, self.asked = name, denial, 0
+
+    def silence(self):
+        return 0.0
+
+    def open(self, authority, timeout, headers):
+        self.asked += 1
+        if self.denial:
+            raise StreamRefusedError(self.denial, self.denial.name)
+        return self.name
+
+
+class Scene:
+    def __init__(self, agent_wait):
+        self.topology = Topology()
+        for number in range(1, 7):
+            pods = (ip_network(f"10.244.{number}.0/24"),)
+            self.topology.set_node(f"w{number}", Node(f"w{number}", pod_ranges=pods))
+        self.topology.set_service_ranges("main", (ip_network("10.96.0.0/16"),))
+        self.survey = SimpleNamespace(known=True, synced=True, complete=True)
+        self.fleet = Fleet(self.topology, self.survey)
+        self.dialer = Dialer(self.topology, self.survey, self.fleet, Metrics(), agent_wait)
+
+    def link(self, name, denial=None):
+        agent = Agent(name, False, ip_address("10.0.0.1"), ScriptedLink(name, denial), None, "")
+        self.fleet.add(agent)
+        return agent
+
+    def dial(self, target):
+        """The node that carries it, or the cause of its failure."""
+        try:
+            with gevent.Timeout(PATIENCE):
+                return self.dialer.dial(target, "grpc")
+        except DialError as error:
+            return error.cause
+
+
+def test_no_route_moves_a_dial_on_to_the_next_agent():
+    scene = Scene(agent_wait=0)
+    lost = scene.link("w2", Denial.NO_ROUTE)
+    scene.link("w3")
+    assert scene.dial(SERVICE) == "w3"
+    assert lost.link.asked == 1
+
+
+def test_no_route_is_tried_on_a_few_agents_only():
+    scene = Scene(agent_wait=0)
+    agents = [scene.link(name, Denial.NO_ROUTE) for name in scene.topology.nodes]
+    assert scene.dial(SERVICE) is Cause.NO_ROUTE
+    assert sum(agent.link.asked for agent in agents) == MAX_ATTEMPTS < len(agents)
+
+
+@pytest.mark.parametrize(
+    ("target", "denial"),
+    [(POD, Denial.NO_ROUTE), (SERVICE, Denial.NOT_LISTENING), (SERVICE, Denial.FORBIDDEN)],
+)
+def test_an_answer_about_the_target_is_final(target, denial):
+    scene = Scene(agent_wait=0)
+    scene.link("w1", denial)
+    scene.link("w2")
+    assert scene.dial(target) is Cause[denial.name]
+
+
+@pytest.mark.parametrize("target", [KUBELET, SERVICE])
+def test_a_dial_outwaits_an_agent_that_announced_its_stop(target):
+    scene = Scene(agent_wait=0.05)
+    old = scene.link("w1")
+    scene.fleet.withdraw(old, "stopped")
+    dial = gevent.spawn(scene.dial, target)
+    gevent.sleep(0.5)
+    scene.fleet.remove(old, "stopped")
+    scene.link("w1")
+    assert (dial.get(), old.link.asked) == ("w1", 0)
+
+
+def test_a_stop_that_never_ends_is_not_waited_for_forever(monkeypatch):
+    monkeypatch.setattr(dialling, "OUTWAIT_SECONDS", 0.2)
+    scene = Scene(agent_wait=0.05)
+    scene.fleet.withdraw(scene.link("w1"), "stopped")
+    assert scene.dial(KUBELET) is Cause.NO_AGENT
+
+
+def test_a_dial_waits_for_ranges_that_are_listed_after_the_nodes():
+    scene = Scene(agent_wait=PATIENCE)
+    scene.link("w1")
+    scene.survey.complete = False
+    dial = gevent.spawn(scene.dial, "10.97.0.9:443")
+    gevent.sleep(0)
+    scene.topology.set_service_ranges("late", (ip_network("10.97.0.0/16"),))
+    assert dial.get() == "w1"
+
+
+def test_dials_beyond_the_cap_are_refused_until_others_end():
+    scene = Scene(agent_wait=600)
+    scene.link("w2")
+    waiting = [gevent.spawn(scene.dialer.dial, KUBELET, "grpc") for _ in range(MAX_PENDING_DIALS)]
+    try:
+        while scene.dialer.pending < MAX_PENDING_DIALS:
+            gevent.sleep(0)
+        with pytest.raises(DialError, match=f"already has {MAX_PENDING_DIALS} dials"):
+            scene.dialer.dial(SERVICE, "grpc")
+    finally:
+        gevent.killall(waiting)
+    assert (scene.dialer.pending, scene.dial(SERVICE)) == (0, "w2")
