@@ -84,21 +84,24 @@ def command(
       kubegate tunnel
       kubegate tunnel --node-ip 203.0.113.10 --pod-cidr 10.244.0.0/16
     """
-    from cli.daemon import serve
-    from gateway.tunnel.daemon import Tunnel
-    from gateway.tunnel.settings import Settings
-    from kubegate.cluster.topology import Bounds
+    from gateway.tunnel.port import Port
 
     if node_ip.is_unspecified:
         raise SettingError(f"--node-ip is what agents dial, so give {node_ip} as --bind instead")
     if len(bytes(socket)) > MAX_SOCKET_PATH_BYTES:
         raise SettingError(f"--socket {socket} is longer than {MAX_SOCKET_PATH_BYTES} bytes")
+    agents_port = Port(HostPort(str(bind or node_ip), port))  # Before the slow imports.
+
+    from cli.daemon import serve
+    from gateway.tunnel.daemon import Tunnel
+    from gateway.tunnel.settings import Settings
+    from kubegate.cluster.topology import Bounds
+
     settings = Settings(
         address=HostPort(str(node_ip), port),
-        listen=HostPort(str(bind or node_ip), port),
         also_announce=announce,
         socket=socket,
         bounds=Bounds(pod_cidrs, node_cidrs, service_cidrs),
         **rest,
     )
-    serve(Tunnel(settings), admin)
+    serve(Tunnel(settings, agents_port), admin)

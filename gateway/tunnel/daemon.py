@@ -7,6 +7,7 @@ from gateway.tunnel.dialer import Dialer
 from gateway.tunnel.egress import Egress
 from gateway.tunnel.fleet import Fleet
 from gateway.tunnel.metrics import PREFIX, Metrics
+from gateway.tunnel.port import Port
 from gateway.tunnel.reception import Reception
 from gateway.tunnel.settings import Settings
 from kubegate.cluster.api import Api
@@ -16,11 +17,8 @@ from kubegate.cluster.roster import Roster
 from kubegate.cluster.stopping import await_quiet, close_links
 from kubegate.cluster.survey import Survey
 from kubegate.cluster.topology import Topology
-from kubegate.runtime import log
-from kubegate.runtime.errors import describe
 from kubegate.runtime.status import Check, Status, Timeline
 from kubegate.runtime.tasks import Tasks
-from kubegate.wire.sockets import Listener, listen_tcp
 from kubegate.wire.traffic import Traffic
 
 TOPOLOGY_FILE = "tunnel-topology.json"
@@ -30,8 +28,8 @@ SWEEP_SECONDS = 0.5
 class Tunnel:
     name = "tunnel"
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, port: Port) -> None:
+        self._settings, self._port = settings, port
         self._metrics = Metrics()
         self.registry = self._metrics.registry
         self._client = Credentials(settings.kubeconfig)
@@ -51,8 +49,6 @@ class Tunnel:
         )
         self._traffic = Traffic(PREFIX)
         self._egress = Egress(settings.socket, self._dialer, self._traffic)
-        self._listener: Listener | None = None
-        self._port_problem: str | None = "not listening yet"
         self._timeline = Timeline()
         self._register_gauges()
 
@@ -66,8 +62,7 @@ class Tunnel:
     def drain(self) -> None:
         """Free the port at once, so that a successor can take the agents' new links."""
         self._dialer.stopping = True
-        if self._listener is not None:
-            self._listener.close()
+        self._port.close()
         self._reception.drain()
         self._survey.save()
         await_quiet(self._busy, self._settings.grace)
@@ -79,7 +74,7 @@ class Tunnel:
         can_serve = bool(material and material.chain and material.authorities)
         known = self._survey.known
         return [
-            Check("port", self._port_problem is None, self._port_problem or ""),
+            Check("port", self._port.problem is None, self._port.problem or ""),
             Check("socket", self._egress.problem is None, self._egress.problem or ""),
             Check("certificate", can_serve, "" if can_serve else self._serving.problem or "no CA"),
             Check("nodes", known, "" if known else "the API server has not listed them yet"),
@@ -134,23 +129,9 @@ class Tunnel:
         """The port comes first: a second tunnel without it must not take the socket."""
         if self._dialer.stopping:
             return
-        if self._listener is None:
-            self._listen_for_agents()
-        if self._listener is not None:
+        self._port.keep_serving(self._reception.serve)
+        if self._port.problem is None:
             self._egress.keep_listening()
-
-    def _listen_for_agents(self) -> None:
-        address = self._settings.listen
-        try:
-            self._listener = Listener(listen_tcp(address), self._reception.serve)
-        except OSError as error:
-            problem = f"cannot listen on {address}: {describe(error)}"
-            if problem != self._port_problem:
-                log.warning("waiting for the port", error=problem)
-            self._port_problem = problem
-        else:
-            self._port_problem = None
-            log.info("listening for agents", address=str(address))
 
     def _members_changed(self, members: tuple[Member, ...]) -> None:
         listed = ", ".join(str(member.address) for member in members)

@@ -11,7 +11,6 @@ from kubegate.wire.address import HostPort
 class Settings:
     address: HostPort
     """Where agents are told to find this tunnel."""
-    listen: HostPort
     also_announce: tuple[HostPort, ...]
     socket: Path
     kubeconfig: Path

@@ -102,6 +102,17 @@ def test_a_successor_takes_over_while_the_old_tunnel_drains(stack, cp, worker, p
         successor.kill()
 
 
+def test_the_port_opens_before_the_slow_imports(cp):
+    cp.tunnel.kill()
+    earlier = len(cp.tunnel.log())
+    cp.tunnel.env["PYTHONPROFILEIMPORTTIME"] = "1"
+    cp.tunnel.start().wait_ready()
+    del cp.tunnel.env["PYTHONPROFILEIMPORTTIME"]
+    before, _, after = cp.tunnel.log()[earlier:].partition("listening for agents")
+    for library in ("OpenSSL", "flask", "google.protobuf"):
+        assert (library in before, library in after) == (False, True)
+
+
 @pytest.mark.parametrize("flag", ["--node-ip=0.0.0.0", f"--socket=/tmp/{'x' * 110}"])
 def test_a_setting_that_cannot_work_is_named(running, flag):
     with pytest.raises(ChildProcessError, match=flag.partition("=")[0]):
