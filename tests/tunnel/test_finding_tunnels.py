@@ -52,6 +52,19 @@ def test_a_new_control_plane_is_linked_before_it_is_in_the_endpoints():
         assert stack.store.get("endpoints", "kubernetes", "default") == endpoints
 
 
+def test_an_announced_tunnel_is_held_though_the_cluster_does_not_list_it():
+    with Stack(control_planes=2, workers=0, parts=["tunnel"], autostart=False) as stack:
+        listed, unlisted = stack.control_planes
+        stack.publish_endpoints([listed])
+        stack.store.delete("nodes", unlisted.name)
+        node = stack.add_worker()
+        listed.tunnel.command += ["--announce", str(unlisted.tunnel_address)]
+        for cp in stack.control_planes:
+            cp.tunnel.start()
+        extra_agent(stack, node.identity, "--server", listed.tunnel_address)
+        await_state(unlisted, "linked", node)
+
+
 def test_an_agent_redials_one_balancer_until_it_holds_every_tunnel():
     with Stack(control_planes=3, workers=0, parts=["tunnel"], autostart=False) as stack:
         address = HostPort(stack.plan.balancer.host, stack.workspace.free_port())
