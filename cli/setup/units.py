@@ -79,6 +79,11 @@ FileDescriptorStoreMax=16
 KillMode=mixed
 """
 
+_TUNNEL = """\
+# Across a restart systemd holds the egress socket, so the API server's dials wait and do not fail.
+FileDescriptorStoreMax=1
+"""
+
 _RENEWAL_SERVICE = """\
 [Unit]
 Description=KubeGate: renews the certificate of the gate and the tunnel
@@ -110,7 +115,7 @@ def service_name(daemon: str) -> str:
 
 
 def daemon(name: str, executable: str, *writes_to: str) -> str:
-    own = _GATE if name == "gate" else ""
+    own = {"gate": _GATE, "tunnel": _TUNNEL}.get(name, "")
     for folder in map(_word, writes_to):
         own += f"ExecStartPre=+/bin/mkdir -p {folder}\nReadWritePaths=-{folder}\n"
     return _HEAD.format(unit=service_name(name)) + _DAEMON.format(

@@ -55,6 +55,7 @@ class Tunnel:
     def start(self, tasks: Tasks) -> None:
         self._survey.start(tasks)
         self._roster.start(tasks)
+        self._egress.take_over()
         self._keep_listening()
         tasks.every("listeners", SWEEP_SECONDS, self._keep_listening)
         tasks.every("egress sweep", SWEEP_SECONDS, self._egress.sweep)
@@ -63,6 +64,7 @@ class Tunnel:
         """Free the port at once, so that a successor can take the agents' new links."""
         self._dialer.stopping = True
         self._port.close()
+        self._egress.hand_over()
         self._reception.drain()
         self._survey.save()
         await_quiet(self._busy, self._settings.grace)

@@ -1,5 +1,6 @@
 """The Unix socket of the API server's egress selector, which serves both of its modes."""
 
+import os
 import socket
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +10,7 @@ from gateway.tunnel.dialer import Dialer
 from gateway.tunnel.grpc_front import GrpcFront
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
+from kubegate.runtime.systemd import Notifier, inherited_sockets
 from kubegate.wire import connect
 from kubegate.wire.connect import Head, HeadError
 from kubegate.wire.frames import PREFACE
@@ -30,8 +32,24 @@ class Egress:
         self._path = path
         self._connect, self._grpc = ConnectFront(dialer, traffic), GrpcFront(dialer, traffic)
         self._listener: Listener | None = None
+        self._sock: socket.socket | None = None
+        self._inherited: list[Listener] = []
+        self._notifier = Notifier(dict(os.environ))
         self._identity: tuple[int, int] | None = None
         self._noise = log.Summary("bad request on the egress socket")
+
+    def take_over(self) -> None:
+        """Answer the dials that queued on a predecessor's socket. The path gets a new one."""
+        self._inherited = [Listener(sock, self._serve) for sock in inherited_sockets()]
+        if self._inherited:
+            self._notifier.store_sockets([])  # Or dials would hang on it after a crash.
+
+    def hand_over(self) -> None:
+        """Under systemd, leave new dials in the socket's queue for the unit's next start."""
+        if self._notifier.supervised and self._sock is not None and self._is_ours():
+            self._notifier.store_sockets([self._sock])
+            self._identity = None  # So the path stays.
+            self.close()
 
     def keep_listening(self) -> None:
         """Take the path, and take it again if it is removed, as konnectivity does when it exits."""
@@ -55,13 +73,14 @@ class Egress:
         with suppress(OSError):
             if self._is_ours():
                 self._path.unlink()
-        if self._listener is not None:
-            self._listener.close()
+        for listener in filter(None, (self._listener, *self._inherited)):
+            listener.close()
 
     def _listen(self) -> None:
         if self._identity is not None and self._answers():
             raise FileExistsError("another program has taken it over")
-        listener = Listener(listen_unix(self._path), self._serve)
+        self._sock = listen_unix(self._path)
+        listener = Listener(self._sock, self._serve)
         if self._listener is not None:
             self._listener.close()
         self._listener, self._identity, self.problem = listener, self._identify(), None
@@ -74,7 +93,7 @@ class Egress:
     def _is_ours(self) -> bool:
         try:
             return self._identify() == self._identity
-        except FileNotFoundError:
+        except OSError:
             return False
 
     def _answers(self) -> bool:

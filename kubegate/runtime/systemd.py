@@ -22,6 +22,10 @@ class Notifier:
         self._address = "\0" + address[1:] if address.startswith("@") else address
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) if address else None
 
+    @property
+    def supervised(self) -> bool:
+        return self._socket is not None
+
     def send(self, state: str, descriptors: Sequence[int] = ()) -> None:
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", descriptors))]
         if self._socket is not None:

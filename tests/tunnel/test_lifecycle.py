@@ -1,6 +1,10 @@
 """Agents and tunnels that stop, freeze, restart and change their certificates."""
 
 import json
+import os
+import select
+import socket
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -8,6 +12,7 @@ from contextlib import suppress
 import pytest
 
 from demo.authority import Authority, Identity
+from demo.client import TIMEOUT
 from demo.daemon import KUBEGATE, Daemon
 from demo.stack import Stack
 from kubegate.wire.address import HostPort
@@ -100,6 +105,34 @@ def test_a_successor_takes_over_while_the_old_tunnel_drains(stack, cp, worker, p
         assert_is_kubelet(stack, cp.dial(worker.kubelet.address), worker)
     finally:
         successor.kill()
+
+
+def test_dials_wait_in_the_socket_that_systemd_holds_across_a_restart(stack, cp, worker, pod):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd, ThreadPoolExecutor() as pool:
+        systemd.bind(str(stack.dir / "notify"))
+        systemd.settimeout(TIMEOUT)
+        cp.tunnel.kill()
+        cp.tunnel.env["NOTIFY_SOCKET"] = systemd.getsockname()
+        cp.tunnel.start().wait_ready()
+        del cp.tunnel.env["NOTIFY_SOCKET"]
+        with cp.dial(pod.address) as old:
+            cp.tunnel.terminate()
+            while not (stored := socket.recv_fds(systemd, 4096, 1)[1]):
+                pass
+            dial = pool.submit(cp.dial, worker.kubelet.address, 4 * TIMEOUT)
+            assert select.select(stored, [], [], TIMEOUT)[0], "the dial is not in the queue"
+            assert_echoes(old)
+        assert cp.tunnel.wait() == 0
+
+        as_systemd = 'LISTEN_FDS=1 LISTEN_PID=$$ exec "$@" 3<&0 </dev/null'
+        command = ["sh", "-c", as_systemd, "sh", *cp.tunnel.command]
+        with subprocess.Popen(command, stdin=stored[0], env=cp.tunnel.env) as successor:
+            os.close(stored[0])
+            try:
+                assert_is_kubelet(stack, dial.result(), worker)
+                assert_is_kubelet(stack, cp.dial(worker.kubelet.address), worker)
+            finally:
+                successor.kill()
 
 
 def test_the_port_opens_before_the_slow_imports(cp):
