@@ -92,6 +92,7 @@ class Topology:
             given = next((cidr for cidr in self.bounds.pod_cidrs if address in cidr), None)
             return None if given is None else PodRange(given, None)
         claimants = frozenset(name for _, names in covering for name in names)
+        claimants = frozenset(n for n in claimants if self._allocates(n, address)) or claimants
         owned = len(claimants) == 1 and not self.is_service(address)
         return PodRange(covering[0][0], next(iter(claimants)) if owned else None, claimants)
 
@@ -131,6 +132,11 @@ class Topology:
         """Record the ranges of one ServiceCIDR, or the addresses of one Service."""
         self._services.set(source, filter(self.bounds.allows_service_range, ranges or ()))
         self._announce(None)
+
+    def _allocates(self, name: str, address: IPAddress) -> bool:
+        """A CNI with ranges of its own ignores the Node's, and may give them to another node."""
+        ranges = self._cni_ranges.get(name)
+        return not ranges or any(address in network for network in ranges)
 
     def _reindex(self, name: str) -> None:
         claim = self._claims.get(name, Node(name))

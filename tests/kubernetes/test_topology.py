@@ -100,6 +100,8 @@ def test_the_indexes_agree_with_a_scan_after_any_changes(changes):
     for text in ADDRESSES:
         around = {cidr for cidr in RANGES if ip(text) in net(cidr)}
         owners = {name for (name, _), claims in made.items() if around.intersection(claims)}
+        pools = {name: set(made.get((name, "cni"), ())).intersection(RANGES) for name in owners}
+        owners = {name for name, pool in pools.items() if not pool or pool & around} or owners
         holders = {name for name in "abc" if text in made.get((name, "node"), ())}
         found = topology.pod_range(ip(text))
         assert (found.claimants if found else set()) == owners

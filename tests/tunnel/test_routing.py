@@ -62,6 +62,14 @@ def test_the_table(topology, target, route, node):
     assert (planned.route, planned.node, planned.shunned) == (route, node, set())
 
 
+def test_the_cnis_ranges_outrank_the_unused_ones_in_the_nodes(topology):
+    topology.set_cni_ranges("w1", (ip_network("10.244.2.0/24"),))
+    assert plan(topology, "10.244.2.9:80").node is None
+    topology.set_cni_ranges("w2", (ip_network("10.244.1.0/24"),))
+    assert plan(topology, "10.244.2.9:80").node == "w1"
+    assert plan(topology, "10.244.1.9:80").node == "w2"
+
+
 def test_a_name_becomes_the_nodes_first_address(topology):
     assert plan(topology, "w1:10250") == Plan(Route.KUBELET, HostPort("10.0.0.1", 10250), "w1")
 
