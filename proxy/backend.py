@@ -120,13 +120,13 @@ class Backend:
         """Report silence if the block takes too long, and let it go on waiting."""
         patience = self.health.patience(self.settings.silence_timeout)
         overdue = gevent.get_hub().loop.timer(round_trips * patience)
-        overdue.start(self.report_overdue, update=True)
+        overdue.start(self._report_silence, update=True)
         try:
             yield
         finally:
             overdue.stop()
 
-    def report_overdue(self) -> None:
+    def _report_silence(self) -> None:
         if self.health.state in ANSWERING:
             self.report(State.SILENT, "a probe is overdue")
 

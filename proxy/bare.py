@@ -3,30 +3,24 @@
 import time
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
-from functools import partial
 from http import HTTPStatus
 
-import gevent
-
 from kubegate.cluster import objects
-from kubegate.cluster.connect import connect_control_plane
 from kubegate.cluster.http import HttpConnection, HttpError, Response
 from kubegate.cluster.identity import Credentials
 from kubegate.cluster.members import ENDPOINTS_PATH, Member, members_of_endpoints
-from kubegate.runtime.tasks import spawn_job
+from kubegate.cluster.messages import Overdue
+from kubegate.cluster.overdue import OverdueWatch
 from kubegate.wire.connect import printable
-from kubegate.wire.sockets import deadline
 from kubegate.wire.tls import TlsSocket
 from proxy.backend import Backend
-from proxy.health import State
+from proxy.health import ANSWERING, OVERDUE, SERVING, State
 
 IDLE_INTERVALS = 4
 # The API servers renew their entries in the Endpoints as often.
 MEMBERS_INTERVAL = 10.0
 # The connection is given up after this long. The server counts as silent well before.
 REQUEST_TIMEOUT = 10.0
-# How many silence timeouts a server that is alive may take: more than the 2 s that it gives etcd.
-SLOW_ALLOWANCE = 2.25
 SHOWN_CHECKS = 3
 ASKED_ANONYMOUSLY = "it rejects this node's credentials, so /readyz is asked without them"
 
@@ -58,33 +52,6 @@ def _message(response: Response) -> str:
         return ""
 
 
-class _SideDoor:
-    """A second connection, made on first use, that tells a slow /readyz from a silent server.
-
-    /readyz waits for etcd, so one stall of etcd holds up the probes of every server. Leaving for
-    whichever of them happened to answer last would close clients and gain nothing.
-    """
-
-    def __init__(self, connect: Callable[[], TlsSocket]) -> None:
-        self._connect = connect
-        self._connection: HttpConnection | None = None
-
-    def answers(self, timeout: float) -> bool:
-        with suppress(OSError), deadline(timeout):
-            with suppress(ConnectionError):  # The server closes idle connections.
-                if self._connection and self._connection.reusable:
-                    self._connection.request("GET", "/version")
-                    return True
-            self.close()
-            self._connection = HttpConnection(self._connect())
-            return True
-        return False
-
-    def close(self) -> None:
-        if self._connection is not None:
-            self._connection.close()
-
-
 class BareSession:
     """Owns the connection. Clients do not use it: each gets a TCP connection of its own."""
 
@@ -93,9 +60,7 @@ class BareSession:
     ) -> None:
         self._backend, self._credentials, self._learn = backend, credentials, learn
         self._connection = HttpConnection(tls)
-        self._side_door = _SideDoor(
-            partial(connect_control_plane, backend.address, credentials, anonymous=True)
-        )
+        self._watch = OverdueWatch(backend.address, credentials, self._report_overdue)
         self._members_due = 0.0
         self.answered = False
 
@@ -105,7 +70,7 @@ class BareSession:
         Returns True, at once, if our credentials are rejected and asking without is worth a try.
         """
         backend = self._backend
-        with closing(self._connection), closing(self._side_door):
+        with closing(self._connection), closing(self._watch):
             while self._connection.reusable and carry_on():
                 token = None if anonymous else self._credentials.token()
                 asked_at = time.monotonic()
@@ -133,17 +98,10 @@ class BareSession:
                     self._learn(members_of_endpoints(response.json()))
 
     def _get(self, path: str, token: str | None) -> Response:
-        watch = spawn_job("slow probe", self._watch_probe)
-        try:
+        patience = self._backend.health.patience(self._backend.settings.silence_timeout)
+        with self._watch.expecting_answer(patience):
             return self._connection.request("GET", path, token=token, timeout=REQUEST_TIMEOUT)
-        finally:
-            watch.kill()
 
-    def _watch_probe(self) -> None:
-        """Runs beside a request, until the answer comes."""
-        usual, asked_at = self._backend.settings.silence_timeout, time.monotonic()
-        half = self._backend.health.patience(usual) / 2
-        gevent.sleep(half)
-        alive = self._side_door.answers(half)
-        gevent.sleep(asked_at + (SLOW_ALLOWANCE * usual if alive else 2 * half) - time.monotonic())
-        self._backend.report_overdue()
+    def _report_overdue(self, overdue: Overdue) -> None:
+        if self._backend.health.state in (SERVING if overdue is Overdue.SLOW else ANSWERING):
+            self._backend.report(*OVERDUE[overdue])

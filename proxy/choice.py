@@ -7,8 +7,8 @@ from typing import Protocol, TypeVar
 
 from proxy.health import SERVING, UNKNOWN, Health, State
 
-# One failed probe moves nobody. This also lets a fault that all servers share, such as an etcd
-# election, show on the others before any of them is taken for a better place.
+# One failed or slow probe moves nobody. This also lets a fault that all servers share, such as an
+# etcd election, show on the others before any of them is taken for a better place.
 UNREADY_GRACE = 0.7
 # After an outage of all, the first to answer again is no witness until the rest had time to follow.
 REVIVAL_GRACE = 3.0
@@ -78,8 +78,8 @@ def should_leave(health: Health, others: Iterable[Health]) -> bool:
 
 def witness_from(other: Health, suspect: Health) -> float:
     """From when a probe of `other` counts against `suspect`. Infinite if none can."""
-    # An unready server still answers, so it is left only for one that is known to be better.
-    unready = suspect.state is State.UNREADY
+    # A slow or unready server still answers, so it is left only for one that is known to be better.
+    unready = suspect.state in (State.SLOW, State.UNREADY)
     if not doubted(suspect) or other.state not in ({State.READY} if unready else SERVING):
         return math.inf
     since = suspect.since + (UNREADY_GRACE if unready else 0.0)

@@ -132,7 +132,7 @@ class Clients:
         ]
         if not due:
             return
-        if health.state is State.SILENT:
+        if health.state in (State.SLOW, State.SILENT):
             health.distrust(now)
         self.moved[health.state] += len(due)
         log.info("clients moved", control_plane=path.backend, state=health.state, count=len(due))

@@ -7,7 +7,16 @@ from contextlib import suppress
 import gevent
 
 from kubegate.cluster.control import Control, RefusedError
-from kubegate.cluster.messages import Draining, Hello, MemberList, Message, Readiness, Refusal
+from kubegate.cluster.messages import (
+    OVERDUE_SECONDS,
+    Draining,
+    Hello,
+    MemberList,
+    Message,
+    Overdue,
+    Readiness,
+    Refusal,
+)
 from kubegate.runtime.errors import describe
 from kubegate.runtime.tasks import spawn_job
 from kubegate.wire.link import Link
@@ -16,7 +25,7 @@ from kubegate.wire.sockets import deadline
 from kubegate.wire.tls import TlsSocket
 from proxy.backend import Backend, Path
 from proxy.bare import Learn
-from proxy.health import State
+from proxy.health import OVERDUE, State
 
 IDLE_INTERVALS = 10
 GREETING_TIMEOUT = 10.0
@@ -28,6 +37,8 @@ PACE = Pace(busy=60, idle=60, timeout=600)
 
 
 def read_readiness(message: Readiness) -> tuple[State, str]:
+    if message.overdue is Overdue.SILENT or (message.overdue and not message.stopping):
+        return OVERDUE[message.overdue]
     if message.stopping:
         return State.STOPPING, "the API server is shutting down"
     return State.READY if message.ready else State.UNREADY, message.detail
@@ -41,6 +52,8 @@ class GateSession:
         self._link = Link(tls.into_end(), opens=True, pace=PACE)
         self._path = Path(backend, backend.health, self._link)
         self._readiness: tuple[State, str] | None = None
+        self._overdue: tuple[float, Readiness] | None = None
+        """The gate's word of a late answer, and from when it counts by our own patience."""
         self._draining = False
         self._failure: OSError | None = None
         self.fleet = 0
@@ -94,10 +107,23 @@ class GateSession:
         if isinstance(message, MemberList):
             self._learn(message.members)
         elif isinstance(message, Draining):
-            self._draining = True
+            self._draining, self._overdue = True, None
             self._readiness = State.STOPPING, "the gate is stopping"
         elif isinstance(message, Readiness) and not self._draining:
-            self._readiness = read_readiness(message)
+            self._take_readiness(message)
+        self._report()
+
+    def _take_readiness(self, message: Readiness) -> None:
+        if message.overdue is None or self._readiness is None:
+            self._readiness, self._overdue = read_readiness(message), None
+        else:
+            rest = self._backend.settings.silence_timeout - OVERDUE_SECONDS
+            due = self._overdue[0] if self._overdue else time.monotonic() + rest
+            self._overdue = due, message
+
+    def _report(self) -> None:
+        if self._overdue is not None and self._overdue[0] <= time.monotonic():
+            self._readiness = read_readiness(self._overdue[1])
         if self._readiness is not None:
             self._path.report(*self._readiness)
 
@@ -123,7 +149,7 @@ class GateSession:
         if link.closed or self._readiness is None:
             return False
         path.health.answered(asked_at, time.monotonic())
-        path.report(*self._readiness)
+        self._report()
         return True
 
     def _linger(self) -> None:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from kubegate.cluster.messages import Overdue
+
 # A server that fails takes no new clients for this long after it is ready again. The time doubles
 # with each further failure, so that one that flaps is left alone for longer and longer.
 FIRST_PROBATION = 2.0
@@ -20,6 +22,7 @@ class State(StrEnum):
     RECOVERING = "recovering"  # Ready, but on probation after a failure.
     UNVERIFIED = "unverified"  # It answers, but will not tell us whether it is ready.
     STOPPING = "stopping"  # It has announced its shutdown and still serves.
+    SLOW = "slow"  # Its /readyz is overdue, but it answers other requests.
     UNREADY = "unready"
     CONNECTING = "connecting"  # Nothing is known yet.
     STANDBY = "standby"  # The balancer, while nothing needs it.
@@ -29,9 +32,14 @@ class State(StrEnum):
 
 
 SERVING = frozenset({State.READY, State.RECOVERING, State.UNVERIFIED})
-ANSWERING = SERVING | {State.STOPPING, State.UNREADY}
+ANSWERING = SERVING | {State.STOPPING, State.SLOW, State.UNREADY}
 UNKNOWN = frozenset({State.CONNECTING, State.STANDBY})
 _FAILURES = frozenset({State.UNREADY, State.REFUSED, State.UNREACHABLE})
+
+OVERDUE = {
+    Overdue.SLOW: (State.SLOW, "the API server's /readyz is overdue"),
+    Overdue.SILENT: (State.SILENT, "the API server does not answer"),
+}
 
 
 @dataclass
@@ -51,7 +59,7 @@ class Health:
 
     def report(self, state: State, now: float, detail: str = "") -> bool:
         """Take in what was observed, and return whether the state changed."""
-        if state in _FAILURES and self.state in SERVING:
+        if state in _FAILURES and (self.state in SERVING or self.state is State.SLOW):
             self.distrust(now)
         if state is State.READY and self._on_probation:
             self._on_probation = self.state is not State.RECOVERING or now < self.trusted_at
@@ -69,7 +77,7 @@ class Health:
         self.slowness = max(now - asked_at, self.slowness * SLOWNESS_KEPT)
 
     def distrust(self, now: float) -> None:
-        """Count a failure. Silence is not one until it has cost a client its connection."""
+        """Count a failure. A late answer is not one until it has cost a client its connection."""
         if now - self._failed_at > FORGIVEN_AFTER:
             self._failures = 0
         self._failures = min(self._failures + 1, 16)

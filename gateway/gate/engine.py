@@ -148,5 +148,7 @@ class Engine:
     def _health_changed(self) -> None:
         state = self.monitor.state
         words = "The API server is ready" if state.ready else f"Not ready: {state.detail}"
+        if state.ready and state.overdue:
+            words = f"The API server is {state.overdue}"
         self.timeline.add(f"{words} (check: {self.monitor.method})")
         self._links.push_readiness()

@@ -4,22 +4,24 @@ import ssl
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
+from dataclasses import replace
 from enum import StrEnum
 from functools import cache
 
 from kubegate.cluster.connect import NoCredentialsError, connect_control_plane
 from kubegate.cluster.http import HttpConnection, Response
 from kubegate.cluster.identity import Credentials
-from kubegate.cluster.messages import Readiness
+from kubegate.cluster.messages import OVERDUE_SECONDS, Overdue, Readiness
+from kubegate.cluster.overdue import OverdueWatch
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
 from kubegate.wire.address import HostPort
 from kubegate.wire.sockets import deadline, dial
 from kubegate.wire.tls import TlsError
 
-# Their sum is how long a frozen API server can pass for ready.
-POLL_SECONDS = 0.5
-ANSWER_SECONDS = 1.5
+POLL_SECONDS = 0.25
+# More than the 2 s that the API server gives etcd. Proxies hear of a late answer well before.
+ANSWER_SECONDS = 2.5
 # After a fallback, how often the better methods are tried again.
 RETRY_BETTER_SECONDS = 2.0
 # A starting API server answers 403 until it has read its RBAC rules.
@@ -60,6 +62,7 @@ class ReadinessMonitor:
         self._tried_best_at = 0.0
         self._forbidden_since: float | None = None
         self._connections: dict[Method, HttpConnection] = {}
+        self._watch = OverdueWatch(address, credentials, self._report_overdue)
 
     @property
     def alarm(self) -> str | None:
@@ -73,18 +76,26 @@ class ReadinessMonitor:
 
     def poll(self) -> None:
         try:
-            with deadline(ANSWER_SECONDS):
+            with self._watch.expecting_answer(OVERDUE_SECONDS), deadline(ANSWER_SECONDS):
                 method, state = self._ask_in_turn()
         except OSError as error:
             self._forbidden_since = None
             method = self.method
-            state = Readiness(False, f"the API server does not answer: {describe(error)}")
+            detail = f"the API server does not answer: {describe(error)}"
+            overdue = self.state.overdue if isinstance(error, TimeoutError) else None
+            state = Readiness(False, detail, overdue=overdue)
         self.polled = True
         if (method, state) != (self.method, self.state):
             self._change_to(method, state)
 
+    def _report_overdue(self, overdue: Overdue) -> None:
+        state = self.state
+        known_to_fail = not (state.ready or state.stopping or state.overdue)
+        if overdue is not state.overdue and not known_to_fail:
+            self._change_to(self.method, replace(state, overdue=overdue))
+
     def _change_to(self, method: Method, state: Readiness) -> None:
-        if state != self.state:
+        if (state.ready, state.detail) != (self.state.ready, self.state.detail):
             report = log.info if state.ready else log.warning
             report("API server readiness changed", ready=state.ready, cause=state.detail or None)
         if method is Method.CREDENTIAL and self.alarm:

@@ -18,6 +18,8 @@ PROTOCOL_VERSION = 1
 OLDEST_PROTOCOL_VERSION = 1
 # A peer's words end up in logs and pages.
 MAX_TEXT_LENGTH = 512
+# How long a gate has waited for /readyz when it first calls the answer overdue.
+OVERDUE_SECONDS = 1.0
 
 
 class ControlError(ConnectionError):
@@ -29,6 +31,13 @@ class Role(StrEnum):
     TUNNEL = "tunnel"
     AGENT = "agent"
     PROXY = "proxy"
+
+
+class Overdue(StrEnum):
+    """What is known of an API server whose /readyz has not been answered in time."""
+
+    SLOW = "slow"  # It answers other requests.
+    SILENT = "silent"
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,7 @@ class Readiness:
     ready: bool
     detail: str = ""
     stopping: bool = False  # the API server has announced its shutdown, but still serves
+    overdue: Overdue | None = None  # `ready` may then be out of date
 
 
 @dataclass(frozen=True)
@@ -104,8 +114,14 @@ def _fields(message: Message) -> dict[str, Any]:
             }
         case MemberList(members):
             return {"type": "members", "members": [member.to_json() for member in members]}
-        case Readiness(ready, detail, stopping):
-            return {"type": "readiness", "ready": ready, "detail": detail, "stopping": stopping}
+        case Readiness(ready, detail, stopping, overdue):
+            return {
+                "type": "readiness",
+                "ready": ready,
+                "detail": detail,
+                "stopping": stopping,
+                "overdue": overdue,
+            }
         case Draining():
             return {"type": "draining"}
         case Refusal(reason):
@@ -125,7 +141,9 @@ def _message(fields: object) -> Message | None:
             if not isinstance(ready, bool):
                 raise ValueError("ready must be true or false")
             stopping = objects.field(fields, "stopping") is True
-            return Readiness(ready, _words(fields, "detail"), stopping)
+            said = objects.field(fields, "overdue")
+            overdue = next((kind for kind in Overdue if kind == said), None)
+            return Readiness(ready, _words(fields, "detail"), stopping, overdue)
         case "draining":
             return Draining()
         case "refusal":

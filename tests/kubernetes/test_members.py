@@ -16,6 +16,7 @@ from kubegate.cluster.messages import (
     Draining,
     Hello,
     MemberList,
+    Overdue,
     Readiness,
     Refusal,
     Role,
@@ -152,6 +153,7 @@ MESSAGES = [
     Hello("w1", Role.PROXY, ticket="a.b.c", release="1.0.0"),
     MemberList((Member(TUNNEL, "cp1"),)),
     Readiness(False, "shutdown", stopping=True),
+    Readiness(True, overdue=Overdue.SILENT),
     Draining(),
     Refusal("a ticket is needed"),
 ]

@@ -63,8 +63,17 @@ def test_an_api_server_that_freezes_alone_loses_its_clients(s):
     boot(s)
     held = s.client()
     with frozen(held.server.api):
+        s.await_state("silent", held.server)
         assert not works(held)
         assert works(s.client())
+
+
+def test_a_hanging_readyz_is_told_from_silence_and_costs_the_server_its_clients(s):
+    boot(s)
+    held = s.client()
+    with setting(held.server.api, "readyz_delay", 4):
+        s.await_state("slow", held.server)
+        eventually(lambda: not works(held), "the proxy to close the client")
 
 
 def test_a_dead_api_server_fails_no_new_client(s):
@@ -112,12 +121,13 @@ def test_when_all_are_unready_none_is_closed_and_new_clients_are_served(s):
 
 def test_when_all_are_silent_none_is_closed(s):
     boot(s, "--silence-timeout", "300ms")
-    held = s.client()
     # The client's server is the last to go and the first to return.
-    with frozen(*s.others(held.server), s.stack.balancer):
-        s.await_state("silent", *s.others(held.server))
-        with frozen(held.server):
-            s.await_state("silent", held.server)
+    last, *others = s.stack.control_planes
+    with frozen(*others, s.stack.balancer):
+        s.await_state("silent", *others)
+        held = s.client()
+        with frozen(last):
+            s.await_state("silent", last)
             time.sleep(0.5)
         assert works(held)
 

@@ -11,7 +11,7 @@ from demo.api_server import ApiServer
 from kubegate.cluster.http import Response
 from proxy.bare import read_readiness
 from proxy.health import State
-from tests.proxy.scene import scene, setting, works
+from tests.proxy.scene import frozen, scene, setting, works
 from tests.support import eventually
 
 PATIENT = ("--silence-timeout", "30s")
@@ -83,6 +83,16 @@ def test_an_expired_certificate_does_not_spoil_a_ticket(far):
     balancer = boot_outside(s, "--ticket-file", file)
     eventually(lambda: balancer()["state"] == "ready", "admission")
     s.stack.authority.node(s.worker.name)
+
+
+def test_a_patient_proxy_is_not_hurried_by_its_gate(far):
+    s = far
+    balancer = boot_outside(s)
+    held = s.client()
+    with frozen(held.server.api):
+        eventually(lambda: "is silent" in str(held.server.gate.status()["timeline"]), "its word")
+        assert balancer()["state"] == "ready"
+    assert works(held)
 
 
 def test_a_link_through_the_balancer_leaves_an_unready_gate(far):

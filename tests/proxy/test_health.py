@@ -56,7 +56,7 @@ def test_probation_grows_while_a_server_flaps_and_is_forgiven_later():
     assert probation_after_failure(health, 2001 + FORGIVEN_AFTER) == FIRST_PROBATION
 
 
-@pytest.mark.parametrize("state", [State.SILENT, State.STOPPING])
+@pytest.mark.parametrize("state", [State.SILENT, State.SLOW, State.STOPPING])
 def test_a_late_answer_or_an_orderly_restart_costs_no_probation(state):
     health = Health(0, State.READY)
     health.report(state, 1)
@@ -130,8 +130,15 @@ def test_nobody_leaves_a_server_that_serves(state):
     assert not should_leave(Health(10, state), [witness(99)])
 
 
-def test_an_unready_server_is_left_after_a_grace_and_only_for_a_trusted_one():
-    unready, later = Health(10, State.UNREADY), 10 + UNREADY_GRACE
+def test_a_slow_answer_that_turns_out_a_failure_costs_a_probation():
+    health = Health(0, State.READY)
+    health.report(State.SLOW, 1)
+    assert probation_after_failure(health, 2) == FIRST_PROBATION
+
+
+@pytest.mark.parametrize("state", [State.SLOW, State.UNREADY])
+def test_a_server_that_answers_is_left_after_a_grace_and_only_for_a_trusted_one(state):
+    unready, later = Health(10, state), 10 + UNREADY_GRACE
     assert not should_leave(unready, [witness(later - 0.1)])
     assert not should_leave(unready, [witness(later, State.RECOVERING)])
     assert should_leave(unready, [witness(later)])

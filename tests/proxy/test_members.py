@@ -137,15 +137,6 @@ def test_rejected_credentials_still_show_real_readiness(s):
         assert operator.get("/version").json()["server"] == third.name
 
 
-def test_a_slow_readyz_is_not_taken_for_silence(s):
-    s.boot("--silence-timeout", "2s")
-    s.await_state("ready")
-    held = s.client()
-    with setting(held.server.api, "readyz_delay", 2.3):
-        eventually(lambda: s.row(held.server)["probe_seconds"] > 2, "a slow answer")
-    assert works(held)
-
-
 def test_noise_leaves_nothing_behind(s):
     s.boot("--silence-timeout", "30s")
     s.await_state("ready")

@@ -1,0 +1,62 @@
+"""Telling a slow /readyz from a silent API server, while the answer is still awaited.
+
+/readyz waits for etcd, so one stall of etcd holds up the probes of every server, and leaving one
+for another gains nothing. A second connection, on which nothing needs etcd, tells the two apart.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import gevent
+
+from kubegate.cluster.connect import connect_control_plane
+from kubegate.cluster.http import HttpConnection
+from kubegate.cluster.identity import Credentials
+from kubegate.cluster.messages import Overdue
+from kubegate.runtime.tasks import spawn_job
+from kubegate.wire.address import HostPort
+from kubegate.wire.sockets import deadline
+
+
+class OverdueWatch:
+    """Owns the second connection, which is made on first use."""
+
+    def __init__(
+        self, address: HostPort, credentials: Credentials, report: Callable[[Overdue], None]
+    ) -> None:
+        self._address, self._credentials, self._report = address, credentials, report
+        self._connection: HttpConnection | None = None
+
+    @contextmanager
+    def expecting_answer(self, patience: float) -> Iterator[None]:
+        """Report once if the block takes longer than this, and let it go on waiting."""
+        watch = spawn_job("overdue probe", self._watch, patience / 2)
+        try:
+            yield
+        finally:
+            watch.kill()
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+
+    def _watch(self, half: float) -> None:
+        gevent.sleep(half)
+        # Counted from now, so that a stall of this process is not held against the server.
+        due = time.monotonic() + half
+        alive = self._answers(half)
+        gevent.sleep(max(0.0, due - time.monotonic()))
+        self._report(Overdue.SLOW if alive else Overdue.SILENT)
+
+    def _answers(self, timeout: float) -> bool:
+        with suppress(OSError), deadline(timeout):
+            with suppress(ConnectionError):  # The server closes idle connections.
+                if self._connection and self._connection.reusable:
+                    self._connection.request("GET", "/version")
+                    return True
+            self.close()
+            tls = connect_control_plane(self._address, self._credentials, anonymous=True)
+            self._connection = HttpConnection(tls)
+            return True
+        return False
