@@ -8,6 +8,7 @@ from cli import options
 from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import HostPort
 from proxy.balancer import is_proxy
+from proxy.health import FIRST_PROBATION
 from proxy.settings import Settings
 
 
@@ -49,6 +50,12 @@ from proxy.settings import Settings
     type=options.DURATION,
     default="1s",
     help="How long a probe may go unanswered before clients are moved.",
+)
+@click.option(
+    "--probation",
+    type=options.DURATION_OR_ZERO,
+    default=f"{FIRST_PROBATION:g}s",
+    help="How long a control plane is avoided after a failure. It doubles with each further one.",
 )
 @click.option(
     "--move-within",

@@ -60,7 +60,7 @@ class Backend:
         self.address, self.is_balancer = address, is_balancer
         self.settings = settings
         self.name = ""
-        self.health = Health(time.monotonic())
+        self.health = Health(time.monotonic(), first_probation=settings.probation)
         self.plain = Path(self, self.health)
         self.path: Path | None = None
         """The way in for new clients; None while no handshake has shown what is there."""

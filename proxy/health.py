@@ -5,10 +5,9 @@ from enum import StrEnum
 
 from kubegate.cluster.messages import Overdue
 
-# A server that fails takes no new clients for this long after it is ready again. The time doubles
+# A server that fails takes no new clients for a while after it is ready again. The time doubles
 # with each further failure, so that one that flaps is left alone for longer and longer.
-FIRST_PROBATION = 2.0
-LONGEST_PROBATION = 60.0
+FIRST_PROBATION, LONGEST_PROBATION = 2.0, 60.0
 # Failures further apart than this are not flapping.
 FORGIVEN_AFTER = 300.0
 # How much of a slow answer is remembered at the next one.
@@ -53,6 +52,7 @@ class Health:
     """When the latest probe that was answered had been sent."""
     slowness: float = 0.0
     """The longest recent round trip, fading."""
+    first_probation: float = FIRST_PROBATION
     _failures: int = 0
     _failed_at: float = float("-inf")
     _on_probation: bool = False
@@ -87,7 +87,8 @@ class Health:
     @property
     def trusted_at(self) -> float:
         """When a recovering server counts as ready, if it does not fail again."""
-        return self.since + min(FIRST_PROBATION * 2.0 ** (self._failures - 1), LONGEST_PROBATION)
+        doubled = min(self.first_probation * 2.0 ** (self._failures - 1), LONGEST_PROBATION)
+        return self.since + max(self.first_probation, doubled)
 
     def patience(self, least: float) -> float:
         """How long a probe may go unanswered. A slow path earns up to twice the usual time."""

@@ -17,5 +17,6 @@ class Settings:
     ticket_file: Path | None
     probe_interval: float
     silence_timeout: float
+    probation: float
     move_within: float
     drain_timeout: float

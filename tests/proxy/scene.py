@@ -1,7 +1,8 @@
 """One worker's proxy before three control planes, and the questions that tests ask about it."""
 
+import json
 import shutil
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from http.client import HTTPException
 
 from demo import objects
@@ -9,6 +10,9 @@ from demo.stack import Stack
 from tests.support import eventually
 
 ENDPOINTS_WATCH = "/api/v1/namespaces/default/endpoints?watch=1"
+# For tests that promise that nothing is closed, however busy the machine is.
+PATIENT = ("--silence-timeout", "30s")
+QUICK = ("--probe-interval", "100ms", "--probation", "100ms")
 
 
 class Scene:
@@ -25,7 +29,7 @@ class Scene:
         """Start the proxy with these flags besides its usual ones."""
         usual = list(self.proxy.command)
         self.proxy.kill()
-        self.proxy.command += map(str, flags)
+        self.proxy.command += map(str, (*QUICK, *flags))
         self.proxy.start()
         self.proxy.command = usual
         self.proxy.wait_live()
@@ -60,6 +64,17 @@ class Scene:
             lambda: self.proxy.metric("kubegate_proxy_moved_clients_total", **labels),
             "the proxy to close a client",
         )
+
+    def saved(self):
+        with suppress(ValueError):  # A test may have damaged it.
+            document = json.loads((self.state_dir / "proxy-members.json").read_text())
+            return {member["address"] for member in document["members"]}
+        return set()
+
+    def await_saved(self, *hosts):
+        """The proxy uses a member before it has written it down."""
+        expected = {str(host.address) for host in hosts or self.stack.control_planes}
+        eventually(lambda: self.saved() >= expected, "the saved list")
 
     def reset(self):
         """Undo what a test broke, and forget what the proxy learned."""

@@ -5,12 +5,8 @@ from collections import Counter
 
 import pytest
 
-from tests.proxy.scene import ENDPOINTS_WATCH, frozen, scene, setting, stopped, works
+from tests.proxy.scene import ENDPOINTS_WATCH, PATIENT, frozen, scene, setting, stopped, works
 from tests.support import eventually
-
-# For tests that promise that nothing is closed, however busy the machine is.
-PATIENT = ("--silence-timeout", "30s")
-QUICK = ("--probe-interval", "100ms")
 
 
 @pytest.fixture(scope="module", params=[(), ("gate",)], ids=["bare", "gates"])
@@ -28,7 +24,7 @@ def s(stage):
 
 
 def boot(s, *flags):
-    s.boot(*QUICK, *flags)
+    s.boot(*flags)
     s.await_state("ready")
 
 
@@ -96,7 +92,7 @@ def test_an_unready_server_loses_its_clients_and_then_waits_out_a_probation(s):
 
 
 def test_a_server_that_announces_its_shutdown_loses_its_clients_one_by_one(s):
-    boot(s, *PATIENT, "--move-within", "30s")
+    boot(s, *PATIENT, "--move-within", "15s")
     victim = s.stack.control_planes[0]
     clients = [client for client in (s.client() for _ in range(45)) if client.server is victim]
     with setting(victim.api, "stopping", True):
@@ -144,14 +140,12 @@ def test_a_quiet_watch_outlives_a_stall_of_the_proxy_itself(s):
         assert b"MODIFIED" in watch.readline()
 
 
-def test_a_boot_needs_only_the_saved_list(s):
-    boot(s)
+def test_a_first_boot_serves_its_first_client_and_the_next_needs_only_the_saved_list(s):
+    s.boot()
+    assert works(s.client())
+    s.await_state("ready")
+    s.await_saved()
     dark, *rest = s.stack.control_planes
     with frozen(s.stack.balancer, dark):
         s.boot()
         assert s.client().server in rest
-
-
-def test_the_first_client_of_a_first_boot_is_served(s):
-    s.boot()
-    assert works(s.client())

@@ -56,6 +56,11 @@ def test_probation_grows_while_a_server_flaps_and_is_forgiven_later():
     assert probation_after_failure(health, 2001 + FORGIVEN_AFTER) == FIRST_PROBATION
 
 
+@pytest.mark.parametrize("seconds", [0, 0.5, 2 * LONGEST_PROBATION])
+def test_the_first_probation_is_the_operators_to_set(seconds):
+    assert probation_after_failure(Health(0, State.READY, first_probation=seconds), 10) == seconds
+
+
 @pytest.mark.parametrize("state", [State.SILENT, State.SLOW, State.STOPPING])
 def test_a_late_answer_or_an_orderly_restart_costs_no_probation(state):
     health = Health(0, State.READY)

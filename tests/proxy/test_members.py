@@ -14,7 +14,7 @@ from demo.client import dial
 from demo.daemon import KUBEGATE
 from kubegate.wire.address import HostPort
 from proxy.balancer import SavedBalancer, is_proxy
-from tests.proxy.scene import scene, setting, stopped, works
+from tests.proxy.scene import PATIENT, scene, setting, stopped, works
 from tests.support import REPOSITORY, descriptors, eventually, free_port, read_to_end
 
 
@@ -25,9 +25,15 @@ def s():
         assert "unexpected error" not in s.proxy.log()
 
 
-def saved(s):
-    document = json.loads((s.state_dir / "proxy-members.json").read_text())
-    return {member["address"] for member in document["members"]}
+@pytest.fixture(scope="module", autouse=True)
+def waiting():
+    """Silent clients of a proxy of their own, whose time runs out during the other tests."""
+    with scene() as s, ExitStack() as held:
+        s.boot(*PATIENT)
+        s.await_state("ready")
+        s.await_state("standby", s.stack.balancer)
+        before = descriptors(s.proxy.pid)
+        yield s, before, [held.enter_context(dial(s.address)) for _ in range(20)]
 
 
 def point_kubeconfig_at(s, address):
@@ -48,9 +54,9 @@ def test_a_bad_list_is_mended_through_the_balancer(s, kind):
     assert works(s.client())
     s.await_state("ready")
     if kind == "unwritable":
-        assert any("proxy-members.json" in warning for warning in s.proxy.status()["warnings"])
+        eventually(lambda: "cannot write" in str(s.proxy.status()["warnings"]), "a warning")
     else:
-        assert saved(s) >= {str(host.address) for host in s.stack.control_planes}
+        s.await_saved()
 
 
 def test_every_control_plane_can_be_replaced(s):
@@ -62,6 +68,7 @@ def test_every_control_plane_can_be_replaced(s):
     for host in old:
         host.kill()
     s.await_state("ready", new)
+    s.await_saved(new)
     with stopped(s.stack.balancer):
         s.boot()
         assert s.client().server is new
@@ -69,11 +76,11 @@ def test_every_control_plane_can_be_replaced(s):
 
 def test_an_empty_list_strands_nobody(s):
     s.boot()
-    s.await_state("ready")
+    s.await_saved()
     s.stack.publish_endpoints([])
     s.boot()
     s.await_state("ready")
-    assert len(saved(s)) == 3
+    assert len(s.saved()) == 3
 
 
 def test_the_balancer_is_the_last_resort(s):
@@ -86,7 +93,9 @@ def test_the_balancer_is_the_last_resort(s):
 
 def test_the_balancer_is_remembered_once_the_kubeconfig_names_the_proxy(s):
     s.boot()
-    s.await_state("ready")
+    s.await_saved()
+    eventually(SavedBalancer(s.state_dir).load, "the saved balancer")
+    s.proxy.kill()
     point_kubeconfig_at(s, s.address)
     (s.state_dir / "proxy-members.json").unlink()
     s.boot()
@@ -137,29 +146,6 @@ def test_rejected_credentials_still_show_real_readiness(s):
         assert operator.get("/version").json()["server"] == third.name
 
 
-def test_noise_leaves_nothing_behind(s):
-    s.boot("--silence-timeout", "30s")
-    s.await_state("ready")
-    s.await_state("standby", s.stack.balancer)
-    before, rng = descriptors(s.proxy.pid), random.Random(4)
-    with ExitStack() as held:
-        silent = [held.enter_context(dial(s.address)) for _ in range(20)]
-        for count in range(600):
-            with dial(s.address) as sock, suppress(OSError):
-                sock.sendall(rng.randbytes(rng.choice([0, 1, 200, 40_000])))
-                if count % 2:
-                    sock.shutdown(socket.SHUT_WR)
-        with s.client() as client:
-            assert works(client)
-        for sock in silent:
-            with suppress(ConnectionResetError):
-                assert not read_to_end(sock)
-    eventually(lambda: not s.proxy.metric("kubegate_proxy_connections"), "no connections")
-    eventually(lambda: descriptors(s.proxy.pid) <= before + 2, "its descriptors, and a pipe")
-    assert not s.proxy.metric("kubegate_proxy_backend_connections")
-    assert len(s.proxy.log().splitlines()) < 100
-
-
 def test_a_stopping_proxy_finishes_open_requests(s):
     s.boot("--drain-timeout", "1m")
     client = s.client()
@@ -199,6 +185,27 @@ def test_a_bad_setting_is_one_sentence(flags, words, tmp_path):
 )
 def test_the_proxy_knows_its_own_address_in_any_spelling(address, expected):
     assert is_proxy(HostPort.parse(address), HostPort("127.0.0.1", 7443)) is expected
+
+
+def test_noise_leaves_nothing_behind(waiting):
+    s, before, silent = waiting
+    rng = random.Random(4)
+    for count in range(600):
+        with dial(s.address) as sock, suppress(OSError):
+            sock.sendall(rng.randbytes(rng.choice([0, 1, 200, 40_000])))
+            if count % 2:
+                sock.shutdown(socket.SHUT_WR)
+    with s.client() as client:
+        assert works(client)
+    for sock in silent:
+        with suppress(ConnectionResetError):
+            assert not read_to_end(sock)
+    eventually(lambda: not s.proxy.metric("kubegate_proxy_connections"), "no connections")
+    eventually(lambda: descriptors(s.proxy.pid) <= before + 2, "its descriptors, and a pipe")
+    assert not s.proxy.metric("kubegate_proxy_backend_connections")
+    log = s.proxy.log()
+    assert len(log.splitlines()) < 100
+    assert "unexpected error" not in log
 
 
 def test_the_first_saved_balancer_is_still_read(tmp_path):
