@@ -51,6 +51,12 @@ def test_a_simulated_fleet_links_and_comes_back():
         assert (row["links"], row["messages for one Node's change"]) == ("20", "0")
 
 
+def test_a_revocation_and_a_frozen_api_server_are_timed():
+    revoked, frozen = tables("gate")["The gate"].values()
+    assert revoked.keys() == frozen.keys() == {"median", "worst"}
+    assert number(frozen["worst"]) > 0
+
+
 def test_a_folder_without_konnectivity_is_refused(tmp_path):
     result = bench("tunnel", "--konnectivity", tmp_path)
     assert result.returncode == 2
