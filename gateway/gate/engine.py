@@ -121,6 +121,7 @@ class Engine:
             visit.end("the gate stopped")
         wait_until(lambda: not ledger.open, LAST_ARRIVALS_SECONDS)
         ledger.flush()
+        self.policies.save()
         self._survey.save()
 
     def report(self) -> Report:

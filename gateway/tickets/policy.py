@@ -80,10 +80,17 @@ class Policy:
         return replace(self, keys={**{key.id: TrustedKey(key) for key in keys}, **self.keys})
 
     def revoke_ticket(self, ticket_id: str, expires_at: float) -> Self:
-        return replace(self, revoked_tickets=_raised(self.revoked_tickets, ticket_id, expires_at))
+        return replace(self, revoked_tickets=_latest(self.revoked_tickets, {ticket_id: expires_at}))
 
     def revoke_subject(self, subject: str, now: float) -> Self:
-        return replace(self, revoked_subjects=_raised(self.revoked_subjects, subject, now))
+        return replace(self, revoked_subjects=_latest(self.revoked_subjects, {subject: now}))
+
+    def with_revocations_of(self, earlier: "Policy") -> Self:
+        return replace(
+            self,
+            revoked_tickets=_latest(self.revoked_tickets, earlier.revoked_tickets),
+            revoked_subjects=_latest(self.revoked_subjects, earlier.revoked_subjects),
+        )
 
     def admit(self, address: IPAddress, admission: Admission) -> Self:
         return replace(self, admitted={**self.admitted, address: admission})
@@ -147,9 +154,9 @@ def _without(entries: Mapping[Any, T], gone: object) -> dict[Any, T]:
     return {key: value for key, value in entries.items() if key != gone}
 
 
-def _raised(times: Mapping[str, float], key: str, moment: float) -> dict[str, float]:
+def _latest(times: Mapping[str, float], more: Mapping[str, float]) -> dict[str, float]:
     """A second revocation never shortens the first."""
-    return {**times, key: max(moment, times.get(key, moment))}
+    return {**times, **{key: max(at, times.get(key, at)) for key, at in more.items()}}
 
 
 def _read_list(document: fields.Fields, key: str, read: Callable[[fields.Fields], T]) -> list[T]:

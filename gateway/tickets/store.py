@@ -1,7 +1,7 @@
 """The policy in force on this host: key files, plus the ConfigMap or the saved copy of it."""
 
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from gevent.event import Event
@@ -41,8 +41,9 @@ class PolicyStore:
         self._on_change = on_change
         self._mirror: Mirror[str] | None = None
         self._broken: str | None = None
-        self._unsaved = Event()
+        self._changed = Event()
         self._shared = (self._saved and self._saved.load(Policy.from_document)) or Policy()
+        self._on_disk = self._shared
         self.policy = self._merge()
 
     @property
@@ -62,6 +63,12 @@ class PolicyStore:
         tasks.spawn("watch ticket policy", mirror.run)
         tasks.spawn("tend ticket policy", self._tend)
 
+    def save(self) -> None:
+        """Changes are saved in the background. Call this before exiting, to wait for the last."""
+        shared = self._shared
+        if self._saved and shared is not self._on_disk and self._saved.save(shared.to_document()):
+            self._on_disk = shared
+
     def warnings(self) -> list[str]:
         found = [file.warning() for file in self._key_files]
         if self._broken:
@@ -75,29 +82,25 @@ class PolicyStore:
         return [warning for warning in found if warning]
 
     def _receive(self, text: str | None) -> None:
-        if text is None:
-            # Deleting the ConfigMap takes back what it granted, and forgives nobody.
-            shared = replace(self._shared, keys={}, admitted={})
-        else:
-            try:
-                shared = configmap.decode(text)
-            except PolicyError as error:
-                self._broken = str(error)
-                log.error("the ticket policy is broken", cause=error, keeping_last_good=True)
-                return
+        try:
+            published = Policy() if text is None else configmap.decode(text)
+        except PolicyError as error:
+            self._broken = str(error)
+            log.error("the ticket policy is broken", cause=error, keeping_last_good=True)
+            return
         self._broken = None
+        # A ConfigMap that is deleted, made afresh or rolled back forgives nobody.
+        shared = published.with_revocations_of(self._shared.pruned(time.time()))
         if shared != self._shared:
             self._shared = shared
-            self._unsaved.set()
+            self._changed.set()
             self._refresh()
 
     def _tend(self) -> None:
-        saved = True
         while True:
-            changed = self._unsaved.wait(TEND_INTERVAL_SECONDS)
-            self._unsaved.clear()
-            if self._saved and (changed or not saved):
-                saved = self._saved.save(self._shared.to_document())
+            self._changed.wait(TEND_INTERVAL_SECONDS)
+            self._changed.clear()
+            self.save()
             self._refresh()
 
     def _merge(self) -> Policy:

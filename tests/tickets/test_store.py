@@ -1,5 +1,6 @@
 """The policy that a gate holds, as key files, the ConfigMap and the API server come and go."""
 
+from dataclasses import replace
 from ipaddress import ip_address
 
 import gevent
@@ -72,7 +73,7 @@ def test_a_broken_configmap_keeps_the_last_good_state(stack, api, start, tmp_pat
     assert store.policy == restarted.policy == POLICY
 
     write({"policy.json": configmap.encode(Policy())})
-    eventually(lambda: store.policy == Policy() and not store.warnings())
+    eventually(lambda: not store.policy.keys and not store.warnings())
 
 
 def test_a_deleted_configmap_grants_nothing_and_forgives_nobody(stack, api, start, tmp_path):
@@ -90,6 +91,34 @@ def test_a_deleted_configmap_grants_nothing_and_forgives_nobody(stack, api, star
         eventually(lambda: was_off.policy == store.policy)
     finally:
         tasks.stop()
+
+
+def test_a_configmap_rolled_back_or_made_afresh_forgives_nobody(stack, api, start):
+    revoked = POLICY.revoke_subject("leaver", FOREVER)
+    publish(api, revoked.revoke_ticket("long-expired", 1))
+    store = start()
+    eventually(lambda: store.synced)
+    expected = replace(revoked, keys={NEW.id: TrustedKey(NEW)}, admitted={})
+
+    publish(api, Policy().trust(TrustedKey(NEW)).revoke_subject("leaver", 1))
+    eventually(lambda: NEW.id in store.policy.keys)
+    assert store.policy == expected
+
+    stack.store.delete("configmaps", "kubegate", "kube-system")
+    eventually(lambda: not store.policy.keys)
+    publish(api, Policy().trust(TrustedKey(NEW)))
+    eventually(lambda: NEW.id in store.policy.keys)
+    assert store.policy == expected
+
+
+def test_a_change_that_comes_just_before_the_exit_is_saved(api, start, tmp_path, monkeypatch):
+    monkeypatch.setattr(PolicyStore, "_tend", lambda _: gevent.sleep(3600))
+    publish(api, POLICY)
+    store = start()
+    eventually(lambda: store.synced)
+    assert PolicyStore([], tmp_path).policy == Policy()
+    store.save()
+    assert PolicyStore([], tmp_path).policy == POLICY
 
 
 def test_an_unreachable_api_server_is_a_warning(stack, start):
