@@ -1,6 +1,7 @@
 """The `kubegate` command: finds the subcommand, runs it, and turns failures into one sentence."""
 
 import importlib
+import re
 import sys
 from collections.abc import Sequence
 
@@ -13,6 +14,9 @@ from kubegate.runtime.errors import SettingError
 
 EXIT_BAD_SETTING = 2
 EXIT_INTERRUPTED = 130
+
+# Errors quote arguments, and a CI job may pass a ticket or a key where a file's name belongs.
+_SECRET = re.compile(r"eyJ[\w-]{8,}\.[\w.-]+|-----BEGIN [A-Z ]*PRIVATE KEY.*")
 
 # Each command lives in cli/<name> and is imported only when it runs, so that a daemon on every
 # node does not carry the others' code. The summaries stand here to keep --help as light.
@@ -136,7 +140,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _fail(sentence: str, exit_code: int) -> int:
-    click.echo(f"kubegate: {' '.join(sentence.split())}", err=True)
+    line = _SECRET.sub("(a secret, not shown)", " ".join(sentence.split()))
+    click.echo(f"kubegate: {line}", err=True)
     return exit_code
 
 

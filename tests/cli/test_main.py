@@ -6,6 +6,8 @@ import pytest
 
 from cli.main import main
 from demo.daemon import KUBEGATE
+from gateway.tickets.keys import SigningKey
+from gateway.tickets.ticket import issue
 from kubegate import __version__
 from tests.cli.commands import leaves
 
@@ -44,6 +46,15 @@ def test_bash_completes(tmp_path, typed, offered):
     environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     output = subprocess.check_output(["bash", "-c", script], env=environment, text=True, timeout=60)
     assert output.split() == offered
+
+
+@pytest.mark.parametrize("command", ["inspect", "trust", "list --kubeconfig"])
+def test_an_error_quotes_no_ticket_or_key_that_was_given_as_an_argument(command, capsys):
+    key = SigningKey.generate()
+    ticket, pem = issue(key, "operator", "kubernetes", 60, 0), key.private_pem().decode()
+    for argument, secret in ((ticket, ticket[-40:]), (pem, pem.splitlines()[1][-30:])):
+        assert main(["ticket", *command.split(), argument]) == 2
+        assert secret not in capsys.readouterr().err
 
 
 def test_a_node_daemon_loads_no_other_part():
