@@ -99,6 +99,8 @@ class GateSession:
             self._link.close("its control stream ended")
             if self._backend.path is self._path:
                 self._backend.path = None
+            # Once retired, a prompt would cut short the pause that spreads a fleet's redials.
+            if not self._path.retired:
                 self._backend.prompt()
 
     def _take(self, message: Message) -> None:
