@@ -62,9 +62,10 @@ def decide(situation: Situation, works: Callable[[Endpoint], bool], now: float) 
         return Decision(Outcome.BOTH_DOWN)
     if target == current and not situation.restart_owed:
         return Decision(Outcome.ON_PROXY if situation.on_proxy else Outcome.ON_ORIGINAL)
-    elective = target != current and works(current)
-    if len(recent(situation.restarts, now)) >= (
-        MAX_ELECTIVE_RESTARTS if elective else MAX_RESTARTS
+    restarts = len(recent(situation.restarts, now))
+    # A dark path takes long to fail, so the current one is asked only if its answer matters.
+    if restarts >= MAX_RESTARTS or (
+        restarts >= MAX_ELECTIVE_RESTARTS and target != current and works(current)
     ):
         return Decision(Outcome.HELD_BACK)
     if target == current:

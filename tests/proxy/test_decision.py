@@ -43,9 +43,10 @@ def test_the_kubelet_goes_where_it_works(current, working, expected):
     assert decide(at(current), working.__contains__, NOW) == expected
 
 
-def test_the_balancer_is_not_asked_while_the_proxy_works():
+@pytest.mark.parametrize("current", [PROXY, ORIGINAL])
+def test_the_balancer_is_not_asked_while_the_proxy_works(current):
     asked = []
-    decide(at(PROXY), lambda path: not asked.append(path), NOW)
+    decide(at(current), lambda path: not asked.append(path), NOW)
     assert asked == [PROXY]
 
 
