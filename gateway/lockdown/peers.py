@@ -85,6 +85,7 @@ class ClusterView:
     def __init__(self, api: Api, bounds: Bounds, peers: Peers | None) -> None:
         self._api, self._bounds, self._peers = api, bounds, peers
         self._stale = True
+        self._last_advertised = Peers(peers.control_planes if peers else frozenset())
         self._store = PolicyStore([], None, self._changed)
         self._nodes = Mirror(api, NODES_PATH, project_node, self._changed)
         self._cni = Mirror(api, CILIUM_NODES_PATH, project_cilium_node, self._changed)
@@ -100,14 +101,17 @@ class ClusterView:
     def peers(self) -> Peers | None:
         if self._stale and self._store.synced and all(mirror.synced for mirror in self._mirrors):
             self._stale = False
-            self._peers = gather(
-                self._bounds,
-                self._nodes.items.values(),
-                (address for listed in self._endpoints.items.values() for address in listed),
-                self._cni.items.values(),
-                self._store.policy.admitted,
-            )
+            self._peers = self._gather()
         return self._peers
+
+    def _gather(self) -> Peers:
+        """An advertised address that no Node lists must keep etcd while its API server restarts."""
+        advertised = frozenset(ip for listed in self._endpoints.items.values() for ip in listed)
+        nodes, cni_ranges = self._nodes.items.values(), self._cni.items.values()
+        current = gather(self._bounds, nodes, advertised, cni_ranges, {})
+        lingering = with_lingering(self._last_advertised, current, time.time()).admitted
+        self._last_advertised = Peers(advertised, admitted=lingering)
+        return replace(current, admitted={**lingering, **self._store.policy.admitted})
 
     def _changed(self, *_: object) -> None:
         self._stale = True

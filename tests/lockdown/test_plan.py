@@ -9,14 +9,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cli.main import main
+from demo import objects
 from demo.stack import Stack
 from gateway.lockdown import peers
 from gateway.lockdown.plan import Peers, Port, Role, Settings
 from gateway.lockdown.ruleset import render
 from gateway.tickets.policy import Admission
+from kubegate.cluster.api import Api
 from kubegate.cluster.topology import Bounds, Node
 from kubegate.runtime.state import decode_state
-from tests.support import REPOSITORY
+from kubegate.runtime.tasks import Tasks
+from tests.support import REPOSITORY, eventually
 from tests.tickets.test_verify import json_values
 
 NOW = 1_700_000_000
@@ -128,6 +131,32 @@ def test_a_control_plane_that_leaves_the_endpoints_lingers_for_a_while():
     assert peers.with_lingering(after, one, NOW + peers.LINGER_SECONDS - 1) == after
     assert peers.with_lingering(after, one, NOW + peers.LINGER_SECONDS) == one
     assert peers.with_lingering(after, both, NOW + 1) == both
+
+
+def test_etcd_stays_open_to_a_restarting_api_server_at_an_address_that_no_node_lists():
+    with Stack(control_planes=2, workers=0, parts=[]) as stack:
+        own = [host.ip for host in stack.control_planes]
+        labelled = ip_address(own[1])
+
+        def advertise(*addresses):
+            stack.store.put(objects.endpoints(addresses, 6443))
+
+        advertise(*own, str(SECOND))
+        view, tasks = (
+            peers.ClusterView(Api.from_kubeconfig(stack.kubeconfig), Bounds(), None),
+            Tasks(),
+        )
+        view.start(tasks)
+        try:
+            assert SECOND in eventually(view.peers).control_planes
+            advertise(own[0])
+            eventually(lambda: SECOND not in view.peers().control_planes)
+            stack.store.delete("nodes", stack.control_planes[1].name)
+            eventually(lambda: labelled not in view.peers().control_planes)
+            admitted = view.peers().admitted
+            assert {ip: entry.control_plane for ip, entry in admitted.items()} == {SECOND: True}
+        finally:
+            tasks.stop()
 
 
 def test_the_sample_state_reads():
