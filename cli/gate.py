@@ -6,14 +6,9 @@ import click
 
 from cli import options
 from gateway.gate.source import Balancers, ProxyProtocol
-from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import HostPort, IPNetwork
 
 MAX_WORKERS = 64
-
-
-def _parse_balancer(text: str) -> tuple[IPNetwork, ...]:
-    return () if text == "none" else (options.parse_cidr(text),)
 
 
 @click.command("gate")
@@ -42,7 +37,7 @@ def _parse_balancer(text: str) -> tuple[IPNetwork, ...]:
 )
 @click.option(
     "--load-balancer",
-    type=options.Parsed("cidr|none", _parse_balancer),
+    type=options.BALANCER,
     multiple=True,
     help="Where the balancer connects from, or `none`. Repeatable.",
 )
@@ -124,14 +119,11 @@ def command(
     from gateway.gate.verdict import Mode
     from kubegate.cluster.topology import Bounds
 
-    networks = tuple(network for given in load_balancer for network in given)
-    if networks and () in load_balancer:
-        raise SettingError("--load-balancer names both `none` and an address")
     given = click.get_current_context().params
     settings = Settings(
         node_ips=node_ip,
         mode=Mode(mode),
-        balancers=Balancers(networks, ProxyProtocol(proxy_protocol)),
+        balancers=Balancers(options.balancer_ranges(load_balancer), ProxyProtocol(proxy_protocol)),
         bounds=Bounds(pod_cidrs=pod_cidrs, node_cidrs=node_cidrs),
         log_format=given["log_format"],
         log_level=given["log_level"],

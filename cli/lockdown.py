@@ -62,9 +62,7 @@ _PLAN_OPTIONS = (
     click.option(
         "--load-balancer",
         "balancers",
-        type=options.Parsed(
-            "cidr", lambda text: () if text == "none" else options.parse_cidr(text)
-        ),
+        type=options.BALANCER,
         multiple=True,
         help="The balancer's own addresses, or `none`. A control plane needs it. Repeatable.",
     ),
@@ -141,21 +139,19 @@ class Order:
 
 def _settings(
     role: Role,
-    balancers: tuple[IPNetwork | tuple[()], ...],
+    balancers: tuple[tuple[IPNetwork, ...], ...],
     default_deny: bool,
     ssh_ports: tuple[int, ...],
     ssh_sources: tuple[IPNetwork, ...],
     cnis: tuple[str, ...],
     **plain: Any,
 ) -> Settings:
-    ranges = tuple(balancer for balancer in balancers if not isinstance(balancer, tuple))
+    ranges = options.balancer_ranges(balancers)
     if role is Role.CONTROL_PLANE and not balancers:
         raise SettingError(
             "a control plane needs --load-balancer, or its balancer would be shut out; give the"
             " balancer's addresses, or `none`"
         )
-    if ranges and () in balancers:
-        raise SettingError("--load-balancer is either `none` or addresses, not both")
     if ssh_sources and not default_deny:
         raise SettingError("--ssh-source limits nothing without --default-deny")
     host = HostPolicy(ssh_ports, ssh_sources, cnis) if default_deny else None

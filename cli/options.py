@@ -66,6 +66,14 @@ def _parse_positive_duration(text: str) -> float:
     raise ValueError(f"{text!r} is too short: the duration must be more than zero")
 
 
+def balancer_ranges(given: tuple[tuple[IPNetwork, ...], ...]) -> tuple[IPNetwork, ...]:
+    """The values of a repeatable BALANCER flag."""
+    ranges = tuple(network for value in given for network in value)
+    if ranges and () in given:
+        raise SettingError("--load-balancer is either `none` or addresses, not both")
+    return ranges
+
+
 def parse_cidr(text: str) -> IPNetwork:
     """A range, or one address as a range. Host bits are refused, since they usually mean a slip."""
     try:
@@ -102,6 +110,7 @@ def host_port(default_port: int | None = None) -> Parsed[HostPort]:
 DURATION = Parsed("duration", _parse_positive_duration)
 DURATION_OR_ZERO = Parsed("duration", parse_duration)
 CIDR = Parsed("cidr", parse_cidr)
+BALANCER = Parsed("cidr|none", lambda text: () if text == "none" else (parse_cidr(text),))
 IP = Parsed("ip", _parse_address)
 HOST_PORT = host_port()
 PORT = Parsed("port", _parse_port)

@@ -29,7 +29,7 @@ def status(client):
         (["--load-balancer=127.0.9.0/24", "--proxy-protocol=required"], "covers --node-ip"),
         ([BALANCER], "--cluster-bypasses-balancer"),
         ([BALANCER, "--proxy-protocol=optional"], "--cluster-bypasses-balancer"),
-        ([BALANCER, "--load-balancer=none"], "both `none` and an address"),
+        ([BALANCER, "--load-balancer=none"], "either `none` or addresses"),
         (["--mode=audit", "--proxy-protocol=required"], "needs --load-balancer"),
         (["--mode=audit", "--api-server=127.0.9.1:6443"], "the gate's own address"),
         (["--mode=audit", "--bind=0.0.0.0"], "the gate's own address"),
