@@ -2,13 +2,10 @@ import socket
 from contextlib import ExitStack
 
 import pytest
-from click.testing import CliRunner
 
-from cli.config import configurable
-from cli.gate import command
+from cli.main import main
 from demo.client import Client, ConnectRefusedError, dial
 from demo.stack import OUTSIDER
-from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import HostPort
 from tests.gate.rig import is_closed, rig
 from tests.gate.wire import client_hello, proxy_v2
@@ -37,13 +34,14 @@ def status(client):
         (["--mode=audit", "--node-ip=0.0.0.0"], "no host's address"),
     ],
 )
-def test_settings_that_cannot_work_are_refused_before_anything_starts(flags, words, monkeypatch):
+def test_settings_that_cannot_work_are_refused_before_anything_starts(
+    flags, words, monkeypatch, capsys
+):
     monkeypatch.setenv("KUBEGATE_CONFIG", "/dev/null")
     monkeypatch.setattr("gateway.gate.daemon.Gate", None)
     monkeypatch.setattr("kubegate.runtime.log.configure", lambda *_: None)
-    error = CliRunner().invoke(configurable(command), ["--node-ip=127.0.9.1", *flags]).exception
-    assert isinstance(error, SettingError)
-    assert words in str(error)
+    assert main(["gate", "--node-ip=127.0.9.1", *flags]) == 2
+    assert words in capsys.readouterr().err
 
 
 def test_it_works_before_the_cluster_does_and_picks_the_files_up():
