@@ -91,6 +91,21 @@ def test_an_unready_server_loses_its_clients_and_then_waits_out_a_probation(s):
     assert works(bystander)
 
 
+def test_a_flapping_server_costs_its_clients_one_move(s):
+    boot(s, *PATIENT, "--probation", "1m")
+    first = s.client()
+    flapping, clients = first.server, []
+    for _ in range(2):
+        with setting(flapping.api, "ready", False):
+            s.await_state("unready", flapping)
+            s.await_moved("unready")
+        s.await_state("recovering", flapping)
+        clients += [s.client() for _ in range(4)]
+    assert flapping not in {client.server for client in clients}
+    assert all(map(works, clients))
+    assert s.proxy.metric("kubegate_proxy_moved_clients_total") == 1
+
+
 def test_a_server_that_announces_its_shutdown_loses_its_clients_one_by_one(s):
     boot(s, *PATIENT, "--move-within", "15s")
     victim = s.stack.control_planes[0]

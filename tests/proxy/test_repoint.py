@@ -5,7 +5,8 @@ import shlex
 import shutil
 import stat
 import subprocess
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -24,10 +25,10 @@ SAMPLE = REPOSITORY / "tests/samples/repoint-v1.json"
 
 
 class Node:
-    def __init__(self, s):
-        self.s, self.kubeconfig = s, s.worker.kubeconfig
+    def __init__(self, s, kubeconfig):
+        self.s, self.kubeconfig = s, kubeconfig
         self.original = self.kubeconfig.read_bytes()
-        self._restarts = s.stack.dir / "restarts"
+        self._restarts = kubeconfig.with_name("restarts")
         self._restarts.touch()
         self.restart = f"echo >> {shlex.quote(str(self._restarts))}"
         self.arguments = ["repoint", "--kubeconfig", self.kubeconfig, "--state-dir", s.state_dir]
@@ -52,12 +53,32 @@ class Node:
         )
 
 
-@pytest.fixture
-def node():
+@contextmanager
+def running():
     with scene(control_planes=1) as s:
         s.boot()
         s.await_state("ready")
-        yield Node(s)
+        yield s
+
+
+@pytest.fixture
+def node():
+    with running() as s:
+        yield Node(s, s.worker.kubeconfig)
+
+
+@pytest.fixture(scope="module")
+def shared():
+    with running() as s:
+        yield s
+
+
+@pytest.fixture
+def guest(shared, tmp_path):
+    """A kubeconfig of its own, for a test that leaves the proxy running."""
+    yield Node(shared, Path(shutil.copy(shared.worker.kubeconfig, tmp_path)))
+    shared.stack.control_planes[0].api.unauthorized.clear()
+    shared.stack.store.put(shared.worker.node)
 
 
 def test_it_moves_the_kubelet_once_and_can_be_undone(node):
@@ -115,20 +136,20 @@ def test_nothing_changes_while_both_paths_are_down(node):
     assert "connection refused" in result.stdout
 
 
-def test_a_path_that_rejects_the_kubelet_does_not_work(node):
-    node.s.stack.control_planes[0].api.unauthorized.add(f"system:node:{node.s.worker.name}")
-    assert "401" in node.run().stdout
-    assert (node.on_proxy, node.restarts) == (False, 0)
+def test_a_path_that_rejects_the_kubelet_does_not_work(guest):
+    guest.s.stack.control_planes[0].api.unauthorized.add(f"system:node:{guest.s.worker.name}")
+    assert "401" in guest.run().stdout
+    assert (guest.on_proxy, guest.restarts) == (False, 0)
 
 
 @pytest.mark.parametrize("accident", ["kill -9 $PPID", "echo no such unit; exit 5"])
-def test_an_interrupted_change_is_finished(node, accident):
-    result = node.run(restart=accident)
+def test_an_interrupted_change_is_finished(guest, accident):
+    result = guest.run(restart=accident)
     assert result.returncode == -9 or "exited with 5: no such unit" in result.stderr
-    assert (node.on_proxy, node.restarts) == (True, 0)
+    assert (guest.on_proxy, guest.restarts) == (True, 0)
     for _ in range(2):
-        assert node.run().returncode == 0
-    assert (node.on_proxy, node.restarts) == (True, 1)
+        assert guest.run().returncode == 0
+    assert (guest.on_proxy, guest.restarts) == (True, 1)
 
 
 def test_a_node_that_joined_through_the_proxy_gets_its_name_and_a_way_back(node):
@@ -144,23 +165,23 @@ def test_a_node_that_joined_through_the_proxy_gets_its_name_and_a_way_back(node)
 
 
 @pytest.mark.parametrize("sign", ["manifest", "label"])
-def test_a_control_plane_is_left_alone(node, sign):
-    worker = node.s.worker
+def test_a_control_plane_is_left_alone(guest, sign):
+    worker = guest.s.worker
     if sign == "label":
-        node.s.stack.store.put(objects.node(worker.name, worker.ip, control_plane=True))
+        guest.s.stack.store.put(objects.node(worker.name, worker.ip, control_plane=True))
     else:
-        (manifests := node.kubeconfig.parent / "manifests").mkdir()
+        (manifests := guest.kubeconfig.parent / "manifests").mkdir()
         (manifests / "kube-apiserver.yaml").touch()
-    assert "control plane" in node.run().stdout
-    assert (node.kubeconfig.read_bytes(), node.restarts) == (node.original, 0)
+    assert "control plane" in guest.run().stdout
+    assert (guest.kubeconfig.read_bytes(), guest.restarts) == (guest.original, 0)
 
 
-def test_nothing_is_edited_if_the_original_cannot_be_kept(node):
-    RecordFile(node.kubeconfig).path.mkdir()
-    result = node.run()
+def test_nothing_is_edited_if_the_original_cannot_be_kept(guest):
+    RecordFile(guest.kubeconfig).path.mkdir()
+    result = guest.run()
     assert result.returncode == 1
     assert "cannot write" in result.stderr
-    assert (node.kubeconfig.read_bytes(), node.restarts) == (node.original, 0)
+    assert (guest.kubeconfig.read_bytes(), guest.restarts) == (guest.original, 0)
 
 
 def test_the_first_record_is_still_read(tmp_path):
