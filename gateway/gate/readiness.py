@@ -21,7 +21,7 @@ from kubegate.wire.tls import TlsError
 
 POLL_SECONDS = 0.25
 # More than the 2 s that the API server gives etcd. Proxies hear of a late answer well before.
-ANSWER_SECONDS = 2.5
+ANSWER_SECONDS = 2.25
 # After a fallback, how often the better methods are tried again.
 RETRY_BETTER_SECONDS = 2.0
 # A starting API server answers 403 until it has read its RBAC rules.
