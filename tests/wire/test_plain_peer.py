@@ -111,6 +111,9 @@ def test_every_stream_delivers_exactly_its_bytes(role, sizes, frame_size, window
     chance = random.Random(seed)
     with gevent.Timeout(60), Bench() as bench:
         peer, sockets = role(bench, len(sizes))
+        peer.h2.ping(bytes(8))  # h2 would take a late ACK of its first settings for the next ones'.
+        peer.flush()
+        peer.expect(events.PingAckReceived)
         peer.h2.update_settings(
             {SettingCodes.MAX_FRAME_SIZE: frame_size, SettingCodes.INITIAL_WINDOW_SIZE: window}
         )
