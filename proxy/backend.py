@@ -45,6 +45,8 @@ class Path:
 
     def report(self, state: State, detail: str = "") -> None:
         if self.health.report(state, time.monotonic(), detail):
+            if self.health.state is State.RECOVERING:
+                self.backend.rouse()
             self.backend.on_change(self)
 
 
@@ -69,6 +71,7 @@ class Backend:
         """Clients that have been offered to it and have no answer yet."""
         self._is_numeric = address.ip is not None
         self.on_change = on_change
+        self._resting = False
         self._prompted, self._contacted = Event(), Event()
 
     def __str__(self) -> str:
@@ -98,6 +101,11 @@ class Backend:
             return path.link.open(STREAM_AUTHORITY, timeout), path
         self.ensure_not_ourselves(timeout)
         return SocketEnd(dial(self.address, timeout)), path
+
+    def rouse(self) -> None:
+        """Something now depends on the probes, so they may no longer take their time."""
+        if self._resting:
+            self.prompt()
 
     def prompt(self) -> None:
         """Ask for a probe or a redial now, rather than at its time."""
@@ -147,7 +155,11 @@ class Backend:
 
     def await_next_probe(self, idle_intervals: int) -> None:
         """Wait one probe interval while anything depends on the answer, and else this many."""
-        for _ in range(idle_intervals):
-            prompted = self.pause(self.settings.probe_interval)
-            if prompted or self.clients or self.health.state is State.RECOVERING:
-                return
+        interval = self.settings.probe_interval
+        if self.pause(interval) or self.clients or self.health.state is State.RECOVERING:
+            return
+        self._resting = True
+        try:
+            self.pause((idle_intervals - 1) * interval)
+        finally:
+            self._resting = False

@@ -77,6 +77,7 @@ class Clients:
 
     def place(self, client: End, server: End, path: Path, answer: bytes) -> None:
         path.backend.clients += 1
+        path.backend.rouse()
         relay = join(client, server, partial(self._closed, path), reply=answer)
         if not relay.closed:
             self._held[relay] = _Client(path, random.random())

@@ -17,6 +17,9 @@ from kubegate.runtime.status import Check, Status
 from kubegate.runtime.systemd import Notifier
 from kubegate.runtime.tasks import Tasks, spawn_job
 
+# Python's (700, 10, 10) has the collector walk all links again and again while a fleet arrives.
+COLLECT_EVERY = (2000, 10, 30)
+
 
 class Daemon(Protocol):
     @property
@@ -76,6 +79,7 @@ def raise_descriptor_limit() -> None:
 
 def _prepare_process(tasks: Tasks) -> None:
     raise_descriptor_limit()
+    gc.set_threshold(*COLLECT_EVERY)
     gevent.config.track_greenlet_tree = False  # It records a stack for every greenlet spawned.
 
     def on_stray_error(

@@ -171,10 +171,15 @@ def main(part: str, server: HostPort, folder: Path, count: int) -> None:
     raise_descriptor_limit()
     nodes, tally = [SimulatedNode(number) for number in range(count)], Tally()
     # One node a process needs neither this way of dialling nor room for thousands of TLS contexts.
-    with patch.multiple(connect, dial=_Dialler(nodes), client_context=_context_for):
+    with patch.multiple(
+        connect,
+        dial=_Dialler(nodes),
+        client_context=_context_for,
+        check_control_plane=cache(connect.check_control_plane),
+    ):
         kubeconfigs = [folder / f"{node.name}.kubeconfig" for node in nodes]
         links = {"tunnel": _agents, "gate": _proxies}[part](server, kubeconfigs, Tasks(), tally)
-        gc.freeze()
+        gc.disable()  # A node has one link to look after. Here each pass would visit thousands.
         _report(links, tally)
 
 
