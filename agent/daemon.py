@@ -16,11 +16,11 @@ from kubegate.cluster.api import Api, ApiError
 from kubegate.cluster.dials import agent_pace
 from kubegate.cluster.identity import Credentials, node_name, relay_name
 from kubegate.cluster.members import ENDPOINTS_PATH, Member, Members, members_of_endpoints
-from kubegate.cluster.stopping import await_quiet, close_links
+from kubegate.cluster.stopping import close_links
 from kubegate.runtime import log
 from kubegate.runtime.backoff import Backoff
 from kubegate.runtime.status import Check, Row, Status
-from kubegate.runtime.tasks import Tasks
+from kubegate.runtime.tasks import Tasks, wait_until
 
 MEMBERS_FILE = "agent-members.json"
 AGE_SECONDS = 10.0
@@ -63,7 +63,7 @@ class Agent(Collector):
         carrier = self._carrier
         carrier.stopping = True
         self._uplinks.drain()
-        await_quiet(lambda: len(carrier.traffic) or carrier.pending, self._settings.grace)
+        wait_until(lambda: not (len(carrier.traffic) or carrier.pending), self._settings.grace)
         close_links((uplink.link for uplink in self._uplinks.open), "the agent stopped")
 
     def checks(self) -> Sequence[Check]:

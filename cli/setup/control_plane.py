@@ -23,7 +23,7 @@ from cli.setup.cluster import Cluster, attach
 from cli.setup.replaced import Replaced
 from cli.setup.services import Installation
 from cli.setup.settings import Config
-from cli.setup.steps import Machine, Step, StepError, Steps, diff, wait_until
+from cli.setup.steps import Machine, Step, StepError, Steps, diff, outwait
 from kubegate.cluster.api import ApiError
 from kubegate.cluster.identity import Credentials
 from kubegate.runtime.documents import parse_document
@@ -237,7 +237,7 @@ class ControlPlane:
         def run() -> None:
             previous = machine.read(MANIFEST) or b""
             machine.store(MANIFEST, api_server.dump(new.document).encode())
-            obstacle = wait_until(lambda: cluster.obstacle(new), seconds)
+            obstacle = outwait(lambda: cluster.obstacle(new), seconds)
             if obstacle is None:
                 return
             failure = f"the API server was not back after {seconds:g} s ({obstacle})"

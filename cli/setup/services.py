@@ -6,7 +6,7 @@ from functools import partial
 
 from cli.setup import settings, units
 from cli.setup.settings import Config
-from cli.setup.steps import Machine, Step, StepError, Steps, wait_until
+from cli.setup.steps import Machine, Step, StepError, Steps, outwait
 
 # A file here says that a unit runs with settings older than those on disk, so that a run which
 # was interrupted between writing and restarting is finished by the next. A boot clears both.
@@ -120,7 +120,7 @@ def _start(machine: Machine, unit: str, verb: str) -> None:
     def still_old() -> str | None:
         return old if _show(machine, unit, "MainPID") == old else None
 
-    if verb == "reload" and wait_until(still_old, _RELOAD_SECONDS):
+    if verb == "reload" and outwait(still_old, _RELOAD_SECONDS):
         raise StepError(f"{unit} still runs with its old settings; see `journalctl -u {unit}`")
     machine.discard(f"{_STALE}/{unit}")
 

@@ -38,7 +38,7 @@ def diff(before: str, after: str) -> str:
     return "\n".join("..." if line.startswith("@@") else line for line in list(lines)[3:])
 
 
-def wait_until(obstacle: Callable[[], str | None], seconds: float) -> str | None:
+def outwait(obstacle: Callable[[], str | None], seconds: float) -> str | None:
     """Ask until there is no obstacle, and return the one that is left when time runs out."""
     deadline = time.monotonic() + seconds
     while (found := obstacle()) and time.monotonic() < deadline:

@@ -1,8 +1,6 @@
 """All that one process needs to serve port 6443. With --workers, each process runs one."""
 
 import socket
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import gevent
@@ -22,7 +20,7 @@ from kubegate.cluster.roster import Roster
 from kubegate.cluster.survey import Survey
 from kubegate.cluster.topology import Topology
 from kubegate.runtime.status import Timeline
-from kubegate.runtime.tasks import Tasks
+from kubegate.runtime.tasks import Tasks, wait_until
 from kubegate.wire.address import HostPort
 from kubegate.wire.sockets import Acceptor
 
@@ -32,7 +30,7 @@ WARM_UP_SECONDS = 3.0
 # With no saved copy, the largest cluster's Nodes take longer, and meanwhile count as outside.
 FIRST_LIST_SECONDS = 20.0
 LAST_ARRIVALS_SECONDS = 2.0  # For connections accepted during a drain.
-_WAIT_STEP_SECONDS = 0.02
+_SEATING_SECONDS = 0.02  # For those accepted last to take their seats.
 
 
 @dataclass(frozen=True)
@@ -43,12 +41,6 @@ class Departure:
     """Somebody else accepts on the port from now on."""
     delay: float = 0.0
     """How long a balancer may need to notice."""
-
-
-def wait_until(condition: Callable[[], object], timeout: float) -> None:
-    give_up_at = time.monotonic() + timeout
-    while not condition() and time.monotonic() < give_up_at:
-        gevent.sleep(_WAIT_STEP_SECONDS)
 
 
 class Engine:
@@ -115,7 +107,7 @@ class Engine:
                 visit.end("the gate stopped")
             patience = LAST_ARRIVALS_SECONDS
         self.stop_accepting()
-        gevent.sleep(_WAIT_STEP_SECONDS)  # Those accepted last have yet to take their seats.
+        gevent.sleep(_SEATING_SECONDS)
         wait_until(lambda: not ledger.open and not self._entrance.pending, patience)
         for visit in list(ledger.open):
             visit.end("the gate stopped")

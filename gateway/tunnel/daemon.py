@@ -14,11 +14,11 @@ from kubegate.cluster.api import Api
 from kubegate.cluster.identity import Credentials
 from kubegate.cluster.members import Member
 from kubegate.cluster.roster import Roster
-from kubegate.cluster.stopping import await_quiet, close_links
+from kubegate.cluster.stopping import close_links
 from kubegate.cluster.survey import Survey
 from kubegate.cluster.topology import Topology
 from kubegate.runtime.status import Check, Status, Timeline
-from kubegate.runtime.tasks import Tasks
+from kubegate.runtime.tasks import Tasks, wait_until
 from kubegate.wire.traffic import Traffic
 
 TOPOLOGY_FILE = "tunnel-topology.json"
@@ -67,7 +67,7 @@ class Tunnel:
         self._egress.hand_over()
         self._reception.drain()
         self._survey.save()
-        await_quiet(self._busy, self._settings.grace)
+        wait_until(lambda: not self._busy(), self._settings.grace)
         self._egress.close()
         close_links((agent.link for agent in self._fleet), "the tunnel stopped")
 

@@ -1,19 +1,9 @@
 """How a tunnel or an agent ends, once it has told its peers that it is stopping."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from time import monotonic
 
-import gevent
-
 from kubegate.wire.link import FAREWELL_SECONDS, Link
-
-_LOOK_AGAIN_SECONDS = 0.05
-
-
-def await_quiet(busy: Callable[[], object], grace: float) -> None:
-    give_up_at = monotonic() + grace
-    while busy() and monotonic() < give_up_at:
-        gevent.sleep(_LOOK_AGAIN_SECONDS)
 
 
 def close_links(links: Iterable[Link], cause: str) -> None:

@@ -17,6 +17,7 @@ Greenlet: TypeAlias = "gevent.Greenlet[..., Any]"
 # A task may crash this often in a minute. Past that, a fresh process is the better cure.
 MAX_CRASHES = 5
 STOP_TIMEOUT = 2.0
+_LOOK_AGAIN_SECONDS = 0.02
 
 _at_work = 0
 
@@ -45,6 +46,13 @@ def _run_once(name: str, work: Callable[[], object]) -> bool:
 def at_work() -> int:
     """How many tasks and jobs have begun and not ended. A count that only grows is a leak."""
     return _at_work
+
+
+def wait_until(condition: Callable[[], object], timeout: float) -> None:
+    """Let the other greenlets run until the condition holds, or the time is up."""
+    give_up_at = time.monotonic() + timeout
+    while not condition() and time.monotonic() < give_up_at:
+        gevent.sleep(_LOOK_AGAIN_SECONDS)
 
 
 class Tasks:

@@ -10,11 +10,11 @@ import pytest
 from demo.client import dial
 from demo.daemon import Daemon
 from gateway.gate import crew
-from gateway.gate.engine import Departure, wait_until
+from gateway.gate.engine import Departure
 from gateway.gate.report import Report
 from gateway.gate.settings import Settings
 from kubegate.runtime.status import Timeline
-from kubegate.runtime.tasks import Tasks
+from kubegate.runtime.tasks import Tasks, wait_until
 from kubegate.wire.address import HostPort, parse_ip
 from tests.gate.rig import is_closed, rig
 from tests.support import eventually, free_port, gone
