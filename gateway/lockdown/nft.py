@@ -12,7 +12,7 @@ from gevent import subprocess
 
 from gateway.lockdown.ruleset import REMOVAL, TABLE
 from kubegate.runtime.errors import describe
-from kubegate.runtime.files import write_atomically
+from kubegate.runtime.files import try_lock, write_atomically
 
 # A table for 5,000 nodes loads in well under a second.
 NFT_TIMEOUT = 30
@@ -53,7 +53,7 @@ class Control:
             self._lock.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             lock = os.open(self._lock, os.O_WRONLY | os.O_CREAT, 0o600)
         try:
-            if not _try_lock(lock):
+            if not try_lock(lock):
                 raise FirewallError(
                     "another `kubegate lockdown` is running on this host; stop it first"
                 )
@@ -93,7 +93,7 @@ class Control:
         with _file_errors():
             try:
                 with self._undo.open("rb") as undo:
-                    return not _try_lock(undo.fileno())
+                    return not try_lock(undo.fileno())
             except FileNotFoundError:
                 return False
 
@@ -114,14 +114,6 @@ def _file_errors() -> Iterator[None]:
         yield
     except OSError as error:
         raise FirewallError(f"cannot use {describe(error)}") from None
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _program() -> str:

@@ -1,5 +1,6 @@
 """Files that change under a running process: writing them whole, and noticing new versions."""
 
+import fcntl
 import os
 import tempfile
 from collections.abc import Callable, Iterable
@@ -36,6 +37,15 @@ def write_atomically(
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+def try_lock(descriptor: int) -> bool:
+    """Take the file's lock unless another holds it. Closing the descriptor gives it back."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _stamp(path: Path) -> tuple[int, ...] | None:
