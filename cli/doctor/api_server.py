@@ -6,7 +6,7 @@ from pathlib import Path, PurePath
 
 from cli.doctor.host import Host
 from cli.doctor.paths import open_unix
-from cli.doctor.results import Result, note, ok, problem, skipped, some
+from cli.doctor.results import Result, note, ok, problem, skipped
 from cli.setup.api_server import (
     BIND,
     EGRESS,
@@ -22,6 +22,7 @@ from kubegate.cluster.connect import is_valid_for
 from kubegate.cluster.identity import Credentials
 from kubegate.runtime.documents import parse_document, read_document
 from kubegate.runtime.errors import SettingError, describe
+from kubegate.runtime.words import some
 
 _SETUP = "`kubegate setup control-plane --apply`"
 _CONFIG_MAPS = "/api/v1/namespaces/kube-system/configmaps"

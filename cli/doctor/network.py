@@ -5,11 +5,12 @@ from http import HTTPStatus
 from itertools import islice
 
 from cli.doctor.host import Host, Part
-from cli.doctor.results import Result, ok, problem, some
+from cli.doctor.results import Result, ok, problem
 from kubegate.cluster import objects, survey
 from kubegate.cluster.api import Api, ApiError
 from kubegate.cluster.objects import Object
 from kubegate.cluster.topology import Bounds, Topology
+from kubegate.runtime.words import some
 from kubegate.wire.address import IPAddress
 
 # A range that is missed shows in the first few pods; a large cluster has 150,000.

@@ -7,12 +7,13 @@ from http import HTTPStatus
 from pathlib import Path
 
 from cli.doctor.host import Host, Part
-from cli.doctor.results import Result, ok, problem, some
+from cli.doctor.results import Result, ok, problem
 from gateway.tickets import configmap
 from kubegate.cluster import survey
 from kubegate.cluster.api import Api, ApiError
 from kubegate.cluster.identity import groups
 from kubegate.cluster.kubeconfig import Kubeconfig
+from kubegate.runtime.words import some
 
 _ADMINISTRATORS = {"system:masters", "kubeadm:cluster-admins"}
 _SETUP = "`kubegate setup control-plane --apply` makes its identity and its RBAC"

@@ -1,10 +1,7 @@
 """What a check can say."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from enum import StrEnum
-
-_NAMES_SHOWN = 5
 
 
 class Verdict(StrEnum):
@@ -35,8 +32,3 @@ def skipped(why: str) -> Result:
 
 def problem(text: str, cure: str) -> Result:
     return Result(Verdict.PROBLEM, text, cure)
-
-
-def some(names: Collection[object]) -> str:
-    shown = ", ".join(map(str, list(names)[:_NAMES_SHOWN]))
-    return f"{shown} and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else shown

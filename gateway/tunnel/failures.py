@@ -9,6 +9,7 @@ from collections.abc import Set
 from enum import StrEnum
 
 from kubegate.cluster.dials import Denial
+from kubegate.runtime.words import some
 from kubegate.wire.address import HostPort
 
 _NAMES_SHOWN = 3
@@ -149,9 +150,7 @@ def stopping() -> DialError:
 
 
 def _some(names: Set[str]) -> str:
-    listed = ", ".join(sorted(names)[:_NAMES_SHOWN])
-    more = len(names) - _NAMES_SHOWN
-    return f"{listed} and {more} more" if more > 0 else listed
+    return some(sorted(names), _NAMES_SHOWN)
 
 
 def _span(seconds: float) -> str:

@@ -3,8 +3,7 @@
 from gateway.tunnel.fleet import Agent, Fleet
 from kubegate.cluster.topology import Topology
 from kubegate.runtime.status import Row
-
-_NAMES_SHOWN = 5
+from kubegate.runtime.words import some
 
 
 def unserved_nodes(topology: Topology, fleet: Fleet) -> list[str]:
@@ -28,9 +27,9 @@ def relay_rows(fleet: Fleet) -> list[Row]:
 def warnings(topology: Topology, fleet: Fleet) -> list[str]:
     found = []
     if missing := sorted(unserved_nodes(topology, fleet)):
-        more = ", …" if len(missing) > _NAMES_SHOWN else ""
-        shown = ", ".join(missing[:_NAMES_SHOWN])
-        found.append(f"{len(missing)} of {len(topology.nodes)} nodes have no agent: {shown}{more}")
+        found.append(
+            f"{len(missing)} of {len(topology.nodes)} nodes have no agent: {some(missing)}"
+        )
     if topology.nodes and not topology.pod_ranges():
         found.append("no pod range is known, so dials to pods are refused; set --pod-cidr")
     return found
