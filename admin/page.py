@@ -50,7 +50,7 @@ def _templates() -> Environment:
         words.absolute,
         words.heading,
         words.number,
-        words.printable,
+        words.escaped,
         words.relative,
         words.time_left,
     ):

@@ -69,7 +69,7 @@ def readiness_text(checks: Sequence[Check]) -> str:
     lines = [
         f"[+]{check.name} ok"
         if check.ok
-        else f"[-]{check.name} failed: {words.printable(check.detail) or 'no reason given'}"
+        else f"[-]{check.name} failed: {words.escaped(check.detail) or 'no reason given'}"
         for check in checks
     ]
     outcome = "passed" if all(check.ok for check in checks) else "failed"

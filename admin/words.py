@@ -32,7 +32,7 @@ def show(key: str, value: Value, now: float) -> str:
     if value is None or value == "":
         return NOTHING
     if not isinstance(value, int | float) or not math.isfinite(value):
-        return printable(str(value))
+        return escaped(str(value))
     if is_moment(key):
         return relative(value, now)
     if key.endswith("_seconds"):
@@ -42,7 +42,7 @@ def show(key: str, value: Value, now: float) -> str:
     return str(value) if key.endswith(("port", "pid")) else number(value)
 
 
-def printable(text: str) -> str:
+def escaped(text: str) -> str:
     """Escape what could drive a terminal, or reorder the text around it."""
     if text.isprintable():
         return text

@@ -126,7 +126,7 @@ def _table(reports: Sequence[Report]) -> Iterator[str]:
     ]
     if lines:
         yield ""
-        yield from map(words.printable, lines)
+        yield from map(words.escaped, lines)
 
 
 def _row(report: Report) -> list[str]:
@@ -138,7 +138,7 @@ def _row(report: Report) -> list[str]:
         up and words.duration(up),
         f"http://{report['admin']}/",
     ]
-    return [words.printable(str(cell or "-")) for cell in cells]
+    return [words.escaped(str(cell or "-")) for cell in cells]
 
 
 def problems(report: Report) -> list[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import hashlib
 import ipaddress
 import json
 import os
@@ -54,14 +53,6 @@ class Authority:
         extensions = [x509.BasicConstraints(ca=True, path_length=None)]
         own = self._sign("ca", self._name, self._key, 10 * YEAR, extensions)
         self.cert, self.key = own.cert, own.key
-
-    @property
-    def pin(self) -> str:
-        """The value of kubeadm's --discovery-token-ca-cert-hash."""
-        public = self._key.public_key().public_bytes(
-            serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
-        )
-        return f"sha256:{hashlib.sha256(public).hexdigest()}"
 
     def issue(
         self,

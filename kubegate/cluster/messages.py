@@ -94,7 +94,7 @@ def decode(line: bytes) -> Message | None:
     try:
         return _message(fields)
     except ValueError as error:
-        raise ControlError(f"bad control message: {_printable(str(error))}") from None
+        raise ControlError(f"bad control message: {_short_line(str(error))}") from None
 
 
 def _fields(message: Message) -> dict[str, Any]:
@@ -178,8 +178,8 @@ def _count(fields: object, key: str) -> int:
 
 
 def _words(fields: object, key: str) -> str:
-    return _printable(objects.text(fields, key))
+    return _short_line(objects.text(fields, key))
 
 
-def _printable(text: str) -> str:
+def _short_line(text: str) -> str:
     return "".join(c if c.isprintable() else " " for c in text[:MAX_TEXT_LENGTH])

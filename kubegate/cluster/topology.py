@@ -54,11 +54,11 @@ class Bounds:
         return not self.node_cidrs or any(address in bound for bound in self.node_cidrs)
 
     def allows_pod_range(self, network: IPNetwork) -> bool:
-        return _within(network, self.pod_cidrs or PRIVATE_RANGES)
+        return _is_subnet(network, self.pod_cidrs or PRIVATE_RANGES)
 
     def allows_service_range(self, network: IPNetwork) -> bool:
         """No node can write these, so without the flag they need not be private."""
-        return not self.service_cidrs or _within(network, self.service_cidrs)
+        return not self.service_cidrs or _is_subnet(network, self.service_cidrs)
 
 
 class Topology:
@@ -215,7 +215,7 @@ class _RangeClaims:
         _store(self._held, claimant, held or None)
 
 
-def _within(network: IPNetwork, bounds: Iterable[IPNetwork]) -> bool:
+def _is_subnet(network: IPNetwork, bounds: Iterable[IPNetwork]) -> bool:
     first = network.network_address
     return any(first in bound and network.prefixlen >= bound.prefixlen for bound in bounds)
 
