@@ -1,6 +1,5 @@
 """`kubegate lockdown`: close this host's Kubernetes ports with nftables."""
 
-import functools
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -46,7 +45,7 @@ def _port(flag: str, default: int, owner: str) -> Callable[[Any], Any]:
     return click.option(flag, type=options.PORT, default=default, help=f"{owner} port.")
 
 
-_PLAN_OPTIONS = (
+_plan_options = options.together(
     click.option(
         "--role",
         type=click.Choice([role.value for role in Role]),
@@ -202,10 +201,6 @@ def _order(
     if node_name:
         _check_node_view(settings)
     return Order(settings, Bounds(pod_cidrs, node_cidrs), api, node_name)
-
-
-def _plan_options(callback: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.reduce(lambda inner, option: option(inner), reversed(_PLAN_OPTIONS), callback)
 
 
 @contextmanager

@@ -119,6 +119,17 @@ FILE = click.Path(dir_okay=False, readable=False, path_type=Path)
 DIRECTORY = click.Path(file_okay=False, readable=False, path_type=Path)
 
 
+def together(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    """Several options as one decorator, listed in this order."""
+
+    def decorate(function: Command) -> Command:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
 def kubeconfig(default: str) -> Callable[[Command], Command]:
     return click.option(
         "--kubeconfig",

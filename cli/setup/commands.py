@@ -16,15 +16,12 @@ from kubegate.runtime.errors import SettingError, describe
 from kubegate.wire.address import HostPort, IPAddress, IPNetwork
 
 _RENDERED_EXECUTABLE = "/usr/local/bin/kubegate"
-_BALANCER = options.Parsed(
-    "cidr", lambda text: text if text == "none" else str(options.parse_cidr(text))
-)
 
 
 def _plan_options(
     parts: Sequence[str], usual: Sequence[str]
 ) -> Callable[[options.Command], options.Command]:
-    decorators = [
+    return options.together(
         click.option("--apply", is_flag=True, help="Make the changes, rather than show them."),
         click.option("--undo", is_flag=True, help="Take the parts away again."),
         click.option(
@@ -47,14 +44,7 @@ def _plan_options(
             help="The kubegate that the units run.  "
             f"[default: this one; with --render, {_RENDERED_EXECUTABLE}]",
         ),
-    ]
-
-    def decorate(function: options.Command) -> options.Command:
-        for decorator in reversed(decorators):
-            function = decorator(function)
-        return function
-
-    return decorate
+    )
 
 
 @click.group("setup")
@@ -75,7 +65,7 @@ def command() -> None:
 @click.option(
     "--load-balancer",
     "load_balancers",
-    type=_BALANCER,
+    type=options.BALANCER,
     multiple=True,
     help="The addresses that the balancer connects from, or `none`. Repeatable.",
 )
@@ -113,7 +103,7 @@ def set_up_control_plane(
     render_to: Path | None,
     parts: tuple[str, ...],
     executable: str | None,
-    load_balancers: tuple[str, ...],
+    load_balancers: tuple[tuple[IPNetwork, ...], ...],
     proxy_protocol: str | None,
     mode: str | None,
     node_ip: IPAddress | None,
@@ -134,8 +124,7 @@ def set_up_control_plane(
       kubegate setup control-plane --load-balancer 192.0.2.10 --render files
       kubegate setup control-plane --undo --apply
     """
-    if "none" in load_balancers and len(load_balancers) > 1:
-        raise SettingError("--load-balancer is either `none` or addresses, not both")
+    balancers = tuple(map(str, options.balancer_ranges(load_balancers)))
     machine = Machine()
     usual = control_plane.USUAL_PARTS if render_to else control_plane.default_parts(machine)
     request = control_plane.Request(
@@ -143,7 +132,7 @@ def set_up_control_plane(
         executable=_executable(executable, render_to),
         node_ip=None if node_ip is None else str(node_ip),
         pod_cidrs=tuple(map(str, pod_cidrs)),
-        load_balancers=load_balancers,
+        load_balancers=("none",) if () in load_balancers else balancers,
         proxy_protocol=proxy_protocol,
         mode=mode,
         admin_kubeconfig=admin_kubeconfig,
