@@ -1,9 +1,8 @@
-"""`kubegate lockdown`: close this host's Kubernetes ports with nftables."""
+"""The flags that describe a table, checked against each other."""
 
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,16 +10,11 @@ from typing import Any
 import click
 
 from cli import options
-from gateway.lockdown import nft, peers, ruleset
-from gateway.lockdown.keeper import Keeper
-from gateway.lockdown.nft import Control, FirewallError
+from gateway.lockdown import peers, ruleset
 from gateway.lockdown.plan import CNI_PORTS, Group, HostPolicy, Opening, Peers, Port, Role, Settings
-from gateway.tickets.fields import show_duration
-from gateway.tickets.policy import PolicyError
 from kubegate.cluster import identity
-from kubegate.cluster.api import Api, ApiError
+from kubegate.cluster.api import Api
 from kubegate.cluster.topology import Bounds
-from kubegate.runtime import daemon
 from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import IPNetwork
 
@@ -45,7 +39,7 @@ def _port(flag: str, default: int, owner: str) -> Callable[[Any], Any]:
     return click.option(flag, type=options.PORT, default=default, help=f"{owner} port.")
 
 
-_plan_options = options.together(
+plan_options = options.together(
     click.option(
         "--role",
         type=click.Choice([role.value for role in Role]),
@@ -115,7 +109,7 @@ _plan_options = options.together(
 
 @dataclass(frozen=True)
 class Order:
-    """The flags, checked against each other."""
+    """What to open, and where to learn for whom."""
 
     settings: Settings
     bounds: Bounds
@@ -183,7 +177,7 @@ def _check_node_view(settings: Settings) -> None:
     )
 
 
-def _order(
+def order_of(
     role: str | None,
     kubeconfig: Path | None,
     pod_cidrs: tuple[IPNetwork, ...],
@@ -201,131 +195,3 @@ def _order(
     if node_name:
         _check_node_view(settings)
     return Order(settings, Bounds(pod_cidrs, node_cidrs), api, node_name)
-
-
-@contextmanager
-def _reported() -> Iterator[None]:
-    try:
-        yield
-    except FirewallError as error:
-        raise click.ClickException(str(error)) from None
-    except (ApiError, PolicyError) as error:
-        raise click.ClickException(f"nothing was changed, because {error}") from None
-
-
-def _refuse_during_trial(control: Control) -> None:
-    if control.on_trial():
-        raise FirewallError(
-            "the last change is still on trial; run `kubegate lockdown confirm`, or wait until it"
-            " has been undone"
-        )
-
-
-@click.group("lockdown")
-def command() -> None:
-    """Close this host's Kubernetes ports with an nftables table of its own.
-
-    The gate's port stays open to the balancer and the inside, its health check to the balancer,
-    the tunnel to nodes, etcd to control planes, and the kubelet to the inside. Everyone else's
-    packets to these ports are dropped.
-
-    \b
-    Examples:
-      kubegate lockdown print --load-balancer 192.0.2.2
-      kubegate lockdown apply --load-balancer 192.0.2.2 --confirm-within 2m
-      kubegate lockdown watch --load-balancer 192.0.2.2
-    """
-
-
-@command.command("print")
-@_plan_options
-def print_table(**flags: Any) -> None:
-    """Print the table as `apply` would load it now. Needs no root, and changes nothing.
-
-    \b
-    Examples:
-      kubegate lockdown print --load-balancer 192.0.2.2 --default-deny --cni cilium
-    """
-    with _reported():
-        click.echo(_order(**flags).script(), nl=False)
-
-
-@command.command()
-@_plan_options
-@click.option(
-    "--confirm-within",
-    type=options.DURATION,
-    help="Undo the change after this long, unless `kubegate lockdown confirm` is run.",
-)
-@options.state_dir
-def apply(confirm_within: float | None, state_dir: Path, **flags: Any) -> None:
-    """Load the table once, for the cluster as it is now. `watch` keeps it current.
-
-    \b
-    Examples:
-      kubegate lockdown apply --load-balancer 192.0.2.2
-      kubegate lockdown apply --load-balancer 192.0.2.2 --default-deny \\
-          --ssh-source 198.51.100.0/24 --allow 9100@inside --confirm-within 2m
-    """
-    order, control = _order(**flags), Control(state_dir)
-    with _reported(), control.exclusively():
-        _refuse_during_trial(control)
-        if confirm_within:
-            control.load_on_trial(order.script(), confirm_within)
-        else:
-            nft.load(order.script())
-    click.echo(f"Applied table {ruleset.TABLE} for a {order.settings.role} node.")
-    if confirm_within:
-        click.echo(
-            f"It is undone in {show_duration(confirm_within)} unless you open a new connection to"
-            " this host and run `kubegate lockdown confirm`."
-        )
-
-
-@command.command()
-@options.state_dir
-def confirm(state_dir: Path) -> None:
-    """Keep the change that `apply --confirm-within` made.
-
-    \b
-    Examples:
-      ssh cp1 kubegate lockdown confirm
-    """
-    with _reported():
-        if not Control(state_dir).end_trial():
-            raise FirewallError("no change is on trial; if there was one, it has been undone")
-    click.echo("Confirmed; the table stays.")
-
-
-@command.command()
-@_plan_options
-@options.state_dir
-def watch(state_dir: Path, **flags: Any) -> int:
-    """Load the table and keep it current, as a service. Stopping it leaves the table in place.
-
-    \b
-    Examples:
-      kubegate lockdown watch --load-balancer 192.0.2.2 --pod-cidr 10.244.0.0/16
-    """
-    order, control = _order(**flags), Control(state_dir)
-    with _reported(), control.exclusively():
-        _refuse_during_trial(control)
-        nft.exists()  # Without nft or the right to use it, fail now.
-        return daemon.run(Keeper(order.settings, state_dir, order.view))
-
-
-@command.command()
-@options.state_dir
-def remove(state_dir: Path) -> None:
-    """Remove the table, and no other. Needs no cluster.
-
-    \b
-    Examples:
-      kubegate lockdown remove
-    """
-    control = Control(state_dir)
-    with _reported(), control.exclusively():
-        existed = nft.exists()
-        control.end_trial()
-        nft.load(ruleset.REMOVAL)
-    click.echo(f"Removed table {ruleset.TABLE}." if existed else "There was no table to remove.")
