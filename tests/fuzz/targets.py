@@ -18,6 +18,7 @@ import gevent
 import h2.config
 import h2.connection
 
+from cli.setup.replaced import Replaced
 from gateway.lockdown import peers
 from gateway.tickets.policy import Policy
 from gateway.tickets.ticket import BadTicketError, Envelope
@@ -263,4 +264,5 @@ TARGETS = {
     "state-lockdown": _state(peers.from_state, "lockdown-v1.json"),
     "state-repoint": _state(Record.parse, "repoint-v1.json"),
     "state-balancer": _state(balancer._parse, "proxy-balancer-v1.json"),
+    "state-setup": _state(Replaced._parse, "setup-replaced-v1.json"),
 }
