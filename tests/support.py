@@ -15,6 +15,7 @@ from kubegate.wire.address import HostPort
 __all__ = [
     "REPOSITORY",
     "assert_echoes",
+    "assert_no_defect",
     "descriptors",
     "echo_server",
     "eventually",
@@ -71,6 +72,12 @@ def assert_echoes(sock, size=64):
 def _send_quietly(sock, data):
     with suppress(OSError):  # The reader reports what went wrong.
         sock.sendall(data)
+
+
+def assert_no_defect(*daemons):
+    for daemon in daemons:
+        assert "unexpected error" not in daemon.log()
+        assert "Traceback" not in daemon.log()
 
 
 def descriptors(pid=None):

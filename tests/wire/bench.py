@@ -143,8 +143,10 @@ class PlainPeer:
                 if isinstance(event, kind):
                     return event
 
-    def request(self, authority="target:1"):
+    def request(self, authority="target:1", *headers):
         stream_id = self.h2.get_next_available_stream_id()
-        self.h2.send_headers(stream_id, [(":method", "CONNECT"), (":authority", authority)])
+        self.h2.send_headers(
+            stream_id, [(":method", "CONNECT"), (":authority", authority), *headers]
+        )
         self.flush()
         return stream_id

@@ -1,0 +1,156 @@
+"""Peers with a valid certificate that break a real daemon's rules lose their link, and no other."""
+
+import socket
+from contextlib import ExitStack, contextmanager
+
+import psutil
+import pytest
+
+from demo import objects
+from demo.client import TIMEOUT
+from demo.serving import hang_up, in_thread
+from demo.stack import Stack
+from gateway.tunnel.fleet import MAX_LINKS_PER_NODE
+from gateway.tunnel.reception import MAX_GREETINGS
+from kubegate.wire.flow import FAR_WINDOW
+from kubegate.wire.frames import DATA, pack, window_update
+from tests.peers.victims import CARRIED, CONTROL, NODE, Agent, Gate, Tunnel
+from tests.support import assert_no_defect, eventually
+from tests.tunnel.helpers import assert_is_kubelet, await_links, refusal
+from tests.wire.abuse import CASES, send_until_cut
+from tests.wire.bench import fill
+
+ABUSE = CASES | {
+    "endless line": (pack(DATA, 0, CONTROL, b"x" * 16000) * 20, "a line longer than"),
+    "bad line": (pack(DATA, 0, CONTROL, b"not json\n"), "is not JSON"),
+    "many lines": (pack(DATA, 0, CONTROL, b'{"type":"x"}\n' * 1000), "flood of control lines"),
+}
+FLOODS = ("pings", "settings", "empty data", "huge data frame", "endless header block")
+LINES = ("endless line", "bad line", "many lines")
+# An agent waits up to a second before it dials again, so it gets few.
+PICKED = {
+    "gate": ("rapid resets", "header bomb", *FLOODS, *LINES),
+    "tunnel": ("resets of nothing", *FLOODS, *LINES),
+    "agent": ("rapid resets", "many lines"),
+}
+MOST_GROWTH = 32 << 20
+
+
+@pytest.fixture(scope="module")
+def victims():
+    flags = {"tunnel": ["--silence=10m", "--agent-wait=0"], "agent": ["--silence=10m"]}
+    stack = Stack(control_planes=1, workers=0, parts=list(PICKED), flags=flags)
+    cp = stack.control_planes[0]
+    stack.store.put(objects.node(NODE, stack.workspace.address(0, 99)))
+    with socket.create_server((cp.spare_ip, 0)) as listener:
+        listener.settimeout(TIMEOUT)
+        cp.agent.command += ["--server", "{}:{}".format(*listener.getsockname())]
+        cp.agent.command += ["--server", str(cp.tunnel_address)]
+        with stack:
+            await_links(stack)
+            eventually(lambda: cp.gate.metric("kubegate_gate_nodes") == 2)
+            cp.api.stop()
+            gate = Gate(stack)
+            with gate.upstream:
+                yield {"gate": gate, "tunnel": Tunnel(stack), "agent": Agent(stack, listener)}
+
+
+@pytest.fixture
+def tunnel(victims):
+    with watched(victims["tunnel"]):
+        yield victims["tunnel"]
+
+
+@contextmanager
+def watched(victim):
+    """An honest link must outlive whatever happens meanwhile, and be the only one left."""
+    with victim.bystander() as check:
+        victim.await_links(1)
+        yield check
+        victim.await_links(1)
+        check()
+    assert_no_defect(victim.daemon)
+
+
+@contextmanager
+def linked(victim):
+    with victim.link() as peer:
+        victim.await_links(2)
+        yield peer
+
+
+def assert_loses_the_link(victim, peer, cause, frames, times=1):
+    earlier = len(victim.daemon.log())
+    sender = in_thread(send_until_cut, peer.sock, frames, times)
+    eventually(lambda: cause in victim.daemon.log()[earlier:], f"{cause!r} in the log")
+    victim.await_links(1)
+    hang_up(peer.sock)
+    sender.join()
+
+
+@contextmanager
+def in_bounded_memory(victim):
+    process = psutil.Process(victim.daemon.pid)
+    before = process.memory_info().rss
+    yield
+    assert process.memory_info().rss - before < MOST_GROWTH
+
+
+@pytest.mark.parametrize(("part", "case"), [(p, case) for p in PICKED for case in PICKED[p]])
+def test_abuse_ends_that_one_link(victims, part, case):
+    victim, (frames, cause) = victims[part], ABUSE[case]
+    with watched(victim), linked(victim) as peer:
+        assert_loses_the_link(victim, peer, cause, frames)
+
+
+@pytest.mark.parametrize("part", PICKED)
+def test_sending_beyond_the_window_ends_that_one_link(victims, part):
+    victim = victims[part]
+    frame = pack(DATA, 0, CARRIED, bytes(FAR_WINDOW // 64))
+    with watched(victim), linked(victim) as peer, victim.carry(peer):
+        assert_loses_the_link(victim, peer, "beyond its window", frame, times=1000)
+
+
+@pytest.mark.parametrize("part", PICKED)
+def test_a_peer_that_never_reads_holds_up_only_its_own_streams(victims, part):
+    """It loses the link after a minute, which tests/wire shows with a shorter time."""
+    victim = victims[part]
+    with watched(victim) as check, linked(victim) as peer, victim.carry(peer) as far_end:
+        peer.sock.sendall(window_update(0, 1 << 30) + window_update(CARRIED, 1 << 30))
+        with in_bounded_memory(victim):
+            assert len(fill(far_end)) > 1 << 16
+        check()
+
+
+def test_a_hello_does_not_choose_the_name(tunnel):
+    with linked(tunnel):
+        assert_is_kubelet(tunnel.stack, tunnel.cp.dial(tunnel.cp.kubelet.address), tunnel.cp)
+
+
+def test_a_refusal_stays_plain_text(tunnel):
+    with linked(tunnel) as peer:
+        in_thread(peer.answer, "403", ("kubegate-reason", b"\x1b[2Jgotcha\xff" + b"!" * 3000))
+        sentence = refusal(tunnel.cp.dial, f"{NODE}:10250")
+    assert sentence.startswith("403 kubegate: node rogue: ?[2Jgotcha?")
+    assert len(sentence) < 700
+
+
+def test_one_node_holds_few_links(tunnel):
+    def opened():
+        return tunnel.daemon.metric("kubegate_tunnel_links_opened_total")
+
+    before = opened()
+    with ExitStack() as peers:
+        for _ in range(20):
+            peers.enter_context(tunnel.link())
+        eventually(lambda: opened() == before + 20)
+        tunnel.await_links(1 + MAX_LINKS_PER_NODE)
+
+
+def test_one_node_cannot_pile_up_links_that_never_say_hello(tunnel):
+    with ExitStack() as mutes:
+        for _ in range(2 * MAX_GREETINGS):
+            mutes.enter_context(tunnel.handshake())
+        eventually(
+            lambda: tunnel.daemon.metric("kubegate_tunnel_links_refused_total", reason="too_many")
+        )

@@ -1,0 +1,163 @@
+"""A real gate, tunnel and agent, each as a peer with a valid certificate meets it.
+
+`link` gives a peer on plain h2 that has been honest so far. `carry` opens stream 3 on it, and gives
+the socket at that stream's far end. `bystander` holds a stream on another link of the same daemon,
+and gives a function that checks it.
+"""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from queue import Queue
+
+from h2 import events
+
+from demo.client import TIMEOUT, dial
+from demo.serving import echo
+from demo.stack import OUTSIDER
+from kubegate.cluster.dials import ROUTE_HEADER, Route
+from kubegate.cluster.messages import Hello, Role, encode
+from kubegate.wire.link import ALPN, CONTROL_AUTHORITY
+from tests.gate.wire import proxy_v2
+from tests.support import assert_echoes, echo_server, eventually, server
+from tests.wire.bench import PlainPeer
+
+CONTROL, CARRIED = 1, 3
+NODE = "rogue"
+
+
+class Peer(PlainPeer):
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.sock.close()
+
+    def send(self, stream_id, data):
+        self.h2.send_data(stream_id, data)
+        self.flush()
+
+    def open(self, authority, *headers):
+        stream_id = self.request(authority, *headers)
+        assert dict(self.expect(events.ResponseReceived).headers)[b":status"] == b"200"
+        return stream_id
+
+    def answer(self, status="200", *headers):
+        stream_id = self.expect(events.RequestReceived).stream_id
+        self.h2.send_headers(stream_id, [(":status", status), *headers])
+        self.flush()
+
+    def say(self, message):
+        self.send(CONTROL, encode(message) + b"\n")
+
+    def hear(self, stream_id):
+        while (event := self.expect(events.DataReceived)).stream_id != stream_id:
+            pass
+        return event.data
+
+
+class Victim:
+    part = ""
+
+    def __init__(self, stack):
+        self.stack, self.cp = stack, stack.control_planes[0]
+        self.daemon = self.cp.daemons[self.part]
+        self._as_node = stack.authority.client_context(stack.authority.node(NODE), [ALPN])
+
+    def await_links(self, count):
+        metric = f"kubegate_{self.part}_links"
+        eventually(lambda: self.daemon.metric(metric) == count, f"{count} {metric}")
+
+    @contextmanager
+    def bystander(self):
+        with echo_server(self.cp.pod_ip(1)) as pod, self.cp.dial(pod.address) as connection:
+            yield lambda: assert_echoes(connection)
+
+
+class Tunnel(Victim):
+    part = "tunnel"
+
+    def handshake(self):
+        return self._as_node.wrap_socket(dial(self.cp.tunnel_address), server_hostname="kubernetes")
+
+    def link(self):
+        peer = Peer(self.handshake(), client=False)
+        peer.answer()
+        peer.say(Hello(self.cp.name, Role.AGENT))  # Not its own name.
+        return peer
+
+    def carry(self, peer):
+        with ThreadPoolExecutor() as pool:
+            dialling = pool.submit(self.cp.dial, f"{NODE}:10250")
+            peer.answer()
+            return dialling.result()
+
+
+class Agent(Victim):
+    """It dials `listener`, which it takes for a tunnel, again and again."""
+
+    part = "agent"
+
+    def __init__(self, stack, listener):
+        super().__init__(stack)
+        self._listener = listener
+        self._as_tunnel = stack.authority.server_context(self.cp.serving)
+        self._as_tunnel.set_alpn_protocols([ALPN])
+
+    def link(self):
+        peer = eventually(self._accept, "a dial that the agent has not given up")
+        peer.open(CONTROL_AUTHORITY)
+        peer.say(Hello(NODE, Role.TUNNEL))
+        return peer
+
+    def _accept(self):
+        sock, _ = self._listener.accept()
+        sock.settimeout(TIMEOUT)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return Peer(self._as_tunnel.wrap_socket(sock, server_side=True), client=True)
+
+    def carry(self, peer):
+        with socket.create_server((self.cp.pod_ip(2), 0)) as pod:
+            peer.open("{}:{}".format(*pod.getsockname()), (ROUTE_HEADER, Route.POD))
+            return pod.accept()[0]
+
+
+class Gate(Victim):
+    """It carries streams to its API server only, so `upstream` takes that one's place."""
+
+    part = "gate"
+
+    def __init__(self, stack):
+        super().__init__(stack)
+        self._far_ends = Queue()
+        self.upstream = server(self._serve, *self.cp.api.address)
+
+    def _serve(self, connection):
+        match connection.recv(1):  # Anything else is a daemon that looks for the API server.
+            case b"=":
+                echo(connection)
+            case b"?":
+                self._far_ends.put(connection.dup())
+
+    def link(self):
+        sock = dial(self.cp.address, source=self.stack.plan.balancer.host)
+        sock.sendall(proxy_v2(OUTSIDER))
+        peer = Peer(self._as_node.wrap_socket(sock, server_hostname="kubernetes"), client=True)
+        peer.open(CONTROL_AUTHORITY)
+        peer.say(Hello(NODE, Role.PROXY))
+        peer.hear(CONTROL)
+        return peer
+
+    def carry(self, peer):
+        peer.send(peer.open("kubernetes:443"), b"?")
+        return self._far_ends.get(timeout=TIMEOUT)
+
+    @contextmanager
+    def bystander(self):
+        def check():
+            honest.send(CARRIED, b"!")
+            assert honest.hear(CARRIED) == b"!"
+
+        with self.link() as honest:
+            honest.send(honest.open("kubernetes:443"), b"=")
+            yield check

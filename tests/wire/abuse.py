@@ -1,0 +1,75 @@
+"""Frames that break the protocol or flood it, and the words with which a link must end."""
+
+from contextlib import suppress
+
+import hpack
+
+from kubegate.wire import flow
+from kubegate.wire.frames import (
+    CONTINUATION,
+    DATA,
+    END_HEADERS,
+    END_STREAM,
+    HEADERS,
+    PADDED,
+    PING,
+    PUSH_PROMISE,
+    SETTINGS,
+    header,
+    pack,
+    window_update,
+)
+
+PRIORITY, RST_STREAM = 2, 3
+MANY = 2 * flow.IDLE_FRAME_BURST
+CONNECT = hpack.Encoder().encode([(":method", "CONNECT", True), (":authority", "t:1", True)])
+BOMB = hpack.Encoder().encode([("x", "y" * 4000)] * 3000)
+
+
+def request(stream_id):
+    return pack(HEADERS, END_HEADERS, stream_id, CONNECT)
+
+
+def for_many_streams(frames):
+    return b"".join(frames(stream_id) for stream_id in range(3, 2 * MANY, 2))
+
+
+# Stream 1 is open, and nothing reads it.
+CASES = {
+    "streams": (for_many_streams(request), "TooManyStreams"),
+    "rapid resets": (
+        for_many_streams(lambda n: request(n) + pack(RST_STREAM, 0, n, bytes(4))),
+        "flood",
+    ),
+    "resets of nothing": (pack(RST_STREAM, 0, 99, bytes(4)) * MANY, "flood"),
+    "pings": (pack(PING, 0, 0, bytes(8)) * MANY, "flood"),
+    "settings": (pack(SETTINGS, 0, 0) * MANY, "flood"),
+    "empty data": (pack(DATA, 0, 1) * MANY, "flood"),
+    "padding only": (pack(DATA, PADDED, 1, b"\0") * MANY, "flood"),
+    "priorities": (pack(PRIORITY, 0, 1, bytes(5)) * MANY, "flood"),
+    "unknown frames": (pack(0x77, 0, 0) * MANY, "flood"),
+    "window updates": (window_update(1, 1) * MANY, "flood"),
+    "endless header block": (
+        pack(HEADERS, 0, 3) + pack(CONTINUATION, 0, 3, bytes(100)) * MANY,
+        "invalid HTTP/2",
+    ),
+    "data in a header block": (pack(HEADERS, 0, 3) + pack(DATA, 0, 1, b"x"), "out of place"),
+    "huge data frame": (header(DATA, 0, 1, 2**24 - 1), "a frame of 16777215 bytes"),
+    "huge header frame": (header(HEADERS, 0, 3, 1 << 17), "a frame of 131072 bytes"),
+    "header bomb": (pack(HEADERS, END_HEADERS, 3, BOMB), "DenialOfService"),
+    "beyond the window": (pack(DATA, 0, 1, bytes(65536)), "beyond its window"),
+    "window overflow": (window_update(1, 2**31 - 1), "too large a window"),
+    "link window overflow": (window_update(0, 2**31 - 1), "too large a window"),
+    "no credit": (window_update(1, 0), "malformed WINDOW_UPDATE"),
+    "data after the end": (pack(DATA, END_STREAM, 1) + pack(DATA, 0, 1, b"x"), "not open"),
+    "data before the request": (pack(DATA, 0, 3, b"x"), "not open"),
+    "too much padding": (pack(DATA, PADDED, 1, b"\x09x"), "padding"),
+    "short ping": (pack(PING, 0, 0, b"x"), "malformed PING"),
+    "push": (pack(PUSH_PROMISE, END_HEADERS, 1, bytes(4)), "push"),
+}
+
+
+def send_until_cut(sock, data, times=1):
+    with suppress(OSError):
+        for _ in range(times):
+            sock.sendall(data)
