@@ -15,7 +15,7 @@ settings.register_profile(
 )
 settings.load_profile("repeatable")
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.support", "tests.noise")
 
 
 @pytest.fixture

@@ -1,5 +1,4 @@
-import random
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import given
@@ -7,7 +6,8 @@ from hypothesis import strategies as st
 
 from admin.server import MAX_HEAD_BYTES, MAX_WAITING, split_head
 from demo.client import dial
-from tests.support import descriptors, eventually, read_to_end
+from tests.noise import make_noise, unscathed
+from tests.support import read_to_end
 
 
 def exchange(daemon, request):
@@ -36,20 +36,11 @@ def test_a_probe_with_no_host_is_answered(daemon):
 
 
 def test_noise_is_summarised_and_leaves_nothing_behind(daemon):
-    before, lines = descriptors(daemon.pid), daemon.log().count("\n")
-    seeded = random.Random(1)
-    openings = [b"", b"GET /", b"GET / HTTP/1.1\r\n", b"GET / HTTP/1.1\r\nHost: "]
+    openings = [b"", b"GET /", b"GET / HTTP/1.1\r\n", b"GET / HTTP/1.1\r\nHost: ", b"?\r\n\r\n"]
     openings.append(b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n")
-    for _ in range(500):
-        with dial(daemon.admin) as sock, suppress(OSError):
-            sock.sendall(seeded.choice(openings) + seeded.randbytes(40) + b"\r\n\r\n")
-            if seeded.random() < 0.5:
-                sock.recv(1)
-    assert daemon.get("/healthz").status == 200
-    eventually(lambda: descriptors(daemon.pid) <= before, "the descriptors to be returned")
-    assert daemon.log().count("\n") - lines < 25
-    assert "Traceback" not in daemon.log()
-    assert "unexpected error" not in daemon.log()
+    with unscathed(daemon, most_log_lines=25):
+        make_noise(lambda: dial(daemon.admin), openings)
+        assert daemon.get("/healthz").status == 200
 
 
 def test_silent_connections_keep_no_probe_out_and_are_closed(daemon):

@@ -12,7 +12,7 @@ from gateway.tickets.keys import SigningKey
 from gateway.tickets.ticket import Envelope, issue
 from kubegate.cluster.api import Api
 from tests.gate.wire import proxy_v2
-from tests.support import eventually
+from tests.support import assert_no_defect, eventually
 
 CONNECTIONS = "kubegate_gate_connections_total"
 
@@ -78,8 +78,12 @@ def rig(*flags, autostart=True, parts=("gate",)):
     with Stack(1, 1, parts=parts, flags=flags, autostart=autostart) as stack:
         made = Rig(stack)
         yield made
-        assert not made.events("unexpected error")
-        assert "Traceback" not in made.gate.log()
+        assert_no_defect(made.gate)
+
+
+def status(client):
+    with client:
+        return client.get("/version").status
 
 
 def ticket_id(token):

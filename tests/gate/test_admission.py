@@ -1,6 +1,5 @@
 import base64
 import json
-import os
 import time
 from contextlib import ExitStack
 from ipaddress import ip_network
@@ -13,7 +12,7 @@ from demo.stack import OUTSIDER
 from gateway.gate.entrance import MAX_PENDING_PER_OUTSIDER
 from gateway.tickets.policy import Admission
 from kubegate.wire.address import parse_ip
-from tests.gate.rig import is_closed, rig, ticket_id
+from tests.gate.rig import is_closed, rig, status, ticket_id
 from tests.gate.wire import (
     HAPROXY_CHECK,
     NLB_CHECK,
@@ -23,7 +22,8 @@ from tests.gate.wire import (
     proxy_v1,
     proxy_v2,
 )
-from tests.support import descriptors, eventually, read_to_end
+from tests.noise import CONNECTIONS, make_noise, unscathed
+from tests.support import eventually
 
 NODE6 = "fd00::21"
 
@@ -34,11 +34,6 @@ def r():
         made.stack.store.put(objects.node("six", NODE6))
         eventually(lambda: made.gate.metric("kubegate_gate_nodes") == 3, "the Node to be known")
         yield made
-
-
-def status(client):
-    with client:
-        return client.get("/version").status
 
 
 def knock(r, request):
@@ -200,15 +195,15 @@ def test_a_long_lived_ticket_in_use_gives_notice_of_its_end(r):
 
 
 def test_noise_is_counted_exactly_summarised_and_leaves_nothing(r):
-    before, lines = r.count(reason="not_tls"), len(r.gate.log().splitlines())
-    held = descriptors(r.gate.pid)
-    for number in range(500):
-        with r.from_balancer(proxy_v2(OUTSIDER) + b"\0" + os.urandom(number % 50)) as sock:
-            read_to_end(sock)
+    def connect():
         r.from_balancer(HAPROXY_CHECK).close()
-    assert r.count(reason="not_tls") == before + 500
-    assert len(r.gate.log().splitlines()) < lines + 100
-    eventually(lambda: descriptors(r.gate.pid) <= held, "descriptors to be given back")
+        return r.from_balancer()
+
+    before = r.count(reason="not_tls")
+    with unscathed(r.gate):
+        make_noise(connect, [proxy_v2(OUTSIDER) + b"\0"])
+        eventually(lambda: r.count(reason="not_tls") == before + CONNECTIONS, "the count")
+        assert status(r.direct()) == 200
 
 
 def test_a_flood_displaces_only_itself_and_silence_is_closed(r):

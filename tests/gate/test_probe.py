@@ -11,6 +11,7 @@ from kubegate.cluster.identity import Credentials
 from kubegate.wire.address import HostPort
 from tests.gate.rig import rig
 from tests.gate.wire import HAPROXY_CHECK, NLB_CHECK, proxy_v1
+from tests.noise import make_noise, unscathed
 from tests.support import eventually
 
 
@@ -54,6 +55,12 @@ def test_nothing_else_is_served(r):
     assert r.probe(b"GET /version HTTP/1.0\r\n\r\n").startswith(b"HTTP/1.1 404")
     assert r.probe(b"POST /readyz HTTP/1.0\r\n\r\n").startswith(b"HTTP/1.1 405")
     assert r.probe(b"\0") == b""
+
+
+def test_noise_is_summarised_and_leaves_nothing_behind(r):
+    with unscathed(r.gate):
+        make_noise(lambda: dial(r.host.probe), [b"", b"GET /", b"\x16\x03", b"PROXY ", NLB_CHECK])
+        r.await_probe(200)
 
 
 def test_it_follows_readyz_without_its_body_and_inside_traffic_passes_regardless(r):

@@ -7,16 +7,11 @@ from cli.main import main
 from demo.client import Client, ConnectRefusedError, dial
 from demo.stack import OUTSIDER
 from kubegate.wire.address import HostPort
-from tests.gate.rig import is_closed, rig
+from tests.gate.rig import is_closed, rig, status
 from tests.gate.wire import client_hello, proxy_v2
 from tests.support import eventually
 
 BALANCER = "--load-balancer=127.0.9.2"
-
-
-def status(client):
-    with client:
-        return client.get("/version").status
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import os
 import socket
 import stat
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from queue import Queue
 
 import pytest
@@ -15,8 +15,10 @@ from demo import objects
 from demo.client import TIMEOUT, ConnectRefusedError
 from demo.stack import Stack
 from gateway.tunnel.packets import Kind, Packet, encode
+from tests.noise import CONNECTIONS, make_noise, unscathed
 from tests.support import (
     assert_echoes,
+    assert_no_defect,
     descriptors,
     echo_server,
     eventually,
@@ -37,8 +39,7 @@ def stack():
     with Stack(control_planes=1, workers=1, parts=PARTS, flags=flags) as stack:
         await_links(stack)
         yield stack
-        for daemon in stack.daemons:
-            assert "unexpected" not in daemon.log()
+        assert_no_defect(*stack.daemons)
 
 
 @pytest.fixture
@@ -274,16 +275,12 @@ def test_abandoned_dials_and_silent_connections_leave_nothing_behind(stack, cp, 
             eventually(lambda d=daemon, n=count: descriptors(d.pid) <= n, daemon.name)
 
 
-def test_noise_is_summarised(cp, worker):
-    before = cp.tunnel.log().count("\n")
-    for number in range(300):
-        with unix_client(cp) as egress, socket.create_connection(cp.tunnel_address) as port:
-            for sock in (egress, port):
-                with suppress(OSError):
-                    sock.sendall(b"\x16\x03" + hashlib.sha256(bytes(number)).digest())
-    cp.dial(worker.kubelet.address).close()
-    eventually(lambda: cp.tunnel.metric("kubegate_tunnel_links_refused_total") >= 300)
-    assert cp.tunnel.log().count("\n") - before < 60
+def test_noise_is_summarised_and_leaves_nothing_behind(cp, worker):
+    with unscathed(cp.tunnel, most_log_lines=60):
+        make_noise(lambda: unix_client(cp), [b"", b"CONNECT ", b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"])
+        make_noise(lambda: socket.create_connection(cp.tunnel_address, TIMEOUT), [b"\x16\x03"])
+        cp.dial(worker.kubelet.address).close()
+        eventually(lambda: cp.tunnel.metric("kubegate_tunnel_links_refused_total") >= CONNECTIONS)
 
 
 def test_only_connect_is_served(cp):

@@ -16,7 +16,14 @@ from demo.client import TIMEOUT
 from demo.daemon import KUBEGATE, Daemon
 from demo.stack import Stack
 from kubegate.wire.address import HostPort
-from tests.support import assert_echoes, echo_server, eventually, read_to_end, server
+from tests.support import (
+    assert_echoes,
+    assert_no_defect,
+    echo_server,
+    eventually,
+    read_to_end,
+    server,
+)
 from tests.tunnel.helpers import PARTS, assert_is_kubelet, await_links, await_state, dials, refusal
 
 PATIENT = ["--grace=60s", "--silence=5s"]
@@ -27,8 +34,7 @@ def running():
     flags = {"agent": PATIENT, "tunnel": [*PATIENT, "--agent-wait=20s"]}
     with Stack(control_planes=1, workers=1, parts=PARTS, flags=flags) as stack:
         yield stack
-        for daemon in stack.daemons:
-            assert "unexpected" not in daemon.log()
+        assert_no_defect(*stack.daemons)
 
 
 @pytest.fixture
