@@ -1,4 +1,4 @@
-"""The troubleshooting page quotes messages that exist, and the ports page has the real ports."""
+"""The manual's messages, ports and links are real ones."""
 
 import ast
 import re
@@ -36,3 +36,17 @@ def test_the_admin_ports_are_the_real_ones():
     for daemon, addresses in options.ADMIN_ADDRESSES.items():
         ports = ", ".join(address.rpartition(":")[2] for address in addresses)
         assert f"| {ports} | {daemon} |" in page
+
+
+def anchors(page):
+    prose = re.sub(r"(?s)```.*?```", "", page.read_text())
+    headings = re.findall(r"(?m)^#+ (.*)", prose)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_page_and_a_heading():
+    for page in (*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")):
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name} links to {path}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to #{anchor}"
