@@ -3,7 +3,7 @@
 import gc
 import os
 import socket
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -20,10 +20,13 @@ __all__ = [
     "echo_server",
     "eventually",
     "free_port",
+    "frozen",
     "gone",
+    "is_closed",
     "read_exactly",
     "read_to_end",
     "server",
+    "stopped",
 ]
 
 REPOSITORY = Path(__file__).parent.parent
@@ -37,6 +40,26 @@ def server(handler, host="127.0.0.1", port=0):
 def echo_server(host="127.0.0.1", port=0):
     """Its `accepted` and `open_connections` tell whether anything reached it."""
     return server(echo, host, port)
+
+
+@contextmanager
+def frozen(*things):
+    for thing in things:
+        thing.freeze()
+    try:
+        yield
+    finally:
+        for thing in things:
+            thing.thaw()
+
+
+@contextmanager
+def stopped(stand_in):
+    stand_in.stop()
+    try:
+        yield
+    finally:
+        stand_in.start()
 
 
 def free_port(host="127.0.0.1"):
@@ -56,6 +79,15 @@ def read_exactly(sock, count):
 
 def read_to_end(sock):
     return b"".join(iter(lambda: sock.recv(1 << 20), b""))
+
+
+def is_closed(sock):
+    """Wait for the peer to end the connection, and tell whether it did so without a word."""
+    with sock:
+        try:
+            return sock.recv(1) == b""
+        except ConnectionResetError:
+            return True
 
 
 def assert_echoes(sock, size=64):

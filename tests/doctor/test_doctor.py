@@ -20,7 +20,7 @@ from demo.authority import Authority
 from demo.stack import PARTS, Stack
 from gateway.tickets.kubeconfig import with_ticket
 from kubegate.cluster.kubeconfig import Kubeconfig
-from tests.support import eventually
+from tests.support import eventually, stopped
 
 
 @pytest.fixture(scope="module")
@@ -67,15 +67,6 @@ class Doctor:
 @pytest.fixture
 def doctor(stack, capsys, tmp_path):
     return Doctor(stack, capsys, tmp_path)
-
-
-@contextmanager
-def stopped(server):
-    server.stop()
-    try:
-        yield
-    finally:
-        server.start()
 
 
 @contextmanager

@@ -88,12 +88,3 @@ def status(client):
 
 def ticket_id(token):
     return Envelope.open(token).ticket().id
-
-
-def is_closed(sock):
-    """Wait for the peer to end the connection, and tell whether it did so without a word."""
-    with sock:
-        try:
-            return sock.recv(1) == b""
-        except ConnectionResetError:
-            return True

@@ -12,7 +12,7 @@ from demo.stack import OUTSIDER
 from gateway.gate.entrance import MAX_PENDING_PER_OUTSIDER
 from gateway.tickets.policy import Admission
 from kubegate.wire.address import parse_ip
-from tests.gate.rig import is_closed, rig, status, ticket_id
+from tests.gate.rig import rig, status, ticket_id
 from tests.gate.wire import (
     HAPROXY_CHECK,
     NLB_CHECK,
@@ -23,7 +23,7 @@ from tests.gate.wire import (
     proxy_v2,
 )
 from tests.noise import CONNECTIONS, make_noise, unscathed
-from tests.support import eventually
+from tests.support import eventually, is_closed, stopped
 
 NODE6 = "fd00::21"
 
@@ -232,11 +232,8 @@ def test_a_flood_displaces_only_itself_and_silence_is_closed(r):
 
 
 def test_a_dead_api_server_is_explained_at_the_door(r):
-    r.api.stop()
-    try:
+    with stopped(r.api):
         with pytest.raises(ConnectRefusedError, match="503 kubegate: the API server"):
             r.door(r.ticket())
         assert is_closed(r.from_balancer(proxy_v2(r.worker.ip) + client_hello()))
-    finally:
-        r.api.start()
     assert status(r.direct()) == 200

@@ -16,8 +16,8 @@ from gateway.gate.settings import Settings
 from kubegate.runtime.status import Timeline
 from kubegate.runtime.tasks import Tasks, wait_until
 from kubegate.wire.address import HostPort, parse_ip
-from tests.gate.rig import is_closed, rig
-from tests.support import eventually, free_port, gone
+from tests.gate.rig import rig
+from tests.support import eventually, free_port, gone, is_closed
 
 
 @contextmanager

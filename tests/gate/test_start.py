@@ -7,9 +7,9 @@ from cli.main import main
 from demo.client import Client, ConnectRefusedError, dial
 from demo.stack import OUTSIDER
 from kubegate.wire.address import HostPort
-from tests.gate.rig import is_closed, rig, status
+from tests.gate.rig import rig, status
 from tests.gate.wire import client_hello, proxy_v2
-from tests.support import eventually
+from tests.support import eventually, is_closed
 
 BALANCER = "--load-balancer=127.0.9.2"
 

@@ -7,7 +7,6 @@ import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import pytest
 
@@ -21,8 +20,10 @@ from tests.support import (
     assert_no_defect,
     echo_server,
     eventually,
-    read_to_end,
+    frozen,
+    is_closed,
     server,
+    stopped,
 )
 from tests.tunnel.helpers import PARTS, assert_is_kubelet, await_links, await_state, dials, refusal
 
@@ -159,18 +160,13 @@ def test_a_setting_that_cannot_work_is_named(running, flag):
 
 
 def test_a_pod_dial_tries_another_agent_when_its_own_is_frozen(cp, worker, pod):
-    with cp.dial(pod.address) as stranded:
-        worker.agent.freeze()
-        try:
-            with cp.dial(pod.address) as connection:
-                assert_echoes(connection)
-            with suppress(ConnectionResetError):
-                assert read_to_end(stranded) == b""
-            row = cp.tunnel.status()["tables"]["nodes"][0]
-            assert (row["node"], row["state"]) == (worker.name, "no agent")
-            assert "silent" in row["detail"]
-        finally:
-            worker.agent.thaw()
+    with cp.dial(pod.address) as stranded, frozen(worker.agent):
+        with cp.dial(pod.address) as connection:
+            assert_echoes(connection)
+        assert is_closed(stranded)
+        row = cp.tunnel.status()["tables"]["nodes"][0]
+        assert (row["node"], row["state"]) == (worker.name, "no agent")
+        assert "silent" in row["detail"]
 
 
 def test_an_agent_notices_a_silent_tunnel_behind_full_buffers(cp, worker):
@@ -185,12 +181,9 @@ def test_an_agent_notices_a_silent_tunnel_behind_full_buffers(cp, worker):
         connection.sendall(b"?")
         while not sending.is_set():
             connection.recv(1 << 20)
-        cp.tunnel.freeze()
-        try:
+        with frozen(cp.tunnel):
             eventually(lambda: source.open_connections == 0)
             assert "silent" in worker.agent.log()
-        finally:
-            cp.tunnel.thaw()
 
 
 @pytest.mark.parametrize("saved", [True, False], ids=["saved state", "no state"])
@@ -200,15 +193,12 @@ def test_a_tunnel_reaches_kubelets_while_no_api_server_answers(stack, cp, worker
     cp.tunnel.kill()
     if not saved:
         state.unlink()
-    cp.api.stop()
-    try:
+    with stopped(cp.api):
         worker.agent.restart()  # It has only its saved list.
         cp.tunnel.start().wait_live()
         target = f"{worker.ip if saved else worker.name}:{worker.kubelet.address.port}"
         assert_is_kubelet(stack, cp.dial(target), worker)
         assert cp.tunnel.get("/readyz").status == (200 if saved else 503)
-    finally:
-        cp.api.start()
 
 
 def test_a_deleted_node_carries_nothing(stack, cp, worker):
@@ -228,8 +218,7 @@ def test_the_grace_time_ends_streams_that_outlast_it(cp, worker, pod):
     await_state(cp, "linked", worker)
     with cp.dial(pod.address) as connection:
         assert worker.agent.stop() == 0
-        with suppress(ConnectionResetError):
-            assert read_to_end(connection) == b""
+        assert is_closed(connection)
 
 
 def test_the_whole_pki_rotates_with_no_restart_and_no_cut_stream():
