@@ -2,9 +2,12 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import yaml
+
+from cli.main import main
 
 KUBEGATE = Path(sys.executable).with_name("kubegate")
 EVERY_PART = {
@@ -14,8 +17,8 @@ EVERY_PART = {
 
 
 def setup(*args):
-    command = [KUBEGATE, "setup", *args, "--config=/dev/null"]
-    return subprocess.run(command, capture_output=True, text=True, timeout=60)
+    with patch("kubegate.runtime.log.configure"):
+        return main(["setup", *args, "--config=/dev/null"])
 
 
 @pytest.fixture(scope="module", params=EVERY_PART)
@@ -23,8 +26,7 @@ def rendered(request, tmp_path_factory):
     role, folder = request.param, tmp_path_factory.mktemp("rendered")
     flags = [f"--part={part}" for part in EVERY_PART[role]]
     flags += ["--load-balancer=192.0.2.2"] if role == "control-plane" else []
-    result = setup(role, f"--render={folder}", f"--executable={KUBEGATE}", *flags)
-    assert result.returncode == 0, result.stderr
+    assert setup(role, f"--render={folder}", f"--executable={KUBEGATE}", *flags) == 0
     return folder
 
 
@@ -59,8 +61,8 @@ def test_the_cluster_api_example_carries_the_same_files(rendered):
         (["control-plane", "--part=tunnel", "--mode=enforce"], "sets up the gate"),
     ],
 )
-def test_a_bad_setting_gets_one_sentence(tmp_path, args, complaint):
-    result = setup(*args, f"--render={tmp_path}")
-    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
-    assert complaint in result.stderr
+def test_a_bad_setting_gets_one_sentence(tmp_path, capsys, args, complaint):
+    assert setup(*args, f"--render={tmp_path}") == 2
+    [sentence] = capsys.readouterr().err.splitlines()
+    assert complaint in sentence
     assert not any(tmp_path.iterdir())

@@ -6,7 +6,7 @@ import os
 import socket
 import stat
 import threading
-from contextlib import ExitStack
+from contextlib import suppress
 from queue import Queue
 
 import pytest
@@ -40,6 +40,21 @@ def stack():
         await_links(stack)
         yield stack
         assert_no_defect(*stack.daemons)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def silent(stack):
+    """Their time runs out during the other tests."""
+    cp = stack.control_planes[0]
+    with (
+        unix_client(cp) as egress,
+        GrpcChannel(cp.socket) as no_call,
+        GrpcChannel(cp.socket) as no_dial,
+        socket.create_connection(cp.tunnel_address, TIMEOUT) as port,
+    ):
+        no_call.flush()
+        no_dial.call()
+        yield [egress, no_call.sock, no_dial.sock, port]
 
 
 @pytest.fixture
@@ -251,19 +266,20 @@ def test_a_node_without_an_agent(stack, cp, dial):
     stack.store.delete("nodes", "bare")
 
 
-def test_abandoned_dials_and_silent_connections_leave_nothing_behind(stack, cp, worker):
+def test_silent_connections_are_closed(silent):
+    for sock in silent:
+        with suppress(ConnectionResetError):
+            read_to_end(sock)
+
+
+def test_abandoned_dials_leave_nothing_behind(stack, cp, worker):
     daemons = (cp.tunnel, worker.agent)
     eventually(lambda: is_idle(stack))
     before = [descriptors(daemon.pid) for daemon in daemons]
     with (
         black_hole(worker.pod_ip(3)) as hole,
         socket.create_server((worker.pod_ip(4), 0), backlog=4096) as deaf,
-        ExitStack() as silent,
     ):
-        silent.enter_context(unix_client(cp))
-        silent.enter_context(GrpcChannel(cp.socket)).flush()
-        silent.enter_context(GrpcChannel(cp.socket)).call()
-        silent.enter_context(socket.create_connection(cp.tunnel_address))
         for target in (hole, "{}:{}".format(*deaf.getsockname())) * 500:
             with unix_client(cp) as sock, GrpcChannel(cp.socket) as channel:
                 sock.sendall(f"CONNECT {target} HTTP/1.1\r\n\r\n".encode())
