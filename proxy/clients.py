@@ -14,6 +14,7 @@ from gevent.event import Event
 
 from kubegate.runtime import log
 from kubegate.runtime.status import Timeline
+from kubegate.runtime.tasks import wait_until
 from kubegate.wire.ends import End, Relay, join
 from kubegate.wire.socket_end import SocketEnd
 from proxy.backend import Backend, Path
@@ -26,7 +27,6 @@ from proxy.pool import Pool
 MAX_CLIENTS = 10_000
 # How often held clients are looked at while their server is in doubt.
 SWEEP_INTERVAL = 0.05
-DRAIN_POLL = 0.05
 
 FAILURES = ("unreachable", "timeout", "silent", "abandoned", "overloaded")
 
@@ -142,8 +142,6 @@ class Clients:
             relay.abort(f"its control plane is {health.state}")
 
     def drain(self, timeout: float) -> None:
-        until = time.monotonic() + timeout
-        while len(self) and time.monotonic() < until:
-            gevent.sleep(DRAIN_POLL)
+        wait_until(lambda: not len(self), timeout)
         for relay in list(self._held):
             relay.abort("the proxy is stopping")

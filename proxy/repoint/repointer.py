@@ -1,6 +1,5 @@
 """One round of repoint: look, decide, and carry it out so that a crash at any point is mended."""
 
-import fcntl
 import os
 import time
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from kubegate.cluster.kubeconfig import Kubeconfig
 from kubegate.runtime import log
 from kubegate.runtime.documents import read_bytes
 from kubegate.runtime.errors import SettingError, describe
+from kubegate.runtime.files import try_lock
 from kubegate.wire.address import HostPort
 from proxy.balancer import SavedBalancer, is_proxy
 from proxy.repoint import kubelet
@@ -162,16 +162,8 @@ def _locked(kubeconfig: Path) -> Iterator[None]:
         raise SettingError(f"cannot read {kubeconfig}: {describe(error)}") from error
     try:
         with gevent.Timeout(LOCK_TIMEOUT, RepointError("another kubegate repoint is at work")):
-            while not _try_lock(folder):
+            while not try_lock(folder):
                 gevent.sleep(0.1)
         yield
     finally:
         os.close(folder)
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

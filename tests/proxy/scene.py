@@ -110,26 +110,6 @@ def _hide_gates(stack):
 
 
 @contextmanager
-def frozen(*things):
-    for thing in things:
-        thing.freeze()
-    try:
-        yield
-    finally:
-        for thing in things:
-            thing.thaw()
-
-
-@contextmanager
-def stopped(server):
-    server.stop()
-    try:
-        yield
-    finally:
-        server.start()
-
-
-@contextmanager
 def setting(thing, name, value):
     before = getattr(thing, name)
     setattr(thing, name, value)

@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from tests.proxy.scene import ENDPOINTS_WATCH, PATIENT, frozen, scene, setting, stopped, works
-from tests.support import eventually
+from tests.proxy.scene import ENDPOINTS_WATCH, PATIENT, scene, setting, works
+from tests.support import eventually, frozen, stopped
 
 
 @pytest.fixture(scope="module", params=[(), ("gate",)], ids=["bare", "gates"])

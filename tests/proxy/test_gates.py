@@ -11,8 +11,8 @@ from demo.api_server import ApiServer
 from kubegate.cluster.http import Response
 from proxy.bare import read_readiness
 from proxy.health import State
-from tests.proxy.scene import PATIENT, frozen, scene, setting, works
-from tests.support import eventually
+from tests.proxy.scene import PATIENT, scene, setting, works
+from tests.support import eventually, frozen
 
 # It appears in PROXY headers only.
 ELSEWHERE = "203.0.113.9"

@@ -14,8 +14,15 @@ from demo.client import dial
 from demo.daemon import KUBEGATE
 from kubegate.wire.address import HostPort
 from proxy.balancer import SavedBalancer, is_proxy
-from tests.proxy.scene import PATIENT, scene, setting, stopped, works
-from tests.support import REPOSITORY, descriptors, eventually, free_port, read_to_end
+from tests.proxy.scene import PATIENT, scene, setting, works
+from tests.support import (
+    REPOSITORY,
+    descriptors,
+    eventually,
+    free_port,
+    is_closed,
+    stopped,
+)
 
 
 @pytest.fixture
@@ -197,9 +204,7 @@ def test_noise_leaves_nothing_behind(waiting):
                 sock.shutdown(socket.SHUT_WR)
     with s.client() as client:
         assert works(client)
-    for sock in silent:
-        with suppress(ConnectionResetError):
-            assert not read_to_end(sock)
+    assert all(map(is_closed, silent))
     eventually(lambda: not s.proxy.metric("kubegate_proxy_connections"), "no connections")
     eventually(lambda: descriptors(s.proxy.pid) <= before + 2, "its descriptors, and a pipe")
     assert not s.proxy.metric("kubegate_proxy_backend_connections")

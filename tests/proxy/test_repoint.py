@@ -18,8 +18,8 @@ from kubegate.runtime.state import decode_state
 from kubegate.wire.address import HostPort
 from proxy.repoint.edit import Endpoint
 from proxy.repoint.record import VERSION, Record, RecordFile
-from tests.proxy.scene import scene, stopped
-from tests.support import REPOSITORY, eventually
+from tests.proxy.scene import scene
+from tests.support import REPOSITORY, eventually, stopped
 
 SAMPLE = REPOSITORY / "tests/samples/repoint-v1.json"
 
