@@ -81,9 +81,7 @@ class Succession:
         with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as shell:
             assert shell.stdout is not None
             pid = int(shell.stdout.readline())
-            ended = gevent.spawn(
-                shell.stdout.read
-            )  # It holds the pipe open for as long as it runs.
+            ended = gevent.spawn(shell.stdout.read)  # It holds the pipe open while it runs.
             try:
                 with deadline(SUCCESSOR_START_SECONDS, "its start"):
                     self._await_arrival(pid, ended)
