@@ -22,7 +22,7 @@ from tests.gate.wire import (
     proxy_v1,
     proxy_v2,
 )
-from tests.noise import CONNECTIONS, make_noise, unscathed
+from tests.noise import CONNECTIONS, MOST_LOG_LINES, make_noise, unscathed
 from tests.support import eventually, is_closed, stopped
 
 NODE6 = "fd00::21"
@@ -206,13 +206,11 @@ def test_silent_connections_are_closed(silent):
 
 
 def test_noise_is_counted_exactly_summarised_and_leaves_nothing(r):
-    def connect():
-        r.from_balancer(HAPROXY_CHECK).close()
-        return r.from_balancer()
-
     before = r.count(reason="not_tls")
     with unscathed(r.gate):
-        make_noise(connect, [proxy_v2(OUTSIDER) + b"\0"])
+        for _ in range(2 * MOST_LOG_LINES):
+            r.from_balancer(HAPROXY_CHECK).close()
+        make_noise(r.from_balancer, [proxy_v2(OUTSIDER) + b"\0"])
         eventually(lambda: r.count(reason="not_tls") == before + CONNECTIONS, "the count")
         assert status(r.direct()) == 200
 
