@@ -16,7 +16,7 @@ test: $(VENV)/.dev
 
 test-cluster: $(VENV)/.dev
 	tests/lab/setup
-	$(BIN)/pytest tests/cluster --numprocesses=3 --dist=loadfile $(ARGS)
+	$(BIN)/pytest tests/cluster --numprocesses=3 --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 loadtest: $(VENV)/.dev
 	$(BIN)/python -m loadtest.scenarios $(ARGS)

@@ -4,6 +4,14 @@ import pytest
 
 from tests.lab import Network, tools
 
+# Started first, so that no worker begins one of them when the others are nearly done.
+LONGEST = ["test_install", "test_failover_faults", "test_chaos", "test_lockdown", "test_joining"]
+
+
+def pytest_collection_modifyitems(items):
+    rank = {name: place for place, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: rank.get(item.path.stem, len(rank)))
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _lab_can_run():

@@ -1,12 +1,10 @@
-import gc
-
 import gevent
+import psutil
 import pytest
 
 from kubegate.runtime import log
 from kubegate.wire.flow import Holding
 from kubegate.wire.socket_end import SocketEnd
-from tests.support import descriptors
 from tests.wire.bench import Bench, until
 
 
@@ -17,9 +15,9 @@ def bench(monkeypatch):
     monkeypatch.setattr(log, "defect", lambda where, failure: defects.append(failure))
     with Bench() as warm:  # The loop and the shared pipe keep their descriptors for good.
         warm.warm_up()
+    descriptors = psutil.Process().num_fds
     before = descriptors()
     with gevent.Timeout(120), Bench() as made:
         yield made
-    gc.collect()
     until(lambda: descriptors() <= before)
     assert (Holding.total, SocketEnd.backlogged, defects) == (0, 0, [])

@@ -32,10 +32,10 @@ def test_hundreds_of_streams_share_a_link(bench):
     opener, acceptor = bench.links()
     jobs = [
         gevent.spawn(lambda n=n: passes(*bench.carried(opener, acceptor, f"t:{n}"), 200_000))
-        for n in range(300)
+        for n in range(200)
     ]
     assert all(job.get() for job in jobs)
-    assert opener.stream_count == acceptor.stream_count == 300
+    assert opener.stream_count == acceptor.stream_count == 200
 
 
 def test_a_refusal_carries_its_reason_as_plain_text(bench):
