@@ -13,7 +13,6 @@ import click
 
 from cli import options
 from demo.stack import Stack
-from demo.waiting import eventually
 from gateway.tickets.kubeconfig import ticket_in
 from kubegate.cluster.kubeconfig import Kubeconfig
 from kubegate.runtime.documents import read_text
@@ -79,7 +78,7 @@ def main(
         else:
             click.echo("Starting the demo stack: real daemons around stand-ins.")
             stack = resources.enter_context(Stack())
-            eventually(partial(_fully_linked, stack), "every link of the demo stack")
+            stack.wait_linked()
             target, faults = Target.of_stack(stack, folder), stack_faults(stack)
         chosen = _choose(scenarios, target, bool(faults))
         target.save(folder)
@@ -99,14 +98,6 @@ def main(
     click.echo("\n".join(["", *_table(results), "", f"Locust's reports are in {reports}."]))
     if any(result.breach for result in results):
         raise click.ClickException("over budget")
-
-
-def _fully_linked(stack: Stack) -> bool:
-    """A daemon is ready with its first link, but the budgets count on all of them."""
-    planes = stack.control_planes
-    links = [host.tunnel.metric("kubegate_tunnel_links") for host in planes]
-    serving = [host.proxy.metric("kubegate_proxy_control_planes_serving") for host in stack.workers]
-    return min(links) == len(stack.hosts) and min(serving) == len(planes)
 
 
 def _deployment(
