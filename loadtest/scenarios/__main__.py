@@ -90,7 +90,7 @@ def main(
             )
             steady, broken = (
                 partial(_steady, name, duration),
-                partial(drill, faults, users, hold, gap),
+                partial(drill, faults, hold, gap),
             )
             results += runner.run(
                 name, USER_CLASSES[name], broken if name == "failover" else steady
@@ -143,13 +143,13 @@ def _steady(name: str, duration: float) -> Iterator[Phase]:
 
 def _table(results: Sequence[Result]) -> Iterator[str]:
     width = max(len(result.phase.name) for result in results)
-    yield f"{'':{width}}  requests  failed  allowed  longest gap"
+    yield f"{'':{width}}  requests  failed  worst user  allowed  longest gap"
     for result in results:
         phase = result.phase
         gap = "-" if phase.gap_allowed is None else f"{result.longest_gap:.2f} s"
         yield (
-            f"{phase.name:{width}}  {result.requests:8}  {result.failed:6}"
-            f"  {phase.failures_allowed:7}  {gap:>11}  {result.breach or 'ok'}"
+            f"{phase.name:{width}}  {result.requests:8}  {result.failed:6}  {result.worst_user:10}"
+            f"  {phase.failures_per_user:7}  {gap:>11}  {result.breach or 'ok'}"
         )
 
 

@@ -57,7 +57,7 @@ def _shell(command: str) -> None:
         raise click.ClickException(str(error)) from None
 
 
-def drill(faults: Sequence[Fault], users: int, hold: float, gap_allowed: float) -> Iterator[Phase]:
+def drill(faults: Sequence[Fault], hold: float, gap_allowed: float) -> Iterator[Phase]:
     """A fault's phase lasts while it holds, and half as long again after it is mended."""
     time.sleep(hold / 2)
     yield Phase("before any fault", -math.inf, time.monotonic())
@@ -70,5 +70,4 @@ def drill(faults: Sequence[Fault], users: int, hold: float, gap_allowed: float) 
         finally:
             fault.mend()
         time.sleep(hold / 2)
-        allowed = users * fault.failures_per_user
-        yield Phase(fault.name, start, time.monotonic(), allowed, gap_allowed)
+        yield Phase(fault.name, start, time.monotonic(), fault.failures_per_user, gap_allowed)

@@ -1,6 +1,6 @@
 """The journal of a run, and what it comes to in one stretch of time."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -30,7 +30,7 @@ class Phase:
     name: str
     start: float
     end: float
-    failures_allowed: int = 0
+    failures_per_user: int = 0
     gap_allowed: float | None = None
 
 
@@ -39,6 +39,8 @@ class Result:
     phase: Phase
     requests: int
     failed: int
+    worst_user: int
+    """The most requests that any one user lost."""
     longest_gap: float
     """The longest that any one user went without a good answer."""
 
@@ -46,8 +48,8 @@ class Result:
     def breach(self) -> str | None:
         if self.requests == self.failed:
             return "no request succeeded"
-        if self.failed > self.phase.failures_allowed:
-            return f"more than {self.phase.failures_allowed} failed"
+        if self.worst_user > self.phase.failures_per_user:
+            return f"a user lost more than {self.phase.failures_per_user}"
         if self.phase.gap_allowed is not None and self.longest_gap > self.phase.gap_allowed:
             return f"a gap of more than {self.phase.gap_allowed:g} s"
         return None
@@ -65,5 +67,11 @@ def judge(journal: Sequence[Outcome], phase: Phase) -> Result:
         for user in {outcome.user for outcome in journal}
         for earlier, later in pairwise([phase.start, *answers[user], phase.end])
     ]
-    failed = sum(not outcome.ok for outcome in within)
-    return Result(phase, len(within), failed, max(gaps, default=phase.end - phase.start))
+    failures = Counter(outcome.user for outcome in within if not outcome.ok)
+    return Result(
+        phase,
+        requests=len(within),
+        failed=failures.total(),
+        worst_user=max(failures.values(), default=0),
+        longest_gap=max(gaps, default=0),
+    )

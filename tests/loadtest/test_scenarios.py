@@ -55,15 +55,21 @@ def test_a_deployment_that_fails_its_requests_is_over_budget(tmp_path):
     ("second_user", "gap", "breach"),
     [
         ([(11, True), (12, False), (13, True)], 2, None),
-        ([(11, False), (12, False), (12.5, True)], 2.5, "more than 1 failed"),
+        ([(11, False), (12, False), (12.5, True)], 2.5, "a user lost more than 1"),
         ([(9, True), (20, True)], 4, "a gap of more than 3 s"),
     ],
 )
 def test_a_phase_is_judged_by_its_worst_user(second_user, gap, breach):
     journal = [Outcome(at, 0, True) for at in range(20)]
     journal += [Outcome(at, 1, ok) for at, ok in second_user]
-    result = judge(journal, Phase("fault", 10, 14, failures_allowed=1, gap_allowed=3))
+    result = judge(journal, Phase("fault", 10, 14, failures_per_user=1, gap_allowed=3))
     assert (result.longest_gap, result.breach) == (gap, breach)
+
+
+def test_each_user_has_a_budget_of_its_own():
+    journal = [Outcome(at, user, at != 1) for at in range(3) for user in range(5)]
+    result = judge(journal, Phase("fault", 0, 3, failures_per_user=1))
+    assert (result.failed, result.worst_user, result.breach) == (5, 1, None)
 
 
 def test_a_phase_without_requests_fails():
