@@ -19,7 +19,7 @@ from kubegate.runtime.documents import read_text
 from kubegate.runtime.errors import SettingError, describe
 from kubegate.wire.address import HostPort
 from loadtest.scenarios.drill import command_faults, drill, stack_faults
-from loadtest.scenarios.outcome import Phase, Result
+from loadtest.scenarios.outcome import WATCH_SECONDS, Phase, Result
 from loadtest.scenarios.runner import Runner
 from loadtest.scenarios.target import Login, Target
 
@@ -36,9 +36,7 @@ USER_CLASSES = {
 @click.option("--users", type=click.IntRange(1), default=20, help="How many at once.")
 @click.option("--duration", type=options.DURATION, default="15s", help="Of each steady scenario.")
 @click.option("--hold", type=options.DURATION, default="5s", help="How long each fault lasts.")
-@click.option(
-    "--gap", type=options.DURATION, default="3s", help="The longest gap a fault may cause."
-)
+@click.option("--gap", type=options.DURATION, default="3s", help="The longest stall allowed.")
 @click.option("--reports", type=options.DIRECTORY, default="reports", help="For the HTML.")
 @click.option("--web", type=options.PORT, help="Serve Locust's page on this loopback port.")
 @click.option("--kubeconfig", type=options.FILE, help="Load this deployment, not the demo stack.")
@@ -89,7 +87,7 @@ def main(
                 f"\n{name}: {users} users" + (f", at http://127.0.0.1:{web}/" if web else "")
             )
             steady, broken = (
-                partial(_steady, name, duration),
+                partial(_steady, name, duration, gap),
                 partial(drill, faults, hold, gap),
             )
             results += runner.run(
@@ -136,9 +134,9 @@ def _choose(asked: Sequence[str], target: Target, has_faults: bool) -> Sequence[
     return asked or possible
 
 
-def _steady(name: str, duration: float) -> Iterator[Phase]:
+def _steady(name: str, duration: float, gap: float) -> Iterator[Phase]:
     time.sleep(duration)
-    yield Phase(name, -math.inf, math.inf)
+    yield Phase(name, -math.inf, math.inf, gap_allowed=gap + WATCH_SECONDS)
 
 
 def _table(results: Sequence[Result]) -> Iterator[str]:

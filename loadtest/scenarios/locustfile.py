@@ -18,11 +18,10 @@ from locust.env import Environment
 
 from demo.client import DOOR_NAME, Client, ConnectRefusedError, dial, dial_door, dial_egress
 from kubegate.wire.address import HostPort
-from loadtest.scenarios.outcome import Outcome
+from loadtest.scenarios.outcome import WATCH_SECONDS, Outcome
 from loadtest.scenarios.target import FOLDER_VARIABLE, JOURNAL_FILE, STOP_FILE, Target
 
 REQUEST_SECONDS = 10  # A kubelet gives a heartbeat as long.
-WATCH_SECONDS = 2
 MEAN_PAUSE_SECONDS = 0.1
 # Any node may read these two, and so may any administrator.
 OBJECT = "/api/v1/namespaces/default/endpoints/kubernetes"
@@ -61,6 +60,9 @@ class Measured(User):
             yield
         except (OSError, HTTPException, WrongAnswerError) as error:
             failure = error
+        except gevent.GreenletExit:  # Still unfinished when Locust gave up waiting for it.
+            JOURNAL.write(Outcome(time.monotonic(), self.number, False).line())
+            raise
         JOURNAL.write(Outcome(time.monotonic(), self.number, failure is None).line())
         self.environment.events.request.fire(
             request_type=type(self).__name__,

@@ -1,11 +1,15 @@
 """The journal of a run, and what it comes to in one stretch of time."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
+
+# How long a user holds a watch, which is a gap in its answers even when all is well.
+WATCH_SECONDS = 2
 
 
 class Outcome(NamedTuple):
@@ -25,7 +29,7 @@ def read_journal(path: Path) -> list[Outcome]:
 
 @dataclass(frozen=True)
 class Phase:
-    """A stretch of a run, with its budget."""
+    """A stretch of a run, with its budget. An infinite bound is the run's own, and makes no gap."""
 
     name: str
     start: float
@@ -66,6 +70,7 @@ def judge(journal: Sequence[Outcome], phase: Phase) -> Result:
         later - earlier
         for user in {outcome.user for outcome in journal}
         for earlier, later in pairwise([phase.start, *answers[user], phase.end])
+        if math.isfinite(later - earlier)
     ]
     failures = Counter(outcome.user for outcome in within if not outcome.ok)
     return Result(

@@ -16,6 +16,8 @@ from loadtest.scenarios.target import FOLDER_VARIABLE, JOURNAL_FILE, STOP_FILE
 
 LOCUSTFILE = Path(__file__).with_name("locustfile.py")
 PATIENCE_SECONDS = 60
+# For the requests in flight at the end: longer than their timeout, so that a hang shows as such.
+FINISH_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Runner:
             *(sys.executable, "-m", "locust", f"--locustfile={LOCUSTFILE}", user_class),
             *(f"--users={self.users}", f"--spawn-rate={self.users}", f"--host={scenario}"),
             f"--html={self.reports / scenario}.html",
+            f"--stop-timeout={FINISH_SECONDS}",
             *("--only-summary", "--loglevel=ERROR", "--exit-code-on-error=0"),
             *(web if self.web_port else ["--headless"]),
         ]

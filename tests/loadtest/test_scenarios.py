@@ -1,11 +1,17 @@
+import math
 import subprocess
 import sys
+import threading
+import time
 
 import pytest
 
 from demo.stack import Stack
+from kubegate.cluster.kubeconfig import Kubeconfig
 from loadtest.scenarios.outcome import Outcome, Phase, judge
-from tests.support import REPOSITORY, free_port
+from loadtest.scenarios.runner import Runner
+from loadtest.scenarios.target import STOP_FILE, Login, Target
+from tests.support import REPOSITORY, eventually, free_port
 
 
 def loadtest(*arguments):
@@ -21,7 +27,7 @@ def rows(result):
 
 
 def test_every_scenario_runs_against_the_demo_stack(tmp_path):
-    result = loadtest("--duration=1s", "--hold=500ms", f"--reports={tmp_path}")
+    result = loadtest("--duration=1s", "--hold=500ms", "--gap=1m", f"--reports={tmp_path}")
     table = rows(result)
     assert len(table) == 9, result.stdout + result.stderr
     for steady in ("gate", "proxy", "tunnel"):
@@ -49,6 +55,33 @@ def test_a_deployment_that_fails_its_requests_is_over_budget(tmp_path):
         result = loadtest("tunnel", *flags)
         assert result.returncode == 2
         assert "needs --socket and --kubelet" in result.stderr
+
+
+def test_a_request_in_flight_at_the_end_counts(tmp_path):
+    with Stack(1, 0, parts=[]) as stack:
+        api, hanging = stack.control_planes[0].api, threading.Event()
+        login = Login.of(Kubeconfig.load(stack.kubeconfig), tmp_path)
+        Target(login, "", None, [str(api.address)], [], []).save(tmp_path)
+
+        def hang_past_the_end():
+            hanging.set()
+            eventually((tmp_path / STOP_FILE).exists)
+            time.sleep(0.5)
+            api.cut_connections()
+
+        def script():
+            api.wait_awake = hang_past_the_end
+            eventually(hanging.is_set)
+            yield Phase("steady", -math.inf, math.inf)
+
+        [result] = Runner(tmp_path, tmp_path, 1, None).run("proxy", "Heartbeat", script)
+    assert result.breach == "a user lost more than 0"
+
+
+@pytest.mark.parametrize(("last", "breach"), [(4, None), (11, "a gap of more than 5 s")])
+def test_a_whole_run_is_judged_by_the_gaps_between_its_answers(last, breach):
+    journal = [Outcome(at, 0, True) for at in (1, 2, last)]
+    assert judge(journal, Phase("steady", -math.inf, math.inf, gap_allowed=5)).breach == breach
 
 
 @pytest.mark.parametrize(
