@@ -2,15 +2,19 @@
 
 import math
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import click
 
+from demo.api_server import ApiServer
 from demo.hosts import ControlPlane
 from demo.stack import Stack
+from demo.store import Store
 from loadtest.scenarios.outcome import Phase
 
 COMMAND_SECONDS = 120
@@ -33,12 +37,28 @@ def stack_faults(stack: Stack) -> list[Fault]:
         Fault("balancer killed", balancer.stop, balancer.start, failures_per_user=0),
         Fault("control plane frozen", first.freeze, first.thaw),
         Fault("control plane killed", second.kill, partial(_revive, second)),
-        Fault(
-            "API server not ready",
-            partial(setattr, third.api, "ready", False),
-            partial(setattr, third.api, "ready", True),
-        ),
+        lost_etcd(third.api),
     ]
+
+
+def lost_etcd(api: ApiServer) -> Fault:
+    """/readyz fails and requests for objects hang, so only readiness tells a proxy to leave."""
+    store, back = api.store, threading.Event()
+
+    class StalledStore:
+        def __getattr__(self, name: str) -> object:
+            back.wait()
+            return getattr(store, name)
+
+    def cause() -> None:
+        back.clear()
+        api.ready, api.store = False, cast(Store, StalledStore())
+
+    def mend() -> None:
+        api.ready, api.store = True, store
+        back.set()
+
+    return Fault("API server without etcd", cause, mend)
 
 
 def _revive(host: ControlPlane) -> None:

@@ -8,6 +8,7 @@ import pytest
 
 from demo.stack import Stack
 from kubegate.cluster.kubeconfig import Kubeconfig
+from loadtest.scenarios.drill import lost_etcd
 from loadtest.scenarios.outcome import Outcome, Phase, judge
 from loadtest.scenarios.runner import Runner
 from loadtest.scenarios.target import STOP_FILE, Login, Target
@@ -55,6 +56,19 @@ def test_a_deployment_that_fails_its_requests_is_over_budget(tmp_path):
         result = loadtest("tunnel", *flags)
         assert result.returncode == 2
         assert "needs --socket and --kubelet" in result.stderr
+
+
+def test_a_client_that_stays_with_the_unready_server_gets_no_answer():
+    with Stack(1, 0, parts=[]) as stack:
+        api = stack.control_planes[0].api
+        fault = lost_etcd(api)
+        with stack.client(api.address) as patient, stack.client(api.address, timeout=0.3) as hasty:
+            fault.cause()
+            assert patient.get("/readyz").status == 500
+            with pytest.raises(TimeoutError):
+                hasty.get("/api/v1/nodes")
+            fault.mend()
+            assert patient.get("/readyz").status == patient.get("/api/v1/nodes").status == 200
 
 
 def test_a_request_in_flight_at_the_end_counts(tmp_path):
