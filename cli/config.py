@@ -95,7 +95,8 @@ def settings_of(
 ) -> dict[str, Any]:
     """What another command would run with on this host, given these arguments or no flag.
 
-    A bad value is left out, or with `strict` raises SettingError.
+    "config" is the file that it would read. A bad value is left out, or with `strict` raises
+    SettingError.
     """
     root = click.get_current_context().find_root()
     command = _command(root, name)
@@ -103,9 +104,8 @@ def settings_of(
     if arguments is None:
         arguments = [f"--config={file}"] if file else []
     try:
-        return command.make_context(
-            name, list(arguments), root, resilient_parsing=not strict
-        ).params
+        ctx = command.make_context(name, list(arguments), root, resilient_parsing=not strict)
+        return ctx.params | {"config": root.meta[_FILE] or DEFAULT_FILE}
     except click.UsageError as error:
         bad_value = isinstance(error, click.BadParameter) and blame(error)
         raise SettingError(bad_value or error.format_message()) from None

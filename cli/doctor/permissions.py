@@ -51,7 +51,7 @@ def of_files(host: Host) -> Iterator[Result]:
         for path, rule in files
         if modes.get(path, 0) & rule.forbidden
     ]
-    yield from found or [ok(f"{len(modes)} keys, kubeconfigs, folders and sockets are private")]
+    yield from found or [ok(f"{len(modes)} keys, settings, folders and sockets are private")]
 
 
 def _of_part(part: Part) -> Iterator[tuple[Path, Rule]]:
@@ -62,6 +62,8 @@ def _of_part(part: Part) -> Iterator[tuple[Path, Rule]]:
         if settings.get(name):
             yield settings[name], rule
     yield from ((path, _TRUSTED) for path in settings.get("ticket_keys", ()))
+    if settings["config"].is_file():  # /dev/null is everyone's, and safe.
+        yield settings["config"], _TRUSTED
 
 
 def _of_kubeconfig(kubeconfig: Kubeconfig | None) -> Iterator[tuple[Path, Rule]]:

@@ -26,7 +26,9 @@ from tests.support import eventually, stopped
 @pytest.fixture(scope="module")
 def stack():
     stack = Stack(control_planes=1, workers=1)
-    stack.control_planes[0].gate.command += ["--pod-cidr", stack.plan.pod_cidr]
+    (config := stack.dir / "config.yaml").write_text(f"pod-cidr: {stack.plan.pod_cidr}")
+    config.chmod(0o644)
+    stack.control_planes[0].gate.command += ["--config", str(config)]
     with stack:
         yield stack
 
@@ -232,7 +234,7 @@ def test_a_mismatched_key_and_identities_of_the_wrong_kind(doctor, stack, cp, wo
 def test_files_that_others_can_use(doctor, stack, cp):
     public_key = stack.plan.ticket_key.with_suffix(".pub")
     loose = {cp.serving.key: 0o644, cp.socket: 0o666, cp.state_dir("gate"): 0o777}
-    loose |= {public_key: 0o666, cp.identity.key: 0o640}
+    loose |= {public_key: 0o666, cp.identity.key: 0o640, stack.dir / "config.yaml": 0o664}
     modes = {path: path.stat().st_mode for path in loose}
     for path, mode in loose.items():
         path.chmod(mode)
