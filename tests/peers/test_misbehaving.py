@@ -14,7 +14,8 @@ from gateway.tunnel.fleet import MAX_LINKS_PER_NODE
 from gateway.tunnel.reception import MAX_GREETINGS
 from kubegate.wire.flow import FAR_WINDOW
 from kubegate.wire.frames import DATA, pack, window_update
-from tests.peers.victims import CARRIED, CONTROL, NODE, Agent, Gate, Tunnel
+from tests.peers.victims import CARRIED, CONTROL, NODE, Agent, Gate, Proxy, Tunnel
+from tests.proxy.scene import scene
 from tests.support import assert_no_defect, eventually
 from tests.tunnel.helpers import assert_is_kubelet, await_links, refusal
 from tests.wire.abuse import CASES, send_until_cut
@@ -53,6 +54,16 @@ def victims():
             gate = Gate(stack)
             with gate.upstream:
                 yield {"gate": gate, "tunnel": Tunnel(stack), "agent": Agent(stack, listener)}
+
+
+@pytest.fixture(scope="module")
+def proxy():
+    with (
+        scene("gate", control_planes=1) as s,
+        socket.create_server((s.stack.control_planes[0].spare_ip, 0)) as listener,
+    ):
+        listener.settimeout(TIMEOUT)
+        yield Proxy(s, listener)
 
 
 @pytest.fixture
@@ -101,6 +112,13 @@ def test_abuse_ends_that_one_link(victims, part, case):
     victim, (frames, cause) = victims[part], ABUSE[case]
     with watched(victim), linked(victim) as peer:
         assert_loses_the_link(victim, peer, cause, frames)
+
+
+@pytest.mark.parametrize("case", ["pings", "huge data frame", "endless line", "many lines"])
+def test_a_gate_that_abuses_a_proxy_loses_its_link_too(proxy, case):
+    frames, cause = ABUSE[case]
+    with watched(proxy), linked(proxy) as peer:
+        assert_loses_the_link(proxy, peer, cause, frames)
 
 
 @pytest.mark.parametrize("part", PICKED)

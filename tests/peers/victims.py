@@ -1,4 +1,4 @@
-"""A real gate, tunnel and agent, each as a peer with a valid certificate meets it.
+"""A real gate, tunnel, agent and proxy, each as a peer with a valid certificate meets it.
 
 `link` gives a peer on plain h2 that has been honest so far. `carry` opens stream 3 on it, and gives
 the socket at that stream's far end. `bystander` holds a stream on another link of the same daemon,
@@ -16,9 +16,10 @@ from demo.client import TIMEOUT, dial
 from demo.serving import echo
 from demo.stack import OUTSIDER
 from kubegate.cluster.dials import ROUTE_HEADER, Route
-from kubegate.cluster.messages import Hello, Role, encode
+from kubegate.cluster.messages import Hello, Readiness, Role, encode
 from kubegate.wire.link import ALPN, CONTROL_AUTHORITY
 from tests.gate.wire import proxy_v2
+from tests.proxy.scene import works
 from tests.support import assert_echoes, echo_server, eventually, server
 from tests.wire.bench import PlainPeer
 
@@ -93,6 +94,50 @@ class Tunnel(Victim):
             return dialling.result()
 
 
+def accept_as_control_plane(stack, listener, *, client):
+    context = stack.authority.server_context(stack.control_planes[0].serving)
+    context.set_alpn_protocols([ALPN])
+
+    def accept():
+        sock, _ = listener.accept()
+        sock.settimeout(TIMEOUT)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return Peer(context.wrap_socket(sock, server_side=True), client=client)
+
+    return eventually(accept, "a dial that the node has not given up")
+
+
+class Proxy:
+    """It dials `listener`, which it takes for a gate, again and again. It is sent no client."""
+
+    def __init__(self, scene, listener):
+        self._scene, self._listener, self.daemon = scene, listener, scene.proxy
+        scene.boot("--silence-timeout=10m", "--server", "{}:{}".format(*listener.getsockname()))
+        scene.await_state("ready")
+
+    def await_links(self, count):
+        def linked():
+            rows = self._scene.rows().values()
+            return sum(row["state"] in ("ready", "unready") for row in rows)
+
+        eventually(lambda: linked() == count, f"{count} links")
+
+    def link(self):
+        peer = accept_as_control_plane(self._scene.stack, self._listener, client=False)
+        peer.answer()
+        peer.say(Hello(NODE, Role.GATE))
+        peer.say(Readiness(ready=False))
+        return peer
+
+    @contextmanager
+    def bystander(self):
+        def check():
+            assert works(client)
+
+        client = self._scene.client()
+        yield check
+
+
 class Agent(Victim):
     """It dials `listener`, which it takes for a tunnel, again and again."""
 
@@ -101,20 +146,12 @@ class Agent(Victim):
     def __init__(self, stack, listener):
         super().__init__(stack)
         self._listener = listener
-        self._as_tunnel = stack.authority.server_context(self.cp.serving)
-        self._as_tunnel.set_alpn_protocols([ALPN])
 
     def link(self):
-        peer = eventually(self._accept, "a dial that the agent has not given up")
+        peer = accept_as_control_plane(self.stack, self._listener, client=True)
         peer.open(CONTROL_AUTHORITY)
         peer.say(Hello(NODE, Role.TUNNEL))
         return peer
-
-    def _accept(self):
-        sock, _ = self._listener.accept()
-        sock.settimeout(TIMEOUT)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return Peer(self._as_tunnel.wrap_socket(sock, server_side=True), client=True)
 
     def carry(self, peer):
         with socket.create_server((self.cp.pod_ip(2), 0)) as pod:

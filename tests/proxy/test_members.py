@@ -12,8 +12,10 @@ import pytest
 from demo import objects
 from demo.client import dial
 from demo.daemon import KUBEGATE
+from kubegate.cluster.members import MAX_MEMBERS
 from kubegate.wire.address import HostPort
 from proxy.balancer import SavedBalancer, is_proxy
+from tests.noise import CONNECTIONS
 from tests.proxy.scene import PATIENT, scene, setting, works
 from tests.support import (
     REPOSITORY,
@@ -79,6 +81,19 @@ def test_every_control_plane_can_be_replaced(s):
     with stopped(s.stack.balancer):
         s.boot()
         assert s.client().server is new
+
+
+def test_a_forgotten_member_is_dialled_no_more(s):
+    """A full list makes the proxy forget at once, where it otherwise takes an hour."""
+    port, members = s.stack.plan.api_port, [host.ip for host in s.stack.control_planes]
+    gone, *others = (s.stack.workspace.address(0, 100 + n) for n in range(MAX_MEMBERS - 2))
+    s.stack.store.put(objects.endpoints([*members, gone], port))
+    s.boot()
+    eventually(lambda: f"{gone}:{port}" in s.rows(), "the new member")
+    s.stack.store.put(objects.endpoints([*members, *others], port))
+    eventually(lambda: f"{gone}:{port}" not in s.rows(), "the old member to go")
+    eventually(lambda: f"{gone}:{port}" not in s.saved(), "the saved list")
+    assert works(s.client())
 
 
 def test_an_empty_list_strands_nobody(s):
@@ -197,7 +212,7 @@ def test_the_proxy_knows_its_own_address_in_any_spelling(address, expected):
 def test_noise_leaves_nothing_behind(waiting):
     s, before, silent = waiting
     rng = random.Random(4)
-    for count in range(600):
+    for count in range(CONNECTIONS):
         with dial(s.address) as sock, suppress(OSError):
             sock.sendall(rng.randbytes(rng.choice([0, 1, 200, 40_000])))
             if count % 2:
