@@ -60,8 +60,10 @@ class Measured(User):
             yield
         except (OSError, HTTPException, WrongAnswerError) as error:
             failure = error
-        except gevent.GreenletExit:  # Still unfinished when Locust gave up waiting for it.
-            JOURNAL.write(Outcome(time.monotonic(), self.number, False).line())
+        except gevent.GreenletExit:
+            # At the end Locust kills a step that outlasts its patience, but also one just begun.
+            if time.perf_counter() - began > REQUEST_SECONDS:
+                JOURNAL.write(Outcome(time.monotonic(), self.number, False).line())
             raise
         JOURNAL.write(Outcome(time.monotonic(), self.number, failure is None).line())
         self.environment.events.request.fire(
