@@ -1,6 +1,7 @@
 """Chooses the target, runs each scenario, and fails if one is over its budget."""
 
 import math
+import signal
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -69,6 +70,7 @@ def main(
     """Run Locust scenarios; by default, all that the target has the parts for."""
     if not kubeconfig and (commands or any(deployment.values())):
         raise click.UsageError("a deployment's flags need --kubeconfig")
+    _end_as_on_ctrl_c(signal.SIGTERM, signal.SIGHUP)
     with ExitStack() as resources:
         folder = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="kubegate-")))
         if kubeconfig:
@@ -96,6 +98,21 @@ def main(
     click.echo("\n".join(["", *_table(results), "", f"Locust's reports are in {reports}."]))
     if any(result.breach for result in results):
         raise click.ClickException("over budget")
+
+
+def _end_as_on_ctrl_c(*numbers: signal.Signals) -> None:
+    """Only the first counts: they often come twice, and the second would cut the clearing up."""
+    interrupted = False
+
+    def interrupt(*_: object) -> None:
+        nonlocal interrupted
+        if not interrupted:
+            interrupted = True
+            raise KeyboardInterrupt
+
+    for number in numbers:
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, interrupt)
 
 
 def _deployment(

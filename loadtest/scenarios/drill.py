@@ -67,7 +67,15 @@ def _revive(host: ControlPlane) -> None:
 
 
 def command_faults(commands: Sequence[tuple[str, str]]) -> list[Fault]:
-    return [Fault(cause, partial(_shell, cause), partial(_shell, mend)) for cause, mend in commands]
+    return [Fault(cause, partial(_shell, cause), partial(_mend, mend)) for cause, mend in commands]
+
+
+def _mend(command: str) -> None:
+    try:
+        _shell(command)
+    except KeyboardInterrupt:
+        _shell(command)  # The interruption killed it, perhaps before it had done its work.
+        raise
 
 
 def _shell(command: str) -> None:

@@ -1,4 +1,5 @@
 import math
+import os
 import subprocess
 import sys
 import threading
@@ -15,9 +16,11 @@ from loadtest.scenarios.target import STOP_FILE, Login, Target
 from tests.support import REPOSITORY, eventually, free_port
 
 
-def loadtest(*arguments):
+def loadtest(*arguments, **options):
     command = [sys.executable, "-m", "loadtest.scenarios", "--users=3", *map(str, arguments)]
-    return subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, timeout=280)
+    return subprocess.run(
+        command, cwd=REPOSITORY, capture_output=True, text=True, timeout=280, **options
+    )
 
 
 def rows(result):
@@ -56,6 +59,29 @@ def test_a_deployment_that_fails_its_requests_is_over_budget(tmp_path):
         result = loadtest("tunnel", *flags)
         assert result.returncode == 2
         assert "needs --socket and --kubelet" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("cause", "mend"),
+    [
+        ("kill -TERM $PPID", "kill -TERM $PPID; sleep 0.5"),
+        ("true", "if mkdir $TRACES/once; then kill -HUP $PPID; exec sleep 60; fi"),
+    ],
+    ids=["SIGTERM twice", "SIGHUP while mending"],
+)
+def test_a_signal_mends_the_fault_and_leaves_nothing_behind(tmp_path, cause, mend):
+    (private := tmp_path / "private").mkdir()
+    with Stack(1, 0, parts=[]) as stack:
+        result = loadtest(
+            *("failover", "--hold=200ms", f"--reports={tmp_path}"),
+            *("--kubeconfig", stack.kubeconfig, "--proxy", stack.control_planes[0].address),
+            *("--fault", cause, f"{mend}; touch $TRACES/mended"),
+            env={**os.environ, "TMPDIR": str(private), "TRACES": str(tmp_path)},
+        )
+    assert (result.returncode, result.stderr.split()[-1]) == (1, "Aborted!")
+    assert (tmp_path / "mended").exists()
+    assert (tmp_path / "failover.html").exists()  # Locust writes it as it ends.
+    assert not list(private.iterdir())
 
 
 def test_a_client_that_stays_with_the_unready_server_gets_no_answer():
