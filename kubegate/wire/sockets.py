@@ -176,9 +176,9 @@ class Acceptor:
     def __init__(self, sock: socket.socket, take: Callable[[socket.socket, Any], object]) -> None:
         self._sock, self._take = sock, take
         sock.setblocking(False)
-        loop = gevent.get_hub().loop
-        self._readable = loop.io(sock.fileno(), 1)
-        self._retry = loop.timer(ACCEPT_RETRY_SECONDS)
+        self._loop = gevent.get_hub().loop
+        self._readable = self._loop.io(sock.fileno(), 1)
+        self._retry = self._loop.timer(0)
         self._watch()
 
     def close(self) -> None:
@@ -200,6 +200,8 @@ class Acceptor:
             except OSError as error:  # Out of descriptors or memory: it would fail again at once.
                 _accept_failures.add(describe(error))
                 self._readable.stop()
+                # A new timer, because one that has run out fires at once when started again.
+                self._retry = self._loop.timer(ACCEPT_RETRY_SECONDS)
                 self._retry.start(self._watch)
                 return
             try:

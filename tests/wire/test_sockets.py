@@ -58,15 +58,18 @@ def test_a_dark_address_of_a_name_leaves_time_for_the_next(bench, monkeypatch):
         assert read_to_end(sock) == b"hi"
 
 
-def test_a_listener_outlasts_running_out_of_descriptors(bench):
+def test_a_listener_outlasts_running_out_of_descriptors_and_does_not_spin(bench, monkeypatch):
+    failures = []
+    monkeypatch.setattr(sockets._accept_failures, "add", failures.append)
     client = bench.enter_context(dial(serve(bench, lambda sock, _: sock.sendall(b"hi")), 5))
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
     try:
-        gevent.sleep(0.3)
+        gevent.sleep(5 * sockets.ACCEPT_RETRY_SECONDS)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert read_to_end(client) == b"hi"
+    assert 1 <= len(failures) <= 10
 
 
 def test_a_unix_socket_is_private_and_replaces_only_a_socket(tmp_path):
