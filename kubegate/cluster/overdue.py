@@ -20,7 +20,7 @@ from kubegate.wire.sockets import deadline
 
 
 class OverdueWatch:
-    """Owns the second connection, which is made on first use."""
+    """Owns the second connection, which is kept only for as long as answers are late."""
 
     def __init__(
         self, address: HostPort, credentials: Credentials, report: Callable[[Overdue], None]
@@ -31,15 +31,19 @@ class OverdueWatch:
     @contextmanager
     def expecting_answer(self, patience: float) -> Iterator[None]:
         """Report once if the block takes longer than this, and let it go on waiting."""
-        watch = spawn_job("overdue probe", self._watch, patience / 2)
+        half, began = patience / 2, time.monotonic()
+        watch = spawn_job("overdue probe", self._watch, half)
         try:
             yield
         finally:
             watch.kill()
+            if time.monotonic() - began < half:
+                self.close()
 
     def close(self) -> None:
         if self._connection is not None:
             self._connection.close()
+            self._connection = None
 
     def _watch(self, half: float) -> None:
         gevent.sleep(half)

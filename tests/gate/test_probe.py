@@ -12,7 +12,7 @@ from kubegate.wire.address import HostPort
 from tests.gate.rig import rig
 from tests.gate.wire import HAPROXY_CHECK, NLB_CHECK, proxy_v1
 from tests.noise import make_noise, unscathed
-from tests.support import eventually
+from tests.support import descriptors, eventually
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +61,19 @@ def test_noise_is_summarised_and_leaves_nothing_behind(r):
     with unscathed(r.gate):
         make_noise(lambda: dial(r.host.probe), [b"", b"GET /", b"\x16\x03", b"PROXY ", NLB_CHECK])
         r.await_probe(200)
+
+
+def test_a_late_answer_leaves_no_connection_behind():
+    with rig() as r:
+        r.stack.balancer.stop()
+        r.await_probe(200)
+        # The least of several looks, since a probe may still be open during one.
+        before = min(time.sleep(0.05) or descriptors(r.gate.pid) for _ in range(10))
+        r.api.readyz_delay = 4
+        r.await_probe(503)
+        r.api.readyz_delay = 0
+        r.await_probe(200)
+        eventually(lambda: descriptors(r.gate.pid) <= before, "its descriptors to be as before")
 
 
 def test_it_follows_readyz_without_its_body_and_inside_traffic_passes_regardless(r):
