@@ -39,7 +39,7 @@ def _cluster():
         bind="loopback",
         lb_send_proxy=True,
         lb_readyz_port=9443,
-        egress="HTTPConnect",
+        egress={"cp1": "HTTPConnect", "cp2": "GRPC", "cp3": "HTTPConnect"},
         isolate_workers=True,
         kubelet_server=PROXY_URL,
         kubelet_config=watchers.KUBELET_SETTINGS,
@@ -47,6 +47,7 @@ def _cluster():
     ) as lab:
         for name in (*schedule.CONTROL_PLANES, *schedule.WORKERS):
             faults.mount_state_folder(lab.cluster.host(name))
+        lab.cluster.host("cp2").write("/etc/kubegate/config.yaml", "gate: {workers: 2}")
         lab.keyring = Keyring(lab)
         lab.start(*PARTS)
         yield lab
