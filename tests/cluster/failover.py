@@ -2,9 +2,12 @@
 
 import http.client
 import json
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 from tests.lab import wait_for
+from tests.lab.deployment import PROXY_URL
+
+SERVICES = "/api/v1/namespaces/default/services"
 
 
 class Worker:
@@ -54,6 +57,27 @@ class Worker:
                 return None
 
             return wait_for(f"connection to {cp}", attempt)
+
+    @contextmanager
+    def quiet_streams(self, pod):
+        """A watch and an exec through the proxy, which say nothing until the block has ended."""
+        cluster, host = self.cluster, self.cluster.host(self.name)
+        kubeconfig = cluster.write_kubeconfig(host, "/run/admin.conf", cluster.admin, PROXY_URL)
+        script = "echo begun; until test -e /tmp/go; do sleep 0.2; done; rm /tmp/go; echo ended"
+        command = ["kubectl", f"--kubeconfig={kubeconfig}", "exec", pod, "--", "sh", "-c", script]
+        kubectl = host.spawn(command, name="quiet")
+        host.await_daemon("quiet", lambda: "begun" in host.read_log("quiet"))
+        selector = "fieldSelector=metadata.name=awaited"
+        with closing(self.connect()) as connection:
+            connection.request("GET", f"{SERVICES}?watch=1&resourceVersion=0&{selector}")
+            watch = connection.getresponse()
+            yield
+            service = {"metadata": {"name": "awaited"}, "spec": {"ports": [{"port": 80}]}}
+            cluster.api(SERVICES, service)
+            assert b'"awaited"' in (line := watch.readline()), line
+        cluster.kubectl("exec", pod, "--", "touch", "/tmp/go", on=cluster.cp_names[-1])
+        assert kubectl.wait(30) == 0
+        assert host.read_log("quiet").split() == ["begun", "ended"]
 
 
 def await_closed(connection):

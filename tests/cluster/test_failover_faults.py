@@ -8,11 +8,10 @@ from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
-from tests.cluster.failover import Worker, await_closed
+from tests.cluster.failover import SERVICES, Worker, await_closed
 from tests.lab import deploy, wait_for
 
 API_SERVER_FLAGS = ["--goaway-chance=0.02", "--shutdown-delay-duration=1m"]
-SERVICES = "/api/v1/namespaces/default/services"
 FIRST_PORT = 8001
 
 

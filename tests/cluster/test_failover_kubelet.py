@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from tests.cluster.failover import Worker
+from tests.cluster.failover import SERVICES, Worker
 from tests.lab import deploy, wait_for
 
 # Longer than the 50 s after which a node without heartbeats is NotReady.
@@ -55,18 +55,20 @@ def rules(cluster, name):
 def test_nodes_outlast_the_balancer_and_the_control_plane_they_were_using(lab):
     cluster = lab.cluster
     settle(lab)
+    cluster.run_pod("web", "w1")
     renewals = {name: {cluster.lease_renewed(name)} for name in HOMES}
     for name in ("lb", *HOMES.values()):
         cluster.blackhole(name)
     service = {"metadata": {"name": "new"}, "spec": {"ports": [{"port": 80}]}}
-    address = cluster.api("/api/v1/namespaces/default/services", service)["spec"]["clusterIP"]
+    address = cluster.api(SERVICES, service)["spec"]["clusterIP"]
 
     until = time.monotonic() + OUTAGE_SECONDS
-    while time.monotonic() < until:
-        for name in HOMES:
-            assert cluster.node_ready(name)
-            renewals[name].add(cluster.lease_renewed(name))
-        time.sleep(1)
+    with Worker(lab, "w1").quiet_streams("web"):
+        while time.monotonic() < until:
+            for name in HOMES:
+                assert cluster.node_ready(name)
+                renewals[name].add(cluster.lease_renewed(name))
+            time.sleep(1)
 
     for name, seen in renewals.items():
         times = sorted(map(datetime.fromisoformat, seen))

@@ -73,6 +73,16 @@ def test_no_connection_is_refused(host, verb):
     assert unit(host, "NFileDescriptorStore") == "1"
 
 
+def test_a_killed_gate_comes_back_with_its_workers(host):
+    before = unit(host, "MainPID")
+    host.run(["kill", "-KILL", before])
+    wait_for("new main process", lambda: unit(host, "MainPID") not in (before, "0"))
+    relayed(host).close()
+    metrics = ["curl", "--silent", "http://127.0.0.1:8080/metrics"]
+    wait_for("workers", lambda: "gate_workers 2" in host.run(metrics, check=False).stdout)
+    assert unit(host, "NRestarts") == "1"
+
+
 def test_systemd_notices_the_death_of_a_successor_while_the_old_gate_drains(host):
     before = unit(host, "MainPID")
     with relayed(host):
@@ -80,5 +90,5 @@ def test_systemd_notices_the_death_of_a_successor_while_the_old_gate_drains(host
         wait_for("successor", lambda: unit(host, "MainPID") != before)
         host.run(["kill", "-KILL", unit(host, "MainPID")])
         wait_for(
-            "failure", lambda: unit(host, "Result") == "signal" or unit(host, "NRestarts") == "1"
+            "failure", lambda: unit(host, "Result") == "signal" or unit(host, "NRestarts") == "2"
         )

@@ -3,11 +3,12 @@
 from contextlib import ExitStack, contextmanager
 
 import pytest
+import yaml
 
 from demo.client import dial_egress
 from tests.lab import deploy, wait_for
 from tests.lab.control_plane import ADMIN_CONF, EGRESS_SOCKET
-from tests.support import assert_echoes, echo_server
+from tests.support import assert_echoes, echo_server, server
 
 HELLO = "hello from web\n"
 POD_PROXY = "/api/v1/namespaces/default/pods/web:8080/proxy/"
@@ -163,6 +164,11 @@ def test_a_node_that_claims_anothers_address_gets_none_of_its_traffic(lab):
         cluster.api("/api/v1/nodes/liar", method="DELETE")
 
 
+def serve_hello(sock):
+    sock.recv(4096)
+    sock.sendall(f"HTTP/1.0 200 OK\r\n\r\n{HELLO}".encode())
+
+
 def test_ipv6_links_nodes_and_pods_with_the_hosts_own_ports_guarded(lab):
     cluster, tunnel = lab.cluster, lab.daemon("tunnel", "cp1")
     node, pod = cluster.add_host("six", 66), cluster.add_host("pod", 67)
@@ -171,12 +177,14 @@ def test_ipv6_links_nodes_and_pods_with_the_hosts_own_ports_guarded(lab):
     cluster.api("/api/v1/nodes", manifest | {"spec": {"podCIDR": "fd77::60/124"}})
     node.run(["ip", "address", "add", "fd77::61/64", "dev", "eth0", "nodad"])
     kubeconfig = cluster.ca.kubeconfig("six", cluster.ca.node("six"), cluster.lb_url)
-    flags = (f"--kubeconfig={kubeconfig}", f"--server=[{tunnel.host.ip6}]", "--node-port=8080")
+    flags = (f"--kubeconfig={kubeconfig}", f"--server=[{tunnel.host.ip6}]")
+    flags += ("--node-port=8080", "--node-port=8081")
     node.run(["ip", "route", "add", "unreachable", tunnel.host.ip])
     with ExitStack() as cleanup:
         with node.network():
             cleanup.enter_context(echo_server("::", 8080))
             guarded = cleanup.enter_context(echo_server("::", 22))
+            cleanup.enter_context(server(serve_hello, "::", 8081))
         with pod.network():
             cleanup.enter_context(echo_server("::", 8080))
         cleanup.enter_context(restarted(tunnel, "--bind=::"))
@@ -193,6 +201,9 @@ def test_ipv6_links_nodes_and_pods_with_the_hosts_own_ports_guarded(lab):
             with pytest.raises(ConnectionError, match="node six: port 22 is refused"):
                 dial_egress(egress, f"[{address}]:22")
         assert guarded.accepted == 0
+        await_links(lab, "six")
+        for cp in cluster.cp_names:
+            assert cluster.api("/api/v1/nodes/six:8081/proxy/", on=cp) == HELLO
 
 
 def test_an_agent_behind_nat(lab):
@@ -229,6 +240,20 @@ def test_tunnels_behind_one_balancer_address(lab):
             cluster.heal()
 
 
+def relay_kubeconfig(cluster, name):
+    """As docs/tunnel.md has it. The settings keep kubeadm from looking up a version or a route."""
+    cp = cluster.host("cp1")
+    version = cp.run(["kubeadm", "version", "-oshort"]).stdout.strip()
+    documents = [
+        {"kind": "ClusterConfiguration", "kubernetesVersion": version},
+        {"kind": "InitConfiguration", "localAPIEndpoint": {"advertiseAddress": cp.ip}},
+    ]
+    settings = yaml.safe_dump_all({"apiVersion": "kubeadm.k8s.io/v1beta4"} | d for d in documents)
+    command = ["kubeadm", "kubeconfig", "user", f"--client-name=relay-{name}"]
+    flags = ["--org=kubegate:relays", f"--config={cp.write('/run/kubeadm.yaml', settings)}"]
+    return cp.run([*command, *flags]).stdout
+
+
 def test_two_relays_carry_a_cluster_without_agents(lab):
     cluster = lab.cluster
     for agent in lab.all("agent"):
@@ -236,10 +261,9 @@ def test_two_relays_carry_a_cluster_without_agents(lab):
     cluster.host("w1").run(["nft", "delete", "table", "inet", "no_inbound"])
     relays = []
     for host in ("client", "etcd"):
-        identity = cluster.ca.issue(f"relay-{host}", f"relay-{host}", groups=["kubegate:relays"])
-        kubeconfig = cluster.ca.kubeconfig(f"relay-{host}", identity, cluster.lb_url)
-        server = f"--server={cluster.host('cp1').ip}"
-        relays.append(lab.add("agent", host, f"--kubeconfig={kubeconfig}", server))
+        kubeconfig = cluster.host(host).write("/run/relay.conf", relay_kubeconfig(cluster, host))
+        flags = (f"--kubeconfig={kubeconfig}", f"--server={cluster.host('cp1').ip}")
+        relays.append(lab.add("agent", host, *flags))
         relays[-1].start()
     for tunnel in lab.all("tunnel"):
         wait_for("both relays", lambda t=tunnel: len(t.status()["tables"].get("relays", ())) == 2)
