@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from dataclasses import dataclass
+from http import HTTPStatus
 from http.client import HTTPException
 from itertools import pairwise
 from typing import Self
@@ -13,6 +14,14 @@ from demo.client import Client
 from demo.serving import in_thread
 
 PAUSE_SECONDS = 0.01
+
+
+def who_answers(client: Client) -> str:
+    """Make one request, and return the name of the API server that answered it."""
+    reply = client.get("/version")
+    if reply.status != HTTPStatus.OK:
+        raise HTTPException(f"status {reply.status}")
+    return str(reply.json().get("server", "a real API server"))
 
 
 @dataclass(frozen=True)
@@ -51,15 +60,15 @@ class Traffic:
         return [outcome.error for outcome in self.outcomes if outcome.at > since and outcome.error]
 
     def longest_gap(self, since: float) -> float:
-        """The longest time without an answer, up to the last one."""
-        times = [since, *(outcome.at for outcome in self.answers(since))]
-        return max((later - earlier for earlier, later in pairwise(times)), default=0.0)
+        """The longest time without an answer, up to now."""
+        times = [since, *(outcome.at for outcome in self.answers(since)), time.monotonic()]
+        return max(later - earlier for earlier, later in pairwise(times))
 
     def _run(self) -> None:
         with self._client:
             while not self._stopped.wait(PAUSE_SECONDS):
                 try:
-                    server = self._client.get("/version").json().get("server", "a real API server")
+                    server = who_answers(self._client)
                     self.outcomes.append(Outcome(time.monotonic(), server))
                 except (OSError, HTTPException) as error:
                     self.outcomes.append(Outcome(time.monotonic(), error=error))

@@ -94,7 +94,7 @@ def _preamble(settings: Settings) -> str:
         f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()},"
         f" Linux {platform.release()}, Python {platform.python_version()},"
         f" load {os.getloadavg()[0]:.1f} at the start.",
-        f"Medians of {settings.rounds} runs of {settings.seconds:g} s.",
+        f"Each median is of {settings.rounds} rounds, and a workload runs {settings.seconds:g} s.",
     ]
     if not find_haproxy():
         lines.append("HAProxy is left out: install the package haproxy.")

@@ -24,6 +24,9 @@ class Channel(Protocol):
     def receive(self) -> int:
         """Read once and count the payload, which may be none. The end of input is an error."""
 
+    def skim(self) -> int:
+        """The same for a bulk transfer, where a few bytes of framing may count as payload."""
+
     def close(self) -> None: ...
 
 
@@ -42,6 +45,8 @@ class Plain:
         if count := self.sock.recv_into(_SCRATCH):
             return count
         raise ConnectionError("the connection ended in the middle of a measurement")
+
+    skim = receive
 
     def close(self) -> None:
         self.sock.close()
@@ -105,6 +110,10 @@ class Grpc:
             self._id = packet.connection_id
             count += len(packet.data)
         return count
+
+    def skim(self) -> int:
+        """Decoding each packet here would count against the server that sends smaller ones."""
+        return len(self._read_stream())
 
     def close(self) -> None:
         with self.sock:

@@ -1,7 +1,7 @@
 """A long, fat link on loopback, run as a process: a TCP relay that holds every byte for a while.
 
 It ends TCP on both sides, so it shows what a protocol's own windows allow over that distance,
-and not what the kernel's congestion control would.
+and not what the kernel's congestion control would. SIGUSR1 switches the delay off, and on again.
 """
 
 import signal
@@ -9,6 +9,7 @@ import socket
 import sys
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from queue import Queue
 
 from demo.client import dial
@@ -20,13 +21,25 @@ READ_BYTES = 1 << 20
 IN_FLIGHT = 2048
 
 
-def carry(source: socket.socket, sink: socket.socket, delay: float) -> None:
+@dataclass
+class Delay:
+    one_way: float
+    on: bool = True
+
+    def switch(self, *_: object) -> None:
+        self.on = not self.on
+
+    def due(self) -> float:
+        return time.monotonic() + self.on * self.one_way
+
+
+def carry(source: socket.socket, sink: socket.socket, delay: Delay) -> None:
     line: Queue[tuple[float, bytes]] = Queue(IN_FLIGHT)
     delivery = in_thread(_deliver, line, source, sink)
     with suppress(OSError):
         while data := source.recv(READ_BYTES):
-            line.put((time.monotonic() + delay, data))
-    line.put((time.monotonic() + delay, b""))
+            line.put((delay.due(), data))
+    line.put((delay.due(), b""))
     delivery.join()
 
 
@@ -45,15 +58,19 @@ def _deliver(line: Queue[tuple[float, bytes]], source: socket.socket, sink: sock
 
 
 def main(address: HostPort, target: HostPort, round_trip: float) -> None:
+    delay = Delay(round_trip / 2)
+    signal.signal(signal.SIGUSR1, delay.switch)
+
     def relay(client: socket.socket) -> None:
         with dial(target) as server:
             server.settimeout(None)
-            replies = in_thread(carry, server, client, round_trip / 2)
-            carry(client, server, round_trip / 2)
+            replies = in_thread(carry, server, client, delay)
+            carry(client, server, delay)
             replies.join()
 
     with Server(address, relay):
-        signal.pause()
+        while True:
+            signal.pause()
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import os
 import select
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -9,10 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from http.client import HTTPException
 
 from demo.client import TIMEOUT, Client
 from demo.stack import Stack
-from demo.traffic import Traffic
+from demo.traffic import Traffic, who_answers
 from demo.waiting import WaitError, eventually
 from demo.workspace import Process
 from kubegate.wire.address import HostPort
@@ -28,8 +30,11 @@ WATCHED_SECONDS = 10
 SLOW_ROUND_TRIP_SECONDS = 0.2
 ARRANGEMENTS = {"gates": ["gate", "proxy"], "bare API servers": ["proxy"]}
 
-FAULT_HEADER = ["", "held connections closed, median s", "worst s", "new ones answered, worst s"]
-CALM_HEADER = ["", "requests", "failed", "quiet connections closed"]
+FAULT_HEADER = [
+    *("", "held connections closed, median s", "worst s", f"most closed, of {CLIENTS}"),
+    *("slowest new one s", "new ones failed"),
+]
+CALM_HEADER = ["", "requests", "failed", "longest gap s", "quiet connections closed"]
 
 
 @dataclass(frozen=True)
@@ -48,10 +53,11 @@ class Scene:
     reset: Callable[[], object]
 
     def survive(self, fault: Fault, rounds: int) -> Row:
-        held = [self._close_held(fault) for _ in range(rounds)]
+        times, counts = zip(*(self._close_held(fault) for _ in range(rounds)), strict=True)
         with self._suffering(fault), ThreadPoolExecutor(CLIENTS) as pool:
-            new = max(pool.map(lambda _: time_until(self.answers), range(CLIENTS)))
-        return [f"{self.name}: {fault.name}", *spread(held), new]
+            new = list(pool.map(lambda _: self._try_once(), range(CLIENTS)))
+        slowest, failed = max(filter(None, new), default=None), new.count(None)
+        return [f"{self.name}: {fault.name}", *spread(times), max(counts), slowest, failed]
 
     def keep_calm(self, fault: Fault) -> Row:
         """Counts the damage from a fault that should do none."""
@@ -64,9 +70,10 @@ class Scene:
                 time.sleep(WATCHED_SECONDS)
                 answers = sum(len(traffic.answers(since)) for traffic in busy)
                 errors = sum(len(traffic.errors(since)) for traffic in busy)
+                gap = max(traffic.longest_gap(since) for traffic in busy)
                 closed = len(_closed(quiet, 0))
                 clients.close()
-        return [f"{self.name}: {fault.name}", answers + errors, errors, closed]
+        return [f"{self.name}: {fault.name}", answers + errors, errors, gap, closed]
 
     @contextmanager
     def _suffering(self, fault: Fault) -> Iterator[None]:
@@ -78,11 +85,11 @@ class Scene:
     def _hold(self, cleanup: ExitStack) -> list[Client]:
         clients = [cleanup.enter_context(self.client()) for _ in range(CLIENTS)]
         for client in clients:
-            client.get("/version")
+            who_answers(client)
         return clients
 
-    def _close_held(self, fault: Fault) -> float:
-        """The clients stay quiet, as on a watch, so the proxy gets no hint from them."""
+    def _close_held(self, fault: Fault) -> tuple[float, int]:
+        """When the last was closed, and how many were. They stay quiet, as on a watch."""
         with ExitStack() as cleanup:
             held = self._hold(cleanup)
             began, ended = time.monotonic(), None
@@ -91,14 +98,23 @@ class Scene:
                     ended = time.monotonic()
                     held = [client for client in held if client not in closed]
                 for client in held:
-                    client.get("/version")
+                    who_answers(client)
         if ended is None:
             raise WaitError(f"{self.name}: {fault.name}: no connection was closed")
-        return ended - began
+        return ended - began, CLIENTS - len(held)
 
-    def answers(self) -> bool:
+    def _try_once(self) -> float | None:
+        """The seconds that a new connection takes to get an answer, or None if it fails."""
+        began = time.monotonic()
+        try:
+            self.ask()
+        except (OSError, HTTPException):
+            return None
+        return time.monotonic() - began
+
+    def ask(self) -> str:
         with self.client() as client:
-            return client.get("/version").status == 200
+            return who_answers(client)
 
 
 def _closed(clients: list[Client], wait: float) -> list[Client]:
@@ -144,7 +160,7 @@ def failover(settings: Settings) -> Iterator[Table]:
 
 def _boot(stack: Stack, scene: Scene) -> float:
     stack.workers[0].proxy.restart()
-    return time_until(scene.answers)
+    return time_until(scene.ask)
 
 
 def calm(settings: Settings) -> Iterator[Table]:
@@ -157,10 +173,9 @@ def calm(settings: Settings) -> Iterator[Table]:
                 scene.keep_calm(Fault("the balancer killed", balancer.stop, balancer.start)),
                 scene.keep_calm(_cpu_load(stack)),
             ]
-            _slow_down(stack)
+            delay = _sudden_delay(stack)
             scene.reset()
-            delay = f"a {SLOW_ROUND_TRIP_SECONDS * 1000:g} ms round trip"
-            rows.append(scene.keep_calm(Fault(delay, lambda: None, lambda: None)))
+            rows.append(scene.keep_calm(delay))
     yield Table(f"What should do no harm, for {WATCHED_SECONDS} s each", CALM_HEADER, rows)
 
 
@@ -175,13 +190,28 @@ def _cpu_load(stack: Stack) -> Fault:
     return Fault("four busy processes a core", on_each(Process.start), on_each(Process.kill))
 
 
-def _slow_down(stack: Stack) -> None:
+def _sudden_delay(stack: Stack) -> Fault:
+    """It sets in under a proxy that is used to a short path, when a false alarm is likeliest."""
+    lines = _insert_delay_lines(stack)
+
+    def switch() -> None:
+        for line in lines:
+            line.signal(signal.SIGUSR1)
+
+    switch()
+    return Fault(f"a sudden {SLOW_ROUND_TRIP_SECONDS * 1000:g} ms round trip", switch, switch)
+
+
+def _insert_delay_lines(stack: Stack) -> list[Process]:
     if "gate" in stack.plan.parts:
-        move_behind_delay(stack, "gate", SLOW_ROUND_TRIP_SECONDS)
+        lines = move_behind_delay(stack, "gate", SLOW_ROUND_TRIP_SECONDS)
         for host in stack.control_planes:
             host.gate.start()
-        return
+        return lines
+    lines = []
     for host in stack.control_planes:
         host.api.stop()
         host.api.address = HostPort(host.spare_ip, host.address.port)
-        listening(stack, "delay", host.address, host.api.start().address, SLOW_ROUND_TRIP_SECONDS)
+        hidden = host.api.start().address
+        lines.append(listening(stack, "delay", host.address, hidden, SLOW_ROUND_TRIP_SECONDS))
+    return lines

@@ -25,6 +25,7 @@ from gevent.lock import Semaphore
 
 import cli.agent
 import cli.proxy
+import proxy.backend
 from agent.uplinks import Uplinks
 from kubegate.cluster import connect
 from kubegate.cluster.dials import agent_pace
@@ -39,6 +40,7 @@ from kubegate.wire.link import ALPN
 from kubegate.wire.sockets import Socket, dial
 from proxy.backend import Backend
 from proxy.contact import Contact
+from proxy.health import State
 from proxy.passport import Passport
 from proxy.settings import Settings
 
@@ -74,9 +76,14 @@ class Tally:
     linked: int = 0
     lost: int = 0
     messages: int = 0
+    silences: int = 0
 
     def count_members(self, members: Iterable[Member]) -> None:
         self.messages += 1
+
+    def count_silence(self, path: proxy.backend.Path) -> None:
+        """A proxy moves its clients off a silent gate long before it gives up the link."""
+        self.silences += path.health.state is State.SILENT
 
 
 class _OneServer(Members):
@@ -135,7 +142,7 @@ def _proxies(server: HostPort, kubeconfigs: list[Path], tasks: Tasks, tally: Tal
     shared = Settings(**{field.name: defaults[field.name] for field in fields(Settings)})
 
     def start(settings: Settings) -> LinkOf:
-        backend, passport = Backend(server, settings, lambda path: None), Passport(settings)
+        backend, passport = Backend(server, settings, tally.count_silence), Passport(settings)
         _loaded(passport.credentials, ALPN, "http/1.1")
         tasks.spawn("contact", Contact(backend, passport, tally.count_members, lambda: True).run)
         return lambda: backend.path and backend.path.link

@@ -22,13 +22,18 @@ KUBELET_PORT = 10250
 
 
 def blackhole(settings: Settings) -> Iterator[Table]:
-    """Dropped packets: a control plane's, the balancer's and a node's."""
+    """Dropped packets: a control plane's, its etcd's, the balancer's and a node's."""
     faults: list[Row] = []
     calm: list[Row] = []
     for name, parts in ARRANGEMENTS.items():
         with deploy(parts, control_planes=3, workers=1, autostart_kubelets=False) as lab:
             scene = _scene(name, lab)
-            faults.append(scene.survive(_dark(lab, "cp1", "a control plane"), settings.rounds))
+            cut_off = partial(lab.cluster.partition, "cp1", "etcd")
+            for fault in (
+                _dark(lab, "cp1", "a control plane"),
+                Fault("its way to etcd", cut_off, lab.cluster.heal),
+            ):
+                faults.append(scene.survive(fault, settings.rounds))
             calm.append(scene.keep_calm(_dark(lab, "lb", "the balancer")))
     yield Table("Failover from a blackhole", FAULT_HEADER, faults)
     yield Table("The balancer in a blackhole", CALM_HEADER, calm)
@@ -55,7 +60,7 @@ def _scene(name: str, lab: Deployment) -> Scene:
         proxy.restart()
         eventually(lambda: len(ready_control_planes(proxy.status())) == 3, "three control planes")
 
-    eventually(lambda: len(ready_control_planes(proxy.status())) == 3, "three control planes")
+    reset()
     return Scene(name, partial(Client, connect, cluster.ca.client_context(cluster.admin)), reset)
 
 

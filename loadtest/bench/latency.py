@@ -7,6 +7,7 @@ from contextlib import closing
 from statistics import median, quantiles
 
 from demo.stack import Stack
+from demo.workspace import Process
 from kubegate.wire.address import HostPort
 from loadtest.bench import workloads
 from loadtest.bench.report import MB, Row, Settings, Table, memory
@@ -26,6 +27,7 @@ ROUND_TRIP_SECONDS = 0.05
 HANG_SECONDS = 3.0
 # Time enough for an unread stream to fill every buffer on its way.
 FILL_SECONDS = 1.0
+PERCENTILES = ("p50 ms", "p99 ms", "slowest ms")
 
 
 def fairness(settings: Settings) -> Iterator[Table]:
@@ -42,12 +44,12 @@ def fairness(settings: Settings) -> Iterator[Table]:
         gated.balancer.stop()
         yield Table(
             "A small request beside a stream that is never read",
-            ["", "p50 ms", "p99 ms", "memory it holds MB"],
+            ["", *PERCENTILES, "memory it holds MB"],
             [_beside_unread(route, settings.seconds) for route in routes],
         )
         yield Table(
             "A small request beside a bulk transfer on the same link",
-            ["", "p50 ms", "p99 ms", "the transfer MB/s"],
+            ["", *PERCENTILES, "the transfer MB/s"],
             [_beside_bulk(route, seconds) for route in routes],
         )
 
@@ -73,12 +75,12 @@ def _beside_unread(route: Route, seconds: float) -> Row:
             try:
                 return [route.name, *_percentiles(workloads.echoes(small, seconds)), held]
             except TimeoutError:
-                return [route.name, f"no answer in {HANG_SECONDS:g} s", None, held]
+                return [route.name, f"no answer in {HANG_SECONDS:g} s", None, None, held]
 
 
 def _percentiles(times: list[float]) -> list[float]:
     p99 = quantiles(times, n=100, method="inclusive")[98] if len(times) > 1 else times[0]
-    return [median(times) * 1000, p99 * 1000]
+    return [median(times) * 1000, p99 * 1000, max(times) * 1000]
 
 
 def distance(settings: Settings) -> Iterator[Table]:
@@ -104,14 +106,16 @@ def distance(settings: Settings) -> Iterator[Table]:
     yield Table("One stream over a long link", ["", "round trip ms", "bulk MB/s"], rows)
 
 
-def move_behind_delay(stack: Stack, part: str, round_trip: float) -> None:
+def move_behind_delay(stack: Stack, part: str, round_trip: float) -> list[Process]:
     """Stop each gate or tunnel, and give the address that nodes know it by to a delay line."""
+    lines = []
     for host in stack.control_planes:
         public = host.address if part == "gate" else host.tunnel_address
         hidden = HostPort(host.spare_ip, public.port)
         host.daemons[part].kill()
         host.daemons[part].command += ["--bind", hidden.host]
-        listening(stack, "delay", public, hidden, round_trip)
+        lines.append(listening(stack, "delay", public, hidden, round_trip))
+    return lines
 
 
 def _far(route: Route, seconds: float) -> Row:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from demo.client import dial, dial_egress
+from demo.client import dial, dial_door, dial_egress
 from demo.stack import Stack
 from demo.waiting import eventually
 from demo.workspace import Process
@@ -29,13 +29,16 @@ def listening(stack: Stack, module: str, address: HostPort, *arguments: object) 
 
 
 @contextmanager
-def api_rig(*parts: str, gate_flags: Sequence[object] = ()) -> Iterator[tuple[Stack, HostPort]]:
+def api_rig(*parts: str, workers: int = 1) -> Iterator[tuple[Stack, HostPort]]:
     """A stack whose one API server's address belongs to a target."""
-    stack = Stack(1, int("proxy" in parts), parts=parts, flags={"gate": gate_flags})
-    api = stack.control_planes[0].api
+    stack = Stack(1, int("proxy" in parts), parts=parts, flags={"gate": ["--workers", workers]})
+    host = stack.control_planes[0]
+    api = host.api
     target, api.address = api.address, HostPort(api.address.host, stack.workspace.free_port())
     listening(stack, "target", target, api.address)
     with stack:
+        if "gate" in parts:
+            eventually(lambda: host.gate.metric("kubegate_gate_workers") == workers, "its workers")
         yield stack, target
 
 
@@ -51,6 +54,12 @@ def pod_rig(*, autostart: bool = True) -> Iterator[tuple[Stack, HostPort]]:
 
 def tcp_route(name: str, address: HostPort, *processes: Process) -> Route:
     return working(Route(name, lambda: Plain(dial(address)), processes))
+
+
+def door_route(stack: Stack) -> Route:
+    host, ticket = stack.control_planes[0], stack.ticket()
+    connect = partial(dial_door, host.address, stack.authority.client_context(), ticket)
+    return working(Route("ticket door", lambda: Plain(connect()), [host.gate]))
 
 
 def egress_route(

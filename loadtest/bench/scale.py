@@ -3,8 +3,10 @@
 import json
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from http import HTTPStatus
+from http.client import HTTPException
 from typing import Any
 
 from demo import objects
@@ -13,28 +15,27 @@ from demo.serving import in_thread
 from demo.stack import Stack
 from demo.waiting import WaitError, eventually
 from demo.workspace import Process
+from kubegate.wire.address import HostPort
 from loadtest.bench import workloads
 from loadtest.bench.fleet import POD_CIDR, SimulatedNode
 from loadtest.bench.report import MB, Row, Settings, Table, cpu_seconds, memory, time_until
-from loadtest.bench.rigs import api_rig, helper, tcp_route
+from loadtest.bench.rigs import api_rig, door_route, helper, tcp_route
+from loadtest.bench.workloads import Route
 
 FLEET_DEADLINE_SECONDS = 300
 KB = 1e3
+FLEET_HEADER = [
+    *("", "links", "first linked s", "KB a link", "idle % of a core", "back after restart s"),
+    *("CPU s for that", "slowest /healthz s", "failed /healthz", "links dropped"),
+    *("times called silent", "messages for one Node's change"),
+]
 
 
 def fleet(settings: Settings) -> Iterator[Table]:
     """One tunnel and one gate, each holding thousands of links."""
     rows = [_fleet(part, size, settings) for part in ("tunnel", "gate") for size in settings.links]
-    header = [
-        *("", "links", "first linked s", "KB a link", "idle % of a core", "back after restart s"),
-        *(
-            "CPU s for that",
-            "slowest /healthz s",
-            "links dropped",
-            "messages for one Node's change",
-        ),
-    ]
-    yield Table("A fleet", header, rows, "The simulator shares the machine with what it loads.")
+    note = "The simulator shares the machine with what it loads."
+    yield Table("A fleet", FLEET_HEADER, rows, note)
 
 
 def _fleet(part: str, size: int, settings: Settings) -> Row:
@@ -43,40 +44,36 @@ def _fleet(part: str, size: int, settings: Settings) -> Row:
     daemon, address = host.daemons[part], host.address if part == "gate" else host.tunnel_address
     with stack:
         stack.balancer.stop()
-        empty = memory([daemon])
-        for node in map(SimulatedNode, range(size)):
-            stack.authority.kubeconfig(
-                node.name, stack.authority.node(node.name), f"https://{address}"
-            )
-            stack.store.put(objects.node(node.name, node.address, pod_cidrs=[node.pod_cidr]))
-        simulator = helper(stack, "fleet", part, address, stack.authority.dir, size)
-        eventually(lambda: _tally(simulator), "the fleet to load", timeout=FLEET_DEADLINE_SECONDS)
-        with _watching_health(daemon) as slowest:
+        empty, health = memory([daemon]), _Health(daemon)
+        simulator = _simulate(stack, part, address, size)
+        with health.watched():
             first = time_until(lambda: _tally(simulator)["linked"] == size, FLEET_DEADLINE_SECONDS)
             share = _core_share([[daemon]], settings.quiet_seconds)[0]
             cost = (memory([daemon]) - empty) / size / KB
-            messages = _messages_for_a_change(stack, simulator)
-            dropped = _tally(simulator)["lost"]
+            messages = _messages_for_a_change(stack, simulator, size)
+        lost, killed_at = _tally(simulator)["lost"], time.monotonic()
 
-            def is_back() -> bool:
-                tally = _tally(simulator)
-                return bool(tally["lost"] >= dropped + size and tally["linked"] == size)
+        def is_back() -> bool:
+            tally = _tally(simulator)
+            return bool(tally["lost"] >= lost + size and tally["linked"] == size)
 
-            daemon.restart()
-            back = time_until(is_back, FLEET_DEADLINE_SECONDS)
-            dropped = _tally(simulator)["lost"] - size
-        return [
-            part,
-            size,
-            first,
-            cost,
-            share,
-            back,
-            cpu_seconds([daemon]),
-            max(slowest),
-            dropped,
-            messages,
-        ]
+        daemon.restart().wait_live()
+        with health.watched():
+            time_until(is_back, FLEET_DEADLINE_SECONDS)
+            back = time.monotonic() - killed_at, cpu_seconds([daemon])
+            time.sleep(settings.quiet_seconds)
+        tally = _tally(simulator)
+    harm = tally["lost"] - size, tally["silences"] if part == "gate" else None
+    return [part, size, first, cost, share, *back, health.slowest, health.failures, *harm, messages]
+
+
+def _simulate(stack: Stack, part: str, address: HostPort, size: int) -> Process:
+    for node in map(SimulatedNode, range(size)):
+        stack.authority.kubeconfig(node.name, stack.authority.node(node.name), f"https://{address}")
+        stack.store.put(objects.node(node.name, node.address, pod_cidrs=[node.pod_cidr]))
+    simulator = helper(stack, "fleet", part, address, stack.authority.dir, size)
+    eventually(lambda: _tally(simulator), "the fleet to load", timeout=FLEET_DEADLINE_SECONDS)
+    return simulator
 
 
 def _tally(simulator: Process) -> Any:
@@ -87,32 +84,42 @@ def _tally(simulator: Process) -> Any:
     return json.loads(next(lines, "null"))
 
 
-def _messages_for_a_change(stack: Stack, simulator: Process) -> int:
-    before, node = _tally(simulator)["messages"], SimulatedNode(0)
-    stack.store.put(objects.node(node.name, node.address, stack.control_planes[0].spare_ip))
+def _messages_for_a_change(stack: Stack, simulator: Process, size: int) -> int:
+    """A new control plane follows. That must reach every node, which shows that the count works."""
+    before, node, host = _tally(simulator)["messages"], SimulatedNode(0), stack.control_planes[0]
+    stack.store.put(objects.node(node.name, node.address, host.spare_ip))
     time.sleep(2)
-    return int(_tally(simulator)["messages"] - before)
+    after = _tally(simulator)["messages"]
+    stack.store.put(objects.node("newcomer", stack.workspace.address(0, 99), control_plane=True))
+    eventually(lambda: _tally(simulator)["messages"] >= after + size, "word of a control plane")
+    return int(after - before)
 
 
-@contextmanager
-def _watching_health(daemon: Daemon) -> Iterator[list[float]]:
-    """Collects how long /healthz takes, whenever the process is there to take the connection."""
-    times: list[float] = []
-    stopped = threading.Event()
+class _Health:
+    """What a daemon's /healthz did while it was watched."""
 
-    def watch() -> None:
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+        self.slowest, self.failures = 0.0, 0
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        stopped = threading.Event()
+        watcher = in_thread(self._watch, stopped)
+        try:
+            yield
+        finally:
+            stopped.set()
+            watcher.join()
+
+    def _watch(self, stopped: threading.Event) -> None:
         while not stopped.wait(0.2):
             began = time.monotonic()
-            with suppress(ConnectionError, TimeoutError):
-                daemon.get("/healthz")
-            times.append(time.monotonic() - began)
-
-    watcher = in_thread(watch)
-    try:
-        yield times
-    finally:
-        stopped.set()
-        watcher.join()
+            try:
+                self.failures += self._daemon.get("/healthz").status != HTTPStatus.OK
+            except (OSError, HTTPException):
+                self.failures += 1
+            self.slowest = max(self.slowest, time.monotonic() - began)
 
 
 def _core_share(groups: Sequence[Sequence[Process]], seconds: float) -> list[float]:
@@ -124,20 +131,28 @@ def _core_share(groups: Sequence[Sequence[Process]], seconds: float) -> list[flo
 
 def idle(settings: Settings) -> Iterator[Table]:
     """A gate holding thousands of idle connections."""
+
+    def inside(stack: Stack) -> Route:
+        host = stack.control_planes[0]
+        return tcp_route("inside traffic", host.address, host.gate)
+
+    rows = [_idle(route_in, settings) for route_in in (inside, door_route)]
+    header = ["", "connections", "KB each", "% of a core"]
+    note = "The kernel's socket buffers are not counted."
+    yield Table("Idle connections at a gate", header, rows, note)
+
+
+def _idle(route_in: Callable[[Stack], Route], settings: Settings) -> Row:
     count = settings.connections
     with api_rig("gate") as (stack, _), ExitStack() as held:
         stack.balancer.stop()
-        host = stack.control_planes[0]
-        route = tcp_route("inside traffic", host.address, host.gate)
+        route = route_in(stack)
         empty = memory(route.processes)
         channels = [held.enter_context(closing(route.open())) for _ in range(count)]
         share = _core_share([route.processes], settings.quiet_seconds / 4)[0]
         for channel in channels:
             workloads.echo(channel)
-        cost = (memory(route.processes) - empty) / count / KB
-    header = ["", "connections", "KB each", "% of a core"]
-    note = "The kernel's socket buffers are not counted."
-    yield Table("Idle connections at a gate", header, [[route.name, count, cost, share]], note)
+        return [route.name, count, (memory(route.processes) - empty) / count / KB, share]
 
 
 def rest(settings: Settings) -> Iterator[Table]:

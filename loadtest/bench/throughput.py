@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 
-from demo.client import DOOR_NAME, dial, dial_door
+from demo.client import DOOR_NAME, dial
 from loadtest.bench import workloads
 from loadtest.bench.channels import Plain
 from loadtest.bench.peers import find_haproxy, start_haproxy
@@ -11,6 +11,7 @@ from loadtest.bench.race import Race
 from loadtest.bench.report import Settings, Table
 from loadtest.bench.rigs import (
     api_rig,
+    door_route,
     konnectivity_routes,
     pod_rig,
     tcp_route,
@@ -25,7 +26,7 @@ def relay(settings: Settings) -> Iterator[Table]:
     yield from _relays(
         "Gate and proxy",
         settings,
-        {"gate, inside traffic": (["gate"], []), "proxy, bare API server": (["proxy"], [])},
+        {"gate, inside traffic": (["gate"], 1), "proxy, bare API server": (["proxy"], 1)},
     )
 
 
@@ -35,19 +36,20 @@ def variants(settings: Settings) -> Iterator[Table]:
         "Other arrangements",
         settings,
         {
-            "gate, two workers": (["gate"], ["--workers", "2"]),
-            "proxy, link and gate": (["gate", "proxy"], []),
+            "gate, one worker": (["gate"], 1),
+            "gate, two workers": (["gate"], 2),
+            "proxy, link and gate": (["gate", "proxy"], 1),
         },
     )
 
 
 def _relays(
-    title: str, settings: Settings, arrangements: dict[str, tuple[list[str], list[str]]]
+    title: str, settings: Settings, arrangements: dict[str, tuple[list[str], int]]
 ) -> Iterator[Table]:
     with ExitStack() as rigs:
         ours, peers = [], []
-        for name, (parts, flags) in arrangements.items():
-            stack, target = rigs.enter_context(api_rig(*parts, gate_flags=flags))
+        for name, (parts, workers) in arrangements.items():
+            stack, target = rigs.enter_context(api_rig(*parts, workers=workers))
             stack.balancer.stop()
             entry = (
                 stack.workers[0].proxy_address if stack.workers else stack.control_planes[0].address
@@ -65,11 +67,7 @@ def door(settings: Settings) -> Iterator[Table]:
     """The ticket door against HAProxy ending TLS."""
     with api_rig("gate") as (stack, target):
         stack.balancer.stop()
-        host, ticket = stack.control_planes[0], stack.ticket()
         context = stack.authority.client_context()
-        ours = Route(
-            "ticket door", lambda: Plain(dial_door(host.address, context, ticket)), [host.gate]
-        )
         peers = []
         if find_haproxy():
             address, haproxy = start_haproxy(stack, target, tls=True)
@@ -80,7 +78,7 @@ def door(settings: Settings) -> Iterator[Table]:
             peers.append(working(Route("HAProxy ending TLS", connect, [haproxy])))
         race = Race([workloads.BULK, workloads.DIALS], settings)
         direct = tcp_route("direct, no TLS", target)
-        yield from race.run("Ticket door", direct, peers, [working(ours)])
+        yield from race.run("Ticket door", direct, peers, [door_route(stack)])
 
 
 def tunnel(settings: Settings) -> Iterator[Table]:

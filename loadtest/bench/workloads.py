@@ -53,7 +53,7 @@ def drink(channel: Channel, carry_on: Callable[[float], bool]) -> float:
     """Megabytes a second from a channel that the target pours into."""
     start, total = perf_counter(), 0
     while carry_on(elapsed := perf_counter() - start) or not total:
-        total += channel.receive()
+        total += channel.skim()
     return total / MB / elapsed
 
 

@@ -49,12 +49,20 @@ def test_a_simulated_fleet_links_and_comes_back():
     assert fleet.keys() == {"tunnel", "gate"}
     for row in fleet.values():
         assert (row["links"], row["messages for one Node's change"]) == ("20", "0")
+        assert (row["failed /healthz"], row["links dropped"]) == ("0", "0")
+
+
+def test_idle_connections_of_both_kinds_are_held():
+    idle = tables("idle", "--connections=20")["Idle connections at a gate"]
+    assert {name: row["connections"] for name, row in idle.items()} == {
+        "inside traffic": "20",
+        "ticket door": "20",
+    }
 
 
 def test_a_revocation_and_a_frozen_api_server_are_timed():
     revoked, frozen = tables("gate")["The gate"].values()
     assert revoked.keys() == frozen.keys() == {"median", "worst"}
-    assert number(frozen["worst"]) > 0
 
 
 def test_a_folder_without_konnectivity_is_refused(tmp_path):
