@@ -178,31 +178,38 @@ class Acceptor:
         sock.setblocking(False)
         self._loop = gevent.get_hub().loop
         self._readable = self._loop.io(sock.fileno(), 1)
-        self._retry = self._loop.timer(0)
+        self._comeback: Any = self._loop.timer(0)
         self._watch()
 
     def close(self) -> None:
         """Stop listening. Connections already accepted carry on."""
-        for watcher in (self._readable, self._retry):
+        for watcher in (self._readable, self._comeback):
             watcher.stop()
         self._sock.close()
 
     def _watch(self) -> None:
-        self._retry.stop()
-        self._readable.start(self._accept)
+        self._comeback.stop()
+        self._readable.start(self._on_readable)
 
-    def _accept(self) -> None:
+    def _on_readable(self) -> None:
+        self._readable.stop()
+        try:
+            self._accept_some()
+        except OSError as error:  # Out of descriptors or memory: it would fail again at once.
+            _accept_failures.add(describe(error))
+            # A new timer, because one that has run out fires at once when started again.
+            self._comeback = self._loop.timer(ACCEPT_RETRY_SECONDS)
+            self._comeback.start(self._watch)
+        else:
+            # gevent polls between callbacks, however many are waiting. Going to the end of their
+            # line keeps a crowd in the kernel's queue, where it holds up no open connection.
+            self._comeback = self._loop.run_callback(self._watch)
+
+    def _accept_some(self) -> None:
         for _ in range(ACCEPTS_PER_TURN):
             try:
                 sock, peer = self._sock.accept()
             except (BlockingIOError, ConnectionAbortedError):
-                return
-            except OSError as error:  # Out of descriptors or memory: it would fail again at once.
-                _accept_failures.add(describe(error))
-                self._readable.stop()
-                # A new timer, because one that has run out fires at once when started again.
-                self._retry = self._loop.timer(ACCEPT_RETRY_SECONDS)
-                self._retry.start(self._watch)
                 return
             try:
                 self._take(sock, peer)
