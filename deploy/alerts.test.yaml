@@ -154,6 +154,8 @@ tests:
     input_series:
       - {series: 'kubegate_gate_evictions_total{instance="bad"}', values: '0+600x20'}
       - {series: 'kubegate_gate_evictions_total{instance="good"}', values: '0+6x20'}
+      - {series: 'kubegate_gate_connections_total{instance="busy",reason="throttled"}', values: '0+600x20'}
+      - {series: 'kubegate_gate_connections_total{instance="good",reason="ticket"}', values: '0+600x20'}
     alert_rule_test:
       - alertname: KubeGateFlooded
         eval_time: 20m
@@ -161,6 +163,10 @@ tests:
           - exp_labels: {instance: bad, severity: warning}
             exp_annotations:
               summary: The gate at bad is shedding connections that prove nothing.
+              action: Its log names the sources. Narrow `--source-cidr`, or filter them at the balancer.
+          - exp_labels: {instance: busy, severity: warning}
+            exp_annotations:
+              summary: The gate at busy is shedding connections that prove nothing.
               action: Its log names the sources. Narrow `--source-cidr`, or filter them at the balancer.
   - name: KubeGateWorkersCrashing
     interval: 1m

@@ -84,7 +84,10 @@ groups:
           summary: "The gate at {{ $labels.instance }} has let everyone in for a day."
           action: Read the audit list on its page, then set `mode` to `enforce`.
       - alert: KubeGateFlooded
-        expr: rate(kubegate_gate_evictions_total[5m]) > 1
+        expr: >-
+          rate(kubegate_gate_evictions_total[5m]) > 1
+          or sum without (path, verdict, reason)
+          (rate(kubegate_gate_connections_total{reason="throttled"}[5m])) > 1
         for: 10m
         labels: {severity: warning}
         annotations:

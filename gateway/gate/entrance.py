@@ -3,8 +3,8 @@
 import resource
 import socket
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -14,6 +14,7 @@ from gateway.gate.links import Links
 from gateway.gate.rules import Rules
 from gateway.gate.settings import Settings
 from gateway.gate.source import ProxyProtocol
+from gateway.gate.throttle import Throttle
 from gateway.gate.upstream import UNREACHABLE, Upstream
 from gateway.gate.verdict import Decision, Fault, Route, Verdict, choose_route
 from gateway.gate.visit import TurnedAwayError, Visit, turned_away
@@ -93,6 +94,7 @@ class Entrance:
         self._unknown = lobby(MAX_PENDING_UNKNOWN, ADMISSION_SECONDS)
         self._inside = lobby(MAX_PENDING_INSIDE, ADMISSION_SECONDS)
         self._outside = lobby(MAX_PENDING_OUTSIDE, ADMISSION_SECONDS, MAX_PENDING_PER_OUTSIDER)
+        self._throttle = Throttle()
 
     @property
     def pending(self) -> int:
@@ -176,10 +178,20 @@ class Entrance:
             return self._let_pass(visit, sock, early)
         material = self._serving.material()
         if material is not None and material.chain:
-            return self._end_tls(visit, sock, early, material)
+            with self._rationed(None if inside else visit.source.address):
+                return self._end_tls(visit, sock, early, material)
         if visit.route is Route.LINK and self._rules.relay(visit.source, time.time()).lets_in:
             return self._let_pass(visit, sock, early)  # The proxy will find a bare API server.
         raise turned_away(Fault.NO_CERTIFICATE, self._serving.problem or "there is no --cert")
+
+    @contextmanager
+    def _rationed(self, outsider: IPAddress | None) -> Iterator[None]:
+        """An unknown source is spared, because it stands for everyone behind a balancer."""
+        if outsider is not None and not self._throttle.charge(party_of(outsider), time.monotonic()):
+            raise turned_away(Fault.THROTTLED, "too many of this source's connections were refused")
+        yield
+        if outsider is not None:
+            self._throttle.refund(party_of(outsider), time.monotonic())
 
     def _let_pass(self, visit: Visit, sock: Socket, early: bytes) -> Carry:
         visit.route = Route.RELAY

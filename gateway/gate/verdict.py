@@ -45,6 +45,7 @@ class Fault(StrEnum):
     NO_CERTIFICATE = "no_serving_certificate"
     NOT_TLS = "not_tls"
     SOURCE = "source_not_allowed"
+    THROTTLED = "throttled"
     TIMEOUT = "timeout"
     TLS_FAILED = "tls_failed"
     UNEXPECTED_PROXY_HEADER = "unexpected_proxy_header"

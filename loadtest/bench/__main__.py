@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from kubegate.runtime.daemon import raise_descriptor_limit
-from loadtest.bench import failover, gate, lab, latency, links, scale, throughput
+from loadtest.bench import failover, flood, gate, lab, latency, links, scale, throughput
 from loadtest.bench.peers import KONNECTIVITY_PROGRAMS, find_haproxy
 from loadtest.bench.report import Settings, Table
 
@@ -25,7 +25,7 @@ GROUPS: dict[str, list[Section]] = {
         latency.fairness,
         latency.distance,
     ],
-    "recovery": [links.links, failover.failover, failover.calm, gate.gate],
+    "recovery": [links.links, failover.failover, failover.calm, gate.gate, flood.flood],
     "scale": [scale.fleet, scale.idle, scale.rest],
     "lab": [lab.blackhole, lab.kubelet],
 }

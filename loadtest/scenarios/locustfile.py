@@ -17,6 +17,8 @@ from locust import User, events, task
 from locust.env import Environment
 
 from demo.client import DOOR_NAME, Client, ConnectRefusedError, dial, dial_door, dial_egress
+from gateway.gate.throttle import WASTED_PER_SECOND
+from kubegate.runtime.backoff import TokenBucket
 from kubegate.wire.address import HostPort
 from loadtest.scenarios.outcome import WATCH_SECONDS, Outcome
 from loadtest.scenarios.target import FOLDER_VARIABLE, JOURNAL_FILE, STOP_FILE, Target
@@ -115,6 +117,10 @@ class ApiUser(Measured):
                 raise WrongAnswerError(f"status {reply.status}")
 
 
+# However many users there are, since a gate throttles an address that it refuses too often.
+_bad_tickets = TokenBucket(rate=WASTED_PER_SECOND / 2, burst=WASTED_PER_SECOND)
+
+
 class TicketHolder(ApiUser):
     server_name = DOOR_NAME
 
@@ -126,6 +132,8 @@ class TicketHolder(ApiUser):
 
     @task(2)
     def bad_ticket(self) -> None:
+        if not _bad_tickets.take(time.monotonic()):
+            return
         signed, _, signature = str(TARGET.ticket).rpartition(".")
         bad = random.choice([None, "not-a-ticket", f"{signed}.{signature[::-1]}"])
         with self.step("bad ticket refused"):

@@ -1,0 +1,58 @@
+"""An outsider that wastes TLS handshakes gets few more, and nobody else suffers for it."""
+
+from gateway.gate.throttle import MAX_PARTIES, WASTED_BURST, WASTED_PER_SECOND, Throttle
+from tests.gate.rig import rig, status
+from tests.gate.wire import client_hello, proxy_v2
+from tests.support import eventually
+
+NOW = 1000.0
+FLOODER = "198.51.100.66"
+
+
+def allowed(throttle, party, now, times=2 * WASTED_BURST):
+    return sum(throttle.charge(party, now) for _ in range(times))
+
+
+def test_each_party_has_a_burst_and_then_a_rate():
+    throttle = Throttle()
+    assert allowed(throttle, "a", NOW) == allowed(throttle, "b", NOW) == WASTED_BURST
+    assert allowed(throttle, "a", NOW + 2) == 2 * WASTED_PER_SECOND
+
+
+def test_admissions_do_not_count():
+    throttle = Throttle()
+    for _ in range(2 * WASTED_BURST):
+        assert throttle.charge("office", NOW)
+        throttle.refund("office", NOW)
+    assert allowed(throttle, "office", NOW) == WASTED_BURST
+
+
+def test_only_the_longest_unseen_party_is_forgotten():
+    throttle = Throttle()
+    for party in ("gone", "persistent"):
+        allowed(throttle, party, NOW)
+    for newcomer in range(MAX_PARTIES):
+        throttle.charge(newcomer, NOW)
+        assert not throttle.charge("persistent", NOW)
+    assert throttle.charge("gone", NOW)
+
+
+def waste_handshakes(r, header, count):
+    """Whether the gate answered each ClientHello."""
+    opening = header + client_hello("KUBERNETES")
+    for _ in range(count):
+        with r.from_balancer(opening) as sock:
+            yield bool(sock.recv(1))
+
+
+def test_a_real_gate_throttles_the_flooder_alone():
+    with rig() as r:
+        assert not all(waste_handshakes(r, proxy_v2(FLOODER), 20 * WASTED_BURST))
+        eventually(lambda: r.count(reason="throttled") == 1, "the count")
+        assert status(r.holder(r.ticket())) == 200
+        assert status(r.client(r.worker.ip)) == 200
+
+
+def test_everyone_behind_a_balancer_that_names_no_source_is_spared():
+    with rig("--proxy-protocol=off", "--cluster-bypasses-balancer") as r:
+        assert all(waste_handshakes(r, b"", WASTED_BURST + 200))
