@@ -35,7 +35,7 @@ class Gate:
         self._settings, self._on_replaced = settings, on_replaced
         self._engine = Engine(settings)
         self._crew = Crew(settings, self._engine.timeline)
-        self._probe = ProbePort(self._engine.serving, self._takes_connections)
+        self._probe = ProbePort(self._engine.serving, settings.balancers, self._takes_connections)
         self._probe_listeners: list[Listener] = []
         self._succession = Succession(settings.state_dir, settings.addresses[0])
         self._ports = Ports([*settings.addresses, *settings.probe_addresses], self._succession)

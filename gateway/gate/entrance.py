@@ -172,14 +172,18 @@ class Entrance:
 
     def _admit(self, visit: Visit, sock: Socket, early: bytes, inside: bool) -> Carry:
         """Hear the client out, and return what carries it on once it has left the lobby."""
-        hello, early = _read_hello(sock, early or _first_bytes(sock))
+        early = early or _first_bytes(sock)
+        with self._rationed(None if inside else visit.source.address):
+            return self._route(visit, sock, early, inside)
+
+    def _route(self, visit: Visit, sock: Socket, early: bytes, inside: bool) -> Carry:
+        hello, early = _read_hello(sock, early)
         visit.route = choose_route(hello, inside=inside, mode=self._settings.mode)
         if visit.route is Route.RELAY:
             return self._let_pass(visit, sock, early)
         material = self._serving.material()
         if material is not None and material.chain:
-            with self._rationed(None if inside else visit.source.address):
-                return self._end_tls(visit, sock, early, material)
+            return self._end_tls(visit, sock, early, material)
         if visit.route is Route.LINK and self._rules.relay(visit.source, time.time()).lets_in:
             return self._let_pass(visit, sock, early)  # The proxy will find a bare API server.
         raise turned_away(Fault.NO_CERTIFICATE, self._serving.problem or "there is no --cert")

@@ -54,6 +54,7 @@ class _Proxy:
             pace=PACE,
             on_stream=partial(self._on_stream, carry),
             on_close=lambda _: self._settled.set(),
+            on_trial=True,
         )
 
     def _on_stream(self, carry: Callable[[Visit, Stream], None], stream: Stream) -> None:
@@ -129,6 +130,7 @@ class Links:
         self._ledger.admit(proxy.visit, decision)
         try:
             proxy.admitted, self._controls[link] = True, control
+            link.trust()
             self._introduce(control)
             while True:
                 control.receive()  # A proxy has no more to say, but the link's end shows here.

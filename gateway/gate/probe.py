@@ -6,10 +6,12 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from gateway.gate.source import Balancers
+from gateway.gate.throttle import Throttle
 from kubegate.cluster.identity import Credentials
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
-from kubegate.wire.address import parse_ip
+from kubegate.wire.address import IPAddress, parse_ip
 from kubegate.wire.certificates import server_context
 from kubegate.wire.connect import Head, parse_head, reply
 from kubegate.wire.lobby import Lobby, party_of
@@ -44,8 +46,11 @@ def answer(head: Head, *, ready: bool) -> tuple[str, bytes]:
 class ProbePort:
     """A PROXY header is skipped whoever sends it, since the answer is the same for all."""
 
-    def __init__(self, serving: Credentials, is_ready: Callable[[], bool]) -> None:
-        self._serving, self._is_ready = serving, is_ready
+    def __init__(
+        self, serving: Credentials, balancers: Balancers, is_ready: Callable[[], bool]
+    ) -> None:
+        self._serving, self._balancers, self._is_ready = serving, balancers, is_ready
+        self._throttle = Throttle()
         self._lobby = Lobby(MAX_PENDING_PROBES, PROBE_SECONDS)
         self._noise = log.Summary("probe dropped", level=logging.INFO, burst=3)
         self._probed_at: float | None = None
@@ -60,17 +65,22 @@ class ProbePort:
         source = parse_ip(peer[0])
         try:
             with self._lobby.seat(party_of(source), sock):
-                self._converse(sock)
+                self._converse(sock, source)
         except (ValueError, TimeoutError, TlsError) as error:
             self.results["invalid"] += 1
             self._noise.add(type(error).__name__, source=source, cause=describe(error))
 
-    def _converse(self, sock: Socket) -> None:
+    def _converse(self, sock: Socket, source: IPAddress) -> None:
         reader = Reader(sock.recv)
         reader.take(parse_optional_proxy_header)
         if not reader.take(lambda data: (data.startswith(_TLS_HANDSHAKE), 0)):
             sock.sendall(self._answer(reader))
             return
+        # With no refund, since anyone can complete a probe.
+        if not (
+            source in self._balancers or self._throttle.charge(party_of(source), time.monotonic())
+        ):
+            raise TlsError("too many handshakes from a source that is no --load-balancer")
         material = self._serving.material()
         if material is None or not material.chain:
             raise TlsError("the gate has no serving certificate yet")

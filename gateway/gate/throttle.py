@@ -1,14 +1,14 @@
-"""A bound on the TLS handshakes that one outsider can waste.
+"""A bound on the attempts that one outsider can waste.
 
-A handshake costs the gate some milliseconds and a stranger one packet. Seats bound the memory that
-a flood takes; this bounds the processor time, for want of which nobody else would be accepted.
+A TLS handshake costs the gate some milliseconds and a stranger one packet. Seats bound the memory
+that a flood takes; this bounds the processor time, for want of which nobody else would be accepted.
 """
 
 from collections.abc import Hashable
 
 from kubegate.runtime.backoff import TokenBucket
 
-# Of handshakes that do not end in admission. The burst is twice an outsider's seats.
+# Of attempts that do not end in admission. The burst is twice an outsider's seats.
 WASTED_BURST = 512
 WASTED_PER_SECOND = 20
 MAX_PARTIES = 4096  # Beyond this the longest unseen is forgotten, and so starts afresh.
@@ -19,7 +19,7 @@ class Throttle:
         self._buckets: dict[Hashable, TokenBucket] = {}  # The longest unseen first.
 
     def charge(self, party: Hashable, now: float) -> bool:
-        """Whether this party may have another handshake."""
+        """Whether this party may have another attempt."""
         bucket = self._buckets.pop(party, None) or TokenBucket(WASTED_PER_SECOND, WASTED_BURST)
         self._buckets[party] = bucket
         if len(self._buckets) > MAX_PARTIES:
@@ -27,6 +27,6 @@ class Throttle:
         return bucket.take(now)
 
     def refund(self, party: Hashable, now: float) -> None:
-        """The handshake led to an admission, so it does not count."""
+        """The attempt led to an admission, so it does not count."""
         if bucket := self._buckets.get(party):
             bucket.take(now, -1)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 MAX_HELLO_BYTES = 32 * 1024
 # A hello may be cut into records anywhere. The bound keeps reading them linear in practice.
 MAX_HELLO_RECORDS = 2048
+# Of extensions, and of protocols. A real hello has about twenty and two, and each costs a step.
+MAX_HELLO_ENTRIES = 128
 
 _HANDSHAKE_RECORD = 22
 _TLS_MAJOR_VERSION = 3
@@ -14,8 +16,8 @@ _MAX_RECORD_BYTES = 1 << 14
 _CLIENT_HELLO = 1
 _MESSAGE_HEADER_BYTES = 4
 _VERSION_AND_RANDOM_BYTES = 34
-_SERVER_NAME_EXTENSION = 0
-_ALPN_EXTENSION = 16
+_SERVER_NAME_EXTENSION = b"\x00\x00"
+_ALPN_EXTENSION = b"\x00\x10"
 _HOST_NAME = 0
 
 
@@ -85,18 +87,12 @@ def _parse_body(body: bytes) -> ClientHello:
     if at == len(body):
         return ClientHello()  # Before TLS 1.3 the extensions may be left out.
     extensions, _ = _vector(body, at, 2)
-    server_name: bytes | None = None
-    protocols: tuple[bytes, ...] = ()
-    at = 0
-    while at < len(extensions):
-        value, end = _vector(extensions, at + 2, 2)
-        kind = extensions[at] << 8 | extensions[at + 1]
-        if kind == _SERVER_NAME_EXTENSION:
-            server_name = _server_name(value)
-        elif kind == _ALPN_EXTENSION:
-            protocols = _protocols(value)
-        at = end
-    return ClientHello(server_name, protocols)
+    values = dict(_entries(extensions, 2, 2))
+    name, protocols = values.get(_SERVER_NAME_EXTENSION), values.get(_ALPN_EXTENSION)
+    return ClientHello(
+        None if name is None else _server_name(name),
+        () if protocols is None else _protocols(protocols),
+    )
 
 
 def _server_name(extension: bytes) -> bytes | None:
@@ -107,12 +103,20 @@ def _server_name(extension: bytes) -> bytes | None:
 
 def _protocols(extension: bytes) -> tuple[bytes, ...]:
     names, _ = _vector(extension, 0, 2)
-    protocols = []
+    return tuple(name for _, name in _entries(names, 0, 1))
+
+
+def _entries(data: bytes, kind_width: int, length_width: int) -> list[tuple[bytes, bytes]]:
+    """The kinds and values of a list in which each entry is a kind, a length and a value."""
+    entries: list[tuple[bytes, bytes]] = []
     at = 0
-    while at < len(names):
-        name, at = _vector(names, at, 1)
-        protocols.append(name)
-    return tuple(protocols)
+    while at < len(data):
+        if len(entries) == MAX_HELLO_ENTRIES:
+            raise ClientHelloError(f"the ClientHello lists more than {MAX_HELLO_ENTRIES} entries")
+        kind = data[at : at + kind_width]
+        value, at = _vector(data, at + kind_width, length_width)
+        entries.append((kind, value))
+    return entries
 
 
 def _vector(data: bytes, at: int, width: int) -> tuple[bytes, int]:

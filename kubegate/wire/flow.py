@@ -21,6 +21,10 @@ MAX_HELD_BYTES = 512 << 20  # By all streams of a process. Past it, the heaviest
 IDLE_FRAME_BURST = 10_000  # Every stream of a link may be opened and cancelled at once.
 IDLE_FRAME_RATE = 200
 
+# All that a peer may send before it has shown who it is. A greeting takes 8 frames and 5 KiB.
+TRIAL_FRAMES = 64
+TRIAL_BYTES = 16 << 10
+
 
 class Growth:
     """What the windows of one link have in common."""
@@ -94,6 +98,21 @@ class Holding:
             if Holding.total > MAX_HELD_BYTES:
                 heaviest = max(Holding._holders, key=lambda holding: holding.bytes)
                 heaviest._evict(f"its streams held {heaviest.bytes >> 20} MiB that nobody read")
+
+
+class Trial:
+    """Bounds the work that a stranger can make."""
+
+    __slots__ = ("_bytes", "_frames")
+
+    def __init__(self) -> None:
+        self._bytes = self._frames = 0
+
+    def charge(self, size: int, frames: int) -> None:
+        self._bytes += size
+        self._frames += frames
+        if self._bytes > TRIAL_BYTES or self._frames > TRIAL_FRAMES:
+            raise ViolationError("more than a greeting", ErrorCodes.ENHANCE_YOUR_CALM)
 
 
 class FloodGuard:

@@ -10,6 +10,7 @@ from h2.errors import ErrorCodes
 from kubegate.runtime import log
 from kubegate.wire import frames
 from kubegate.wire.ends import Bytes, End
+from kubegate.wire.flow import Trial
 from kubegate.wire.frames import DATA, Frame, FrameReader, ViolationError
 from kubegate.wire.outlet import Outlet
 from kubegate.wire.stream import Stream
@@ -43,6 +44,7 @@ class Inlet(End):
         self._on_frame, self._on_failure = on_frame, on_failure
         self.heard_at = monotonic()
         self.discarding = False
+        self.trial: Trial | None = None
         self._uncredited = 0
         self._deferred: list[Frame] = []
         self._eof_deferred = False
@@ -62,7 +64,10 @@ class Inlet(End):
             return
         now = self.heard_at = monotonic()
         try:
-            self._dispatch(self._deferred or self._reader.feed(data))
+            batch = self._deferred or self._reader.feed(data)
+            if self.trial is not None:
+                self.trial.charge(len(data), len(batch))
+            self._dispatch(batch)
         except ViolationError as violation:
             self._on_failure(f"the peer sent {violation}", violation.code)
         except Exception as failure:

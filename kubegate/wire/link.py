@@ -20,7 +20,7 @@ from kubegate.runtime.tasks import spawn_job
 from kubegate.wire import frames
 from kubegate.wire.connect import printable
 from kubegate.wire.ends import Bytes, End, Relay, join
-from kubegate.wire.flow import Growth, Holding
+from kubegate.wire.flow import Growth, Holding, Trial
 from kubegate.wire.frames import FrameReader, ViolationError
 from kubegate.wire.inlet import Inlet
 from kubegate.wire.liveness import Liveness, Pace
@@ -54,7 +54,7 @@ class Link:
     The side that `opens` streams is the HTTP/2 client, whichever side dialled. On the other,
     `on_stream` runs in a greenlet for each new stream and must answer it. That greenlet is killed
     if the stream is reset first, which cancels a dial. `on_close` is called once, from the loop,
-    and must not block.
+    and must not block. A peer `on_trial` may send no more than a greeting, until `trust`.
     """
 
     def __init__(
@@ -66,6 +66,7 @@ class Link:
         on_stream: Callable[[Stream], object] | None = None,
         on_close: Callable[["Link"], object] | None = None,
         max_streams: int = MAX_STREAMS,
+        on_trial: bool = False,
     ) -> None:
         self.cause: str | None = None
         """Why the link closed, or None while it is open."""
@@ -78,6 +79,7 @@ class Link:
         self._session = session = Session(outlet, client=opens, max_streams=max_streams)
         reader = FrameReader(expect_preface=not opens)
         self._inlet = Inlet(self._streams, outlet, reader, self._on_frame, self._shut)
+        self._inlet.trial = Trial() if on_trial else None
         self._liveness = Liveness(pace or Pace(), self._inlet, outlet, self._shut)
         self._shared = Shared(
             self._streams, outlet, session, Growth(), Holding(self._evict), self._on_stream_closed
@@ -103,6 +105,9 @@ class Link:
     @property
     def round_trip(self) -> float | None:
         return self._liveness.round_trip
+
+    def trust(self) -> None:
+        self._inlet.trial = None
 
     def silence(self) -> float:
         """For how long a ping has gone without any byte in return."""

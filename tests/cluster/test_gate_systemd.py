@@ -74,21 +74,22 @@ def test_no_connection_is_refused(host, verb):
 
 
 def test_a_killed_gate_comes_back_with_its_workers(host):
-    before = unit(host, "MainPID")
+    before, restarts = unit(host, "MainPID"), int(unit(host, "NRestarts"))
     host.run(["kill", "-KILL", before])
     wait_for("new main process", lambda: unit(host, "MainPID") not in (before, "0"))
     relayed(host).close()
     metrics = ["curl", "--silent", "http://127.0.0.1:8080/metrics"]
     wait_for("workers", lambda: "gate_workers 2" in host.run(metrics, check=False).stdout)
-    assert unit(host, "NRestarts") == "1"
+    assert int(unit(host, "NRestarts")) == restarts + 1
 
 
 def test_systemd_notices_the_death_of_a_successor_while_the_old_gate_drains(host):
-    before = unit(host, "MainPID")
+    before, restarts = unit(host, "MainPID"), unit(host, "NRestarts")
     with relayed(host):
         host.run(["systemctl", "reload", UNIT])
-        wait_for("successor", lambda: unit(host, "MainPID") != before)
+        wait_for("successor", lambda: unit(host, "MainPID") not in (before, "0"))
         host.run(["kill", "-KILL", unit(host, "MainPID")])
         wait_for(
-            "failure", lambda: unit(host, "Result") == "signal" or unit(host, "NRestarts") == "2"
+            "failure",
+            lambda: unit(host, "Result") == "signal" or unit(host, "NRestarts") != restarts,
         )

@@ -206,12 +206,15 @@ def test_silent_connections_are_closed(silent):
 
 
 def test_noise_is_counted_exactly_summarised_and_leaves_nothing(r):
-    before = r.count(reason="not_tls")
+    def refused():
+        return r.count(reason="not_tls") + r.count(reason="throttled")
+
+    before = refused()
     with unscathed(r.gate):
         for _ in range(2 * MOST_LOG_LINES):
             r.from_balancer(HAPROXY_CHECK).close()
-        make_noise(r.from_balancer, [proxy_v2(OUTSIDER) + b"\0"])
-        eventually(lambda: r.count(reason="not_tls") == before + CONNECTIONS, "the count")
+        make_noise(r.from_balancer, [proxy_v2("198.51.100.66") + b"\0"])
+        eventually(lambda: refused() == before + CONNECTIONS, "the count")
         assert status(r.direct()) == 200
 
 

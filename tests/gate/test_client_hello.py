@@ -2,7 +2,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kubegate.wire.client_hello import ClientHello, ClientHelloError, ClientHelloParser
+from kubegate.wire.client_hello import (
+    MAX_HELLO_ENTRIES,
+    ClientHello,
+    ClientHelloError,
+    ClientHelloParser,
+)
 from tests.gate.wire import client_hello, in_records, proxy_v2
 
 HELLO = client_hello("KUBERNETES", ["h2", "http/1.1"])
@@ -48,8 +53,9 @@ def test_records_behind_the_hello_are_not_its_business():
         b"\x16\x03\x01\x00\x04\x01\x01\x00\x00",
         b"\x16\x03\x01\x00\x05\x01\x00\x00\x01\x00",
         in_records(b"\x16\x03\x01..\x01\x00\x40\x00" + bytes(3000), 1),
+        client_hello(protocols=["x"] * (MAX_HELLO_ENTRIES + 1)),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_anything_else_is_refused(data):
     with pytest.raises(ClientHelloError):

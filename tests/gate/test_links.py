@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import pytest
 
 from demo import objects
@@ -8,7 +10,8 @@ from kubegate.cluster.identity import Credentials
 from kubegate.cluster.messages import Draining, Hello, MemberList, Readiness, Role
 from kubegate.wire.certificates import client_context
 from kubegate.wire.ends import End, join
-from kubegate.wire.link import ALPN, Link, StreamRefusedError
+from kubegate.wire.flow import TRIAL_BYTES, TRIAL_FRAMES
+from kubegate.wire.link import ALPN, CONTROL_AUTHORITY, Link, StreamRefusedError
 from kubegate.wire.sockets import dial
 from kubegate.wire.tls import TlsSocket
 from tests.gate.rig import rig
@@ -100,6 +103,19 @@ def test_no_stream_is_carried_before_the_hello(r, connect):
     Control.open(link, PATIENCE)
     with pytest.raises(StreamRefusedError, match="not been admitted"):
         link.open("kubernetes:443", PATIENCE)
+
+
+@pytest.mark.parametrize("excess", ["streams", "bytes"])
+def test_a_stranger_may_send_no_more_than_a_greeting(connect, excess):
+    link = connect()
+    if excess == "streams":
+        for _ in range(TRIAL_FRAMES):
+            with suppress(ConnectionError):
+                link.open("kubernetes:443", PATIENCE)
+    else:
+        link.open(CONTROL_AUTHORITY, PATIENCE).write(b" " * TRIAL_BYTES)
+    assert link.wait_closed(PATIENCE)
+    assert "more than a greeting" in link.cause
 
 
 def test_a_link_that_has_not_been_admitted_can_lose_its_seat(r, connect):

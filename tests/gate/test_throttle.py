@@ -1,5 +1,8 @@
 """An outsider that wastes TLS handshakes gets few more, and nobody else suffers for it."""
 
+from functools import partial
+
+from demo.client import dial
 from gateway.gate.throttle import MAX_PARTIES, WASTED_BURST, WASTED_PER_SECOND, Throttle
 from tests.gate.rig import rig, status
 from tests.gate.wire import client_hello, proxy_v2
@@ -7,6 +10,7 @@ from tests.support import eventually
 
 NOW = 1000.0
 FLOODER = "198.51.100.66"
+HELLO = client_hello("KUBERNETES")
 
 
 def allowed(throttle, party, now, times=2 * WASTED_BURST):
@@ -37,17 +41,19 @@ def test_only_the_longest_unseen_party_is_forgotten():
     assert throttle.charge("gone", NOW)
 
 
-def waste_handshakes(r, header, count):
+def waste_handshakes(connect, count):
     """Whether the gate answered each ClientHello."""
-    opening = header + client_hello("KUBERNETES")
     for _ in range(count):
-        with r.from_balancer(opening) as sock:
+        with connect() as sock:
+            sock.sendall(HELLO)
             yield bool(sock.recv(1))
 
 
 def test_a_real_gate_throttles_the_flooder_alone():
     with rig() as r:
-        assert not all(waste_handshakes(r, proxy_v2(FLOODER), 20 * WASTED_BURST))
+        assert not all(
+            waste_handshakes(partial(r.from_balancer, proxy_v2(FLOODER)), 20 * WASTED_BURST)
+        )
         eventually(lambda: r.count(reason="throttled") == 1, "the count")
         assert status(r.holder(r.ticket())) == 200
         assert status(r.client(r.worker.ip)) == 200
@@ -55,4 +61,12 @@ def test_a_real_gate_throttles_the_flooder_alone():
 
 def test_everyone_behind_a_balancer_that_names_no_source_is_spared():
     with rig("--proxy-protocol=off", "--cluster-bypasses-balancer") as r:
-        assert all(waste_handshakes(r, b"", WASTED_BURST + 200))
+        assert all(waste_handshakes(r.from_balancer, WASTED_BURST + 200))
+
+
+def test_the_probe_port_throttles_all_but_the_balancer():
+    with rig() as r:
+        assert not all(waste_handshakes(partial(dial, r.host.probe), 20 * WASTED_BURST))
+        r.await_probe(200)
+        balancer = partial(dial, r.host.probe, source=r.stack.plan.balancer.host)
+        assert all(waste_handshakes(balancer, WASTED_BURST + 200))

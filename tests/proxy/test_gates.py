@@ -148,7 +148,9 @@ def test_a_mix_of_gates_and_bare_servers_follows_a_rollout(s):
     host.gate.kill()
     with ApiServer(host.address, s.stack.authority, host.serving, s.stack.store, name=host.name):
         assert works(s.client_of(host))
-        assert (s.row(host)["kind"], s.row(other)["kind"]) == ("API server", "gate")
+        # A client may get there before the proxy's own handshake has.
+        eventually(lambda: s.row(host)["kind"] == "API server", "the bare API server")
+        assert s.row(other)["kind"] == "gate"
     host.gate.start()
     eventually(lambda: s.row(host)["kind"] == "gate", "a link")
 

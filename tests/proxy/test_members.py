@@ -83,7 +83,7 @@ def test_every_control_plane_can_be_replaced(s):
         assert s.client().server is new
 
 
-def test_a_forgotten_member_is_dialled_no_more(s):
+def test_a_forgotten_member_is_dropped(s):
     """A full list makes the proxy forget at once, where it otherwise takes an hour."""
     port, members = s.stack.plan.api_port, [host.ip for host in s.stack.control_planes]
     gone, *others = (s.stack.workspace.address(0, 100 + n) for n in range(MAX_MEMBERS - 2))
