@@ -210,7 +210,7 @@ class Link:
                 stream.add_credit(increment)
         elif kind == frames.PING:
             self._on_ping(flags, stream_id, bytes(payload))
-        else:
+        elif kind <= frames.CONTINUATION:  # The rest are extensions, and h2 trips over ORIGIN.
             for event in self._session.receive(kind, flags, stream_id, payload):
                 self._on_event(event)
 

@@ -31,7 +31,7 @@ def fuzz(name, seconds):
     run = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     output = run.stdout.decode(errors="replace")
     # An exception in a greenlet or a loop callback is printed, and does not stop the fuzzer.
-    if run.returncode or "Traceback" in output or "unexpected error" in output:
+    if run.returncode or "Traceback" in output:
         said = [line for line in output.splitlines() if not line.startswith(("#", "INFO"))]
         click.echo("\n".join([f"{name}: FAILED", *said[-40:]]))
         click.echo(f"Replay a saved input with: python -m tests.fuzz.one {name} FILE")

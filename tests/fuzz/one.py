@@ -6,6 +6,7 @@ import sys
 import atheris
 
 with atheris.instrument_imports(include=["gateway", "h2", "kubegate", "proxy"]):
+    from kubegate.runtime import log
     from tests.fuzz.targets import TARGETS, swap_json_value
 
 
@@ -15,5 +16,14 @@ def mutate(data, max_size, seed):
     return swapped if swapped and len(swapped) <= max_size else atheris.Mutate(data, max_size)
 
 
-atheris.Setup([sys.argv[0], *sys.argv[2:]], TARGETS[sys.argv[1]], custom_mutator=mutate)
+def run(data):
+    """A daemon logs its own defects and carries on. Raised, they make the fuzzer save the input."""
+    defects = []
+    log.defect = lambda where, failure: defects.append(failure)
+    TARGETS[sys.argv[1]](data)
+    if defects:
+        raise defects[0]
+
+
+atheris.Setup([sys.argv[0], *sys.argv[2:]], run, custom_mutator=mutate)
 atheris.Fuzz()

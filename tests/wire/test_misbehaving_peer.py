@@ -8,6 +8,7 @@ from h2 import events
 
 from kubegate.wire import flow, liveness
 from kubegate.wire.frames import (
+    CONTINUATION,
     DATA,
     PING,
     SETTINGS,
@@ -77,6 +78,15 @@ def test_data_that_crossed_our_reset_is_no_flood(bench):
     peer.h2.ping(bytes(8))
     peer.flush()
     peer.expect(events.PingAckReceived)
+    assert not link.closed
+
+
+def test_extension_frames_are_ignored(bench):
+    ours, theirs = bench.pair()
+    link, peer = bench.acceptor(SocketEnd(ours)), PlainPeer(theirs, client=True)
+    theirs.sendall(b"".join(pack(kind, 0, 0) for kind in range(CONTINUATION + 1, 256)))
+    peer.request()
+    peer.expect(events.ResponseReceived)
     assert not link.closed
 
 
