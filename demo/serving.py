@@ -6,10 +6,12 @@ daemons they are there to exercise, and they keep serving while their caller blo
 
 from __future__ import annotations
 
+import atexit
 import json
 import socket
 import ssl
 import threading
+import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
@@ -19,6 +21,8 @@ from kubegate.wire.address import HostPort
 
 # As long as kube-apiserver lets a connection sit idle.
 IDLE_SECONDS = 90.0
+EXIT_SECONDS = 5.0
+THREAD_NAME = "stand-in"
 CHUNK = 256 * 1024
 ANONYMOUS = "system:anonymous"
 
@@ -169,9 +173,18 @@ class Request(BaseHTTPRequestHandler):
 
 
 def in_thread(function: Callable[..., object], *args: object) -> threading.Thread:
-    thread = threading.Thread(target=function, args=args, daemon=True)
+    thread = threading.Thread(target=function, args=args, name=THREAD_NAME, daemon=True)
     thread.start()
     return thread
+
+
+@atexit.register
+def _wait_for_threads() -> None:
+    """OpenSSL frees its state as the process exits, which crashes a thread that is still in it."""
+    deadline = time.monotonic() + EXIT_SECONDS
+    for thread in threading.enumerate():
+        if thread.name == THREAD_NAME and thread.is_alive():
+            thread.join(deadline - time.monotonic())
 
 
 def hang_up(sock: socket.socket) -> None:

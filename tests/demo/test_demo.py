@@ -117,7 +117,7 @@ def test_a_step_that_fails_is_named_and_gives_exit_code_1():
 
         eventually(a_tunnel).kill()
         run.read_until("1. Start")
-        assert run.finish() == 1
+        assert run.finish() == 1, run.output
         assert re.search(r"step \d failed: .*cp\d-tunnel", run.output), run.output
         assert "steps passed" not in run.output
         assert run.left_behind() == []

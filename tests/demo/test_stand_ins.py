@@ -121,3 +121,12 @@ def test_nothing_outlives_an_owner_that_is_killed():
         assert not gone(int(child))
         owner.kill()
     eventually(lambda: gone(int(child)) and not Path(directory).exists())
+
+
+def test_a_process_lets_the_stand_ins_threads_end_before_it_exits():
+    program = """
+import time
+from demo.serving import in_thread
+in_thread(lambda: (time.sleep(0.3), print("ended")))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], timeout=30) == b"ended\n"
