@@ -17,7 +17,9 @@ from tests.support import REPOSITORY, eventually, free_port
 
 
 def loadtest(*arguments, **options):
-    command = [sys.executable, "-m", "loadtest.scenarios", "--users=3", *map(str, arguments)]
+    # Under nohup the child would inherit an ignored SIGHUP, and rightly keep ignoring it.
+    python = ["env", "--default-signal=HUP", sys.executable]
+    command = [*python, "-m", "loadtest.scenarios", "--users=3", *map(str, arguments)]
     return subprocess.run(
         command, cwd=REPOSITORY, capture_output=True, text=True, timeout=280, **options
     )
