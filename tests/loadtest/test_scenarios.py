@@ -101,6 +101,7 @@ def test_a_client_that_stays_with_the_unready_server_gets_no_answer():
 
 def test_a_request_in_flight_at_the_end_counts(tmp_path):
     with Stack(1, 0, parts=[]) as stack:
+        stack.balancer.stop()  # Or its probe could be what hangs, while the user is at rest.
         api, hanging = stack.control_planes[0].api, threading.Event()
         login = Login.of(Kubeconfig.load(stack.kubeconfig), tmp_path)
         Target(login, "", None, [str(api.address)], [], []).save(tmp_path)
