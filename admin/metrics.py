@@ -10,7 +10,6 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 
 from admin.report import Source
 from kubegate import __version__
-from kubegate.runtime import tasks
 from kubegate.runtime.status import Certificate
 
 
@@ -31,7 +30,7 @@ class _Common:
         status = self._source.status()
         yield from self._certificates(status.certificates)
         yield from _processes({"main": os.getpid(), **status.workers})
-        yield self._greenlets()
+        yield self._greenlets(status.greenlets)
         yield from self._source.registry.collect()
 
     def _gauge(self, name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
@@ -42,9 +41,9 @@ class _Common:
         build.add_metric([self._source.name, __version__, platform.python_version()], 1)
         return build
 
-    def _greenlets(self) -> Metric:
+    def _greenlets(self, count: int) -> Metric:
         greenlets = self._gauge("greenlets", "Tasks and jobs at work, this scrape included.")
-        greenlets.add_metric([self._source.name], tasks.at_work())
+        greenlets.add_metric([self._source.name], count)
         return greenlets
 
     def _readiness(self) -> Iterator[Metric]:

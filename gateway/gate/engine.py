@@ -20,7 +20,7 @@ from kubegate.cluster.roster import Roster
 from kubegate.cluster.survey import Survey
 from kubegate.cluster.topology import Topology
 from kubegate.runtime.status import Timeline
-from kubegate.runtime.tasks import Tasks, wait_until
+from kubegate.runtime.tasks import Tasks, at_work, wait_until
 from kubegate.wire.address import HostPort
 from kubegate.wire.sockets import Acceptor
 
@@ -118,7 +118,7 @@ class Engine:
 
     def report(self) -> Report:
         report = self._ledger.report()
-        report.pending = self._entrance.pending
+        report.pending, report.greenlets = self._entrance.pending, at_work()
         found = [self.monitor.alarm, self.serving.problem, self.credential.problem]
         found += [*self._survey.warnings(), *self.policies.warnings()]
         report.warnings = list(dict.fromkeys(filter(None, found)))

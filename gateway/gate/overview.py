@@ -73,6 +73,7 @@ def status_of(overview: Overview) -> Status:
             for row in overview.workers[1:]
             if isinstance(pid := row["pid"], int)
         },
+        greenlets=report.greenlets,
     )
 
 

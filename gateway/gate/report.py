@@ -58,6 +58,7 @@ class Report:
     open_by_subject: Counter[tuple[str, str]] = field(default_factory=Counter)
     """By the reason for which they were let in, and the ticket's subject if there is one."""
     streams: int = 0
+    greenlets: int = 0
     tickets: dict[Ticket, float] = field(default_factory=dict)
     """Those in use, and when each last was."""
     warnings: list[str] = field(default_factory=list)
@@ -71,6 +72,7 @@ def combine(reports: Iterable[Report]) -> Report:
         whole.open_by_route.update(part.open_by_route)
         whole.open_by_subject.update(part.open_by_subject)
         whole.streams += part.streams
+        whole.greenlets += part.greenlets
         for ticket, used_at in part.tickets.items():
             whole.tickets[ticket] = max(used_at, whole.tickets.get(ticket, used_at))
         whole.warnings += [text for text in part.warnings if text not in whole.warnings]

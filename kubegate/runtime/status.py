@@ -10,6 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from kubegate.runtime.tasks import at_work
+
 Value: TypeAlias = str | int | float | bool | None
 Row: TypeAlias = Mapping[str, Value]
 
@@ -63,3 +65,5 @@ class Status:
     timeline: Sequence[Change] = ()
     workers: Mapping[str, int] = field(default_factory=dict)
     """The ids of the daemon's further processes, each by a name that its replacement inherits."""
+    greenlets: int = field(default_factory=at_work)
+    """Tasks and jobs at work, in all of the daemon's processes."""

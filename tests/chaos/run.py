@@ -96,7 +96,8 @@ class _Run:
         # The baseline was taken without kubelets, whose connections come and go.
         for worker in schedule.WORKERS:
             cluster.host(worker).kill("kubelet")
-        _await_none("a leak", lambda: watchers.above(baseline, watchers.census(self._daemons)))
+        watcher = watchers.LeakWatcher(baseline)
+        _await_none("a leak", lambda: watcher.leaks(watchers.census(self._daemons)))
         self._judge()
         self._say(f"passed: all {len(baseline)} counts are back at their baseline")
 

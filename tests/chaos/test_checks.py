@@ -73,5 +73,8 @@ def test_a_silent_or_unready_node_is_wrong_unless_it_was_stranded():
     assert nodes.take_findings(set()) == (0, [])
 
 
-def test_a_count_above_its_baseline_is_a_leak():
-    assert watchers.above({"a": 3, "b": 3}, {"a": 3, "b": 4}) == ["b is 4, and was 3"]
+def test_a_count_that_stays_above_its_baseline_is_a_leak():
+    watcher = watchers.LeakWatcher({"a": 3, "b": 3})
+    assert watcher.leaks({"a": 3, "b": 4}) == ["b stays at 4 or more, and was 3"]
+    assert watcher.leaks({"a": 4, "b": 5}) == ["b stays at 4 or more, and was 3"]
+    assert watcher.leaks({"a": 4, "b": 3}) == []

@@ -15,7 +15,10 @@ from demo.serving import in_thread
 KUBELET_SETTINGS = {"nodeLeaseDurationSeconds": 8}
 LONGEST_LEASE_GAP_SECONDS = 20
 
-_COUNTS = ("greenlets", "connections", "streams", "links", "agents", "dials", "buffered_bytes")
+_COUNTS = (
+    *("open_fds", "greenlets", "buffered_bytes"),
+    *("connections", "streams", "links", "agents", "dials"),
+)
 
 
 class NodeWatcher:
@@ -80,22 +83,32 @@ class NodeWatcher:
 
 
 def census(daemons):
-    """Descriptors, greenlets and every gauge that counts something open, by daemon."""
+    """Descriptors, greenlets and every gauge that counts something open, by daemon.
+
+    Each is a sum over the daemon's processes, since a link may come back to another worker.
+    """
     counts = {}
     for daemon in daemons:
-        counts[f"{daemon} descriptors"] = psutil.Process(daemon.process.pid).num_fds()
         for family in text_string_to_metric_families(daemon.get("/metrics")[1]):
             if family.type == "gauge" and family.name.endswith(_COUNTS):
                 counts[f"{daemon} {family.name}"] = sum(sample.value for sample in family.samples)
     return counts
 
 
-def above(baseline, counts):
-    return [
-        f"{name} is {count:g}, and was {baseline.get(name, 0):g}"
-        for name, count in counts.items()
-        if count > baseline.get(name, 0)
-    ]
+class LeakWatcher:
+    """Probes come and go at their own pace, so each count is judged by its lowest reading."""
+
+    def __init__(self, baseline):
+        self._baseline, self._lowest = baseline, {}
+
+    def leaks(self, counts):
+        for name, count in counts.items():
+            self._lowest[name] = min(count, self._lowest.get(name, count))
+        return [
+            f"{name} stays at {count:g} or more, and was {self._baseline.get(name, 0):g}"
+            for name, count in self._lowest.items()
+            if count > self._baseline.get(name, 0)
+        ]
 
 
 def memory(daemons):

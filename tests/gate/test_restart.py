@@ -85,6 +85,18 @@ def test_workers_share_the_port_and_one_view_and_are_replaced():
         eventually(lambda: gone(replacement), "the orphan to leave")
 
 
+def test_the_greenlets_of_every_worker_are_counted():
+    with rig("--workers=2") as r, ExitStack() as held:
+        main, _ = await_workers(r, 2)
+        ticket = r.ticket()
+        os.kill(main, signal.SIGSTOP)
+        for _ in range(100):
+            held.enter_context(dial(r.host.address)).sendall(b"\x16")  # A greenlet awaits more.
+        held.enter_context(r.door(ticket))  # It is accepted last.
+        os.kill(main, signal.SIGCONT)
+        eventually(lambda: r.gate.metric("kubegate_greenlets") > 100, "the worker's greenlets")
+
+
 def test_a_stopping_gate_fails_the_probe_first_and_lets_connections_finish():
     with rig("--workers=2", "--drain-timeout=5m", "--shutdown-delay=1s") as r:
         pids = await_workers(r, 2)
