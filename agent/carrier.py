@@ -1,6 +1,8 @@
 """A tunnel's request for a connection: checked by the guard, dialled, and then carried."""
 
 import errno
+import socket
+from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
@@ -11,7 +13,7 @@ from kubegate.runtime import log
 from kubegate.runtime.errors import describe
 from kubegate.wire.address import HostPort
 from kubegate.wire.socket_end import SocketEnd
-from kubegate.wire.sockets import Socket, dial
+from kubegate.wire.sockets import dial_plain
 from kubegate.wire.stream import Stream
 from kubegate.wire.traffic import Traffic
 
@@ -42,9 +44,10 @@ class Carrier:
         self.traffic = Traffic(PREFIX)
         self._rules, self._timeout = settings.rules, settings.dial_timeout
         self._failures = log.Summary("dial failed")
-        self._dials = Counter(
+        dials = Counter(
             f"{PREFIX}_dials_total", "Dials asked of it.", ("route", "result"), registry=registry
         )
+        self._dials = cache(dials.labels)
         pending = Gauge(f"{PREFIX}_pending_dials", "Dials with no answer yet.", registry=registry)
         pending.set_function(lambda: self.pending)
         registry.register(self.traffic)
@@ -65,9 +68,9 @@ class Carrier:
             self.traffic.carry(stream, SocketEnd(sock))
         finally:
             self.pending -= 1
-            self._dials.labels(route or "none", result).inc()
+            self._dials(route or "none", result).inc()
 
-    def _connect(self, route: Route | None, authority: str, host: Host) -> Socket:
+    def _connect(self, route: Route | None, authority: str, host: Host) -> socket.socket:
         if self.stopping:
             raise DeniedError(Denial.UNAVAILABLE, "the agent is stopping")
         if route is None:
@@ -78,6 +81,6 @@ class Carrier:
             raise DeniedError(Denial.FORBIDDEN, f"the target {error}") from None
         try:
             address = permit(route, target, self._rules, host)
-            return dial(address, self._timeout)
+            return dial_plain(address, self._timeout)
         except OSError as error:
             raise explain(error, address, self._timeout) from None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass
+from functools import lru_cache
 from ipaddress import ip_network
 
 from kubegate.cluster.dials import Denial, DeniedError, Route
@@ -130,6 +131,7 @@ def _check_not_reserved(address: IPAddress, ranges: Iterable[IPNetwork], flag: s
             )
 
 
+@lru_cache(maxsize=1024)
 def _reserved(address: IPAddress) -> tuple[IPNetwork, str] | None:
     return next((entry for entry in _RESERVED if address in entry[0]), None)
 

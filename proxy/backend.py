@@ -12,7 +12,7 @@ from kubegate.wire.address import HostPort
 from kubegate.wire.ends import End
 from kubegate.wire.link import Link
 from kubegate.wire.socket_end import SocketEnd
-from kubegate.wire.sockets import begin_dial, deadline, dial, resolve
+from kubegate.wire.sockets import begin_dial, deadline, dial_plain, resolve
 from proxy.balancer import is_proxy
 from proxy.health import ANSWERING, Health, State
 from proxy.settings import Settings
@@ -100,7 +100,7 @@ class Backend:
         if path.link is not None:
             return path.link.open(STREAM_AUTHORITY, timeout), path
         self.ensure_not_ourselves(timeout)
-        return SocketEnd(dial(self.address, timeout)), path
+        return SocketEnd(dial_plain(self.address, timeout)), path
 
     def rouse(self) -> None:
         """Something now depends on the probes, so they may no longer take their time."""

@@ -7,7 +7,7 @@ from kubegate.runtime import log
 from kubegate.runtime.errors import describe
 from kubegate.wire.address import HostPort
 from kubegate.wire.socket_end import SocketEnd
-from kubegate.wire.sockets import begin_dial, dial
+from kubegate.wire.sockets import begin_dial, dial_plain
 
 DIAL_SECONDS = 3.0  # It is on this host, so only a full accept queue makes it wait.
 
@@ -31,7 +31,7 @@ class Upstream:
 
     def connect(self) -> SocketEnd | None:
         try:
-            return SocketEnd(dial(self._address, DIAL_SECONDS))
+            return SocketEnd(dial_plain(self._address, DIAL_SECONDS))
         except OSError as error:
             self._ledger.count(Event.DIAL_FAILED)
             self._failures.add(type(error).__name__, address=self._address, cause=describe(error))

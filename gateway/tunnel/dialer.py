@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from dataclasses import dataclass, field
+from functools import cache
 from time import monotonic
 
 import gevent
@@ -54,6 +55,7 @@ class Dialer:
         self.recent_failures: deque[Row] = deque(maxlen=RECENT_FAILURES)
         self._topology, self._survey, self._fleet = topology, survey, fleet
         self._metrics, self._agent_wait = metrics, agent_wait
+        self._dials = cache(metrics.dials.labels)
         self._failures = log.Summary("dial failed")
 
     def dial(self, authority: str, mode: str) -> Stream:
@@ -72,7 +74,7 @@ class Dialer:
             return stream
         finally:
             self.pending -= 1
-            self._metrics.dials.labels(mode, dial.plan.route if dial.plan else "none", result).inc()
+            self._dials(mode, dial.plan.route if dial.plan else "none", result).inc()
 
     def _connect(self, target: HostPort, dial: _Dial) -> Stream:
         if self.pending > MAX_PENDING_DIALS:

@@ -14,7 +14,7 @@ from kubegate.runtime.systemd import Notifier, inherited_sockets
 from kubegate.wire import connect
 from kubegate.wire.connect import Head, HeadError
 from kubegate.wire.frames import PREFACE
-from kubegate.wire.sockets import Listener, Reader, Socket, deadline, listen_unix
+from kubegate.wire.sockets import Listener, Reader, Socket, listen_unix, recv_within
 from kubegate.wire.traffic import Traffic
 
 OPENING_SECONDS = 5.0
@@ -101,10 +101,9 @@ class Egress:
             return probe.connect_ex(str(self._path)) == 0
 
     def _serve(self, sock: Socket, _: object) -> None:
-        reader = Reader(sock.recv)
+        reader = Reader(recv_within(sock, OPENING_SECONDS))
         try:
-            with deadline(OPENING_SECONDS):
-                head = reader.take(parse_opening)
+            head = reader.take(parse_opening)
         except HeadError as error:
             self._noise.add("malformed", error=str(error))
             sock.sendall(connect.reply(400, f"kubegate: {error}"))

@@ -29,6 +29,7 @@ class HostPort(NamedTuple):
     port: int
 
     @classmethod
+    @lru_cache(maxsize=1024)  # So do the same few targets.
     def parse(cls, text: str, default_port: int | None = None) -> Self:
         """Read HOST:PORT or [IPV6]:PORT; with a default, a host alone too. Raises ValueError."""
         bare_ipv6 = default_port is not None and text.count(":") > 1 and not text.startswith("[")

@@ -86,6 +86,12 @@ def dial(address: HostPort, timeout: float, *, source: str | None = None) -> Soc
 
     A name's addresses share the time, so that a dark one leaves the next its turn.
     """
+    sock = dial_plain(address, timeout, source=source)
+    return Socket(sock.family, socket.SOCK_STREAM, 0, sock.detach())
+
+
+def dial_plain(address: HostPort, timeout: float, *, source: str | None = None) -> socket.socket:
+    """As `dial`, for a SocketEnd. It has no use for a gevent socket, which is costly to make."""
     if address.ip is not None:
         return _connect(address, timeout, source)
     give_up_at = time.monotonic() + timeout
@@ -101,9 +107,10 @@ def dial(address: HostPort, timeout: float, *, source: str | None = None) -> Soc
     return _connect(last, round(give_up_at - time.monotonic(), 1), source)
 
 
-def _connect(address: HostPort, timeout: float, source: str | None) -> Socket:
+def _connect(address: HostPort, timeout: float, source: str | None) -> socket.socket:
     # gevent's own connect would send even a numeric address through the resolver's threads.
-    with _tcp_socket(address.host) as sock:
+    sock = _tcp_socket(address.host)
+    try:
         if source is not None:
             sock.bind((source, 0))
         result = sock.connect_ex(address)
@@ -115,7 +122,10 @@ def _connect(address: HostPort, timeout: float, source: str | None) -> Socket:
             result = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if result:
             raise OSError(result, os.strerror(result))
-        return Socket(_family(address.host), socket.SOCK_STREAM, 0, sock.detach())
+    except BaseException:
+        sock.close()
+        raise
+    return sock
 
 
 def begin_dial(address: HostPort) -> socket.socket:
@@ -239,6 +249,19 @@ class Listener(Acceptor):
             log.debug("connection dropped", cause=describe(error))
         finally:
             sock.close()
+
+
+def recv_within(sock: Socket, seconds: float) -> Callable[[int], bytes]:
+    """A `recv` whose calls share one deadline. Bytes that are already there cost no timer."""
+    give_up_at = time.monotonic() + seconds
+
+    def recv(size: int) -> bytes:
+        if (left := give_up_at - time.monotonic()) <= 0:
+            raise TimeoutError("timed out")
+        sock.settimeout(left)
+        return sock.recv(size)
+
+    return recv
 
 
 class Reader:

@@ -72,6 +72,16 @@ def test_a_listener_outlasts_running_out_of_descriptors_and_does_not_spin(bench,
     assert 1 <= len(failures) <= 10
 
 
+def test_reads_share_one_deadline_however_steadily_bytes_come(bench):
+    def trickle(sock, _):
+        for _ in range(200):
+            sock.sendall(b".")
+            gevent.sleep(0.01)
+
+    with dial(serve(bench, trickle), 5) as sock, pytest.raises(TimeoutError):
+        sockets.Reader(sockets.recv_within(sock, 0.1)).take(lambda _: None)
+
+
 def test_a_unix_socket_is_private_and_replaces_only_a_socket(tmp_path):
     path = tmp_path / "run" / "egress.sock"
     with listen_unix(path), listen_unix(path) as newer, socket.socket(socket.AF_UNIX) as client:
