@@ -78,3 +78,15 @@ def test_a_count_that_stays_above_its_baseline_is_a_leak():
     assert watcher.leaks({"a": 3, "b": 4}) == ["b stays at 4 or more, and was 3"]
     assert watcher.leaks({"a": 4, "b": 5}) == ["b stays at 4 or more, and was 3"]
     assert watcher.leaks({"a": 4, "b": 3}) == []
+
+
+@pytest.mark.parametrize("partial_reading", [{"links": 2}, {"fds": 20, "links": 1}])
+def test_a_reading_with_something_absent_clears_no_count(partial_reading):
+    watcher = watchers.LeakWatcher({"fds": 20, "links": 2})
+    assert "is missing, or below" in watcher.leaks(partial_reading)[0]
+    assert watcher.leaks({"fds": 21, "links": 2}) == ["fds stays at 21 or more, and was 20"]
+
+
+def test_a_daemon_without_metrics_is_not_counted_as_holding_nothing():
+    with pytest.raises(ConnectionError, match="does not report its descriptors"):
+        watchers.census([SimpleNamespace(get=lambda _: (503, ""))])

@@ -15,10 +15,8 @@ from demo.serving import in_thread
 KUBELET_SETTINGS = {"nodeLeaseDurationSeconds": 8}
 LONGEST_LEASE_GAP_SECONDS = 20
 
-_COUNTS = (
-    *("open_fds", "greenlets", "buffered_bytes"),
-    *("connections", "streams", "links", "agents", "dials"),
-)
+_STANDING = ("links", "agents", "workers")
+_COUNTS = ("open_fds", "greenlets", "buffered_bytes", "connections", "streams", "dials", *_STANDING)
 
 
 class NodeWatcher:
@@ -92,6 +90,8 @@ def census(daemons):
         for family in text_string_to_metric_families(daemon.get("/metrics")[1]):
             if family.type == "gauge" and family.name.endswith(_COUNTS):
                 counts[f"{daemon} {family.name}"] = sum(sample.value for sample in family.samples)
+        if not counts.get(f"{daemon} kubegate_process_open_fds"):
+            raise ConnectionError(f"{daemon} does not report its descriptors")
     return counts
 
 
@@ -102,6 +102,13 @@ class LeakWatcher:
         self._baseline, self._lowest = baseline, {}
 
     def leaks(self, counts):
+        # A link or a worker that is away would hide as much as it takes with it.
+        if absent := [
+            f"{name} is missing, or below its {wanted:g}"
+            for name, wanted in self._baseline.items()
+            if name not in counts or (name.endswith(_STANDING) and counts[name] < wanted)
+        ]:
+            return absent
         for name, count in counts.items():
             self._lowest[name] = min(count, self._lowest.get(name, count))
         return [
