@@ -46,15 +46,18 @@ class ConnectFront:
 
     def sweep(self) -> None:
         """End what the API server has left. A Unix socket tells that apart from a half-close."""
-        clients = {client.fileno(): client for client in self._clients}
-        poller = select.poll()
-        for descriptor in (*self._dialling, *clients):
-            poller.register(descriptor, select.POLLHUP)
-        for descriptor, _ in poller.poll(0):
-            if descriptor in clients:
-                clients[descriptor].note_hung_up(monotonic())
-            else:
-                self._dialling[descriptor].kill(block=False)
+        for descriptor, job in self._dialling.items():
+            if _has_hung_up(descriptor):
+                job.kill(block=False)
+        for client in [each for each in self._clients if _has_hung_up(each.fileno())]:
+            client.note_hung_up(monotonic())
+
+
+def _has_hung_up(descriptor: int) -> bool:
+    """One at a time, because poll fails on more descriptors than the process may open."""
+    poller = select.poll()
+    poller.register(descriptor, select.POLLHUP)
+    return bool(poller.poll(0))
 
 
 class _Client(SocketEnd):
