@@ -13,7 +13,7 @@ from kubegate.wire import connect
 from kubegate.wire.connect import Head
 from kubegate.wire.ends import Bytes
 from kubegate.wire.socket_end import SocketEnd
-from kubegate.wire.sockets import Socket
+from kubegate.wire.sockets import Socket, has_event
 from kubegate.wire.traffic import Traffic
 
 MODE = "httpconnect"
@@ -47,17 +47,10 @@ class ConnectFront:
     def sweep(self) -> None:
         """End what the API server has left. A Unix socket tells that apart from a half-close."""
         for descriptor, job in self._dialling.items():
-            if _has_hung_up(descriptor):
+            if has_event(descriptor, select.POLLHUP):
                 job.kill(block=False)
-        for client in [each for each in self._clients if _has_hung_up(each.fileno())]:
+        for client in [each for each in self._clients if has_event(each.fileno(), select.POLLHUP)]:
             client.note_hung_up(monotonic())
-
-
-def _has_hung_up(descriptor: int) -> bool:
-    """One at a time, because poll fails on more descriptors than the process may open."""
-    poller = select.poll()
-    poller.register(descriptor, select.POLLHUP)
-    return bool(poller.poll(0))
 
 
 class _Client(SocketEnd):

@@ -16,7 +16,7 @@ import gevent
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
 from kubegate.wire.ends import LARGE_READ, SMALL_READ, Bytes, End
-from kubegate.wire.sockets import Socket
+from kubegate.wire.sockets import Socket, has_event
 
 PIPE_SIZE = 1 << 20  # The most that Linux grants by default.
 
@@ -100,11 +100,7 @@ class SocketEnd(End):
             self._readable.start(self._on_readable)
 
     def has_input(self) -> bool:
-        if self.closed:
-            return False
-        poller = select.poll()
-        poller.register(self._fd, select.POLLIN)
-        return bool(poller.poll(0))
+        return not self.closed and has_event(self._fd, select.POLLIN)
 
     def _on_readable(self) -> None:
         try:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import select
 import socket
 import stat
 import time
@@ -249,6 +250,16 @@ class Listener(Acceptor):
             log.debug("connection dropped", cause=describe(error))
         finally:
             sock.close()
+
+
+def has_event(descriptor: int, event: int) -> bool:
+    """Whether poll reports that event, a hang-up or an error just now.
+
+    It asks about one descriptor, because poll fails on more than the process may open.
+    """
+    poller = select.poll()
+    poller.register(descriptor, event)
+    return bool(poller.poll(0))
 
 
 def recv_within(sock: Socket, seconds: float) -> Callable[[int], bytes]:
