@@ -30,6 +30,9 @@ WARM_UP_SECONDS = 3.0
 # With no saved copy, the largest cluster's Nodes take longer, and meanwhile count as outside.
 FIRST_LIST_SECONDS = 20.0
 LAST_ARRIVALS_SECONDS = 2.0  # For connections accepted during a drain.
+# A replaced gate warns its proxies this long before it exits, so that their clients leave one by
+# one. It is twice the default --move-within.
+MOVE_NOTICE_SECONDS = 10.0
 _SEATING_SECONDS = 0.02  # For those accepted last to take their seats.
 
 
@@ -96,9 +99,11 @@ class Engine:
     def drain(self, departure: Departure) -> None:
         """With no successor it accepts to the end, since pods have nobody to warn them."""
         ledger = self._ledger
-        self._links.drain()
+        self._links.drain(replaced=departure.replaced)
         if departure.replaced:
             patience = self._settings.handover_timeout
+            notice = min(MOVE_NOTICE_SECONDS, patience / 2)
+            gevent.spawn_later(patience - notice, self._links.drain)
         else:
             gevent.sleep(departure.delay)
             earlier = set(ledger.open)

@@ -86,7 +86,7 @@ class Links:
         self._own, self._roster, self._monitor = own, roster, monitor
         self._rules, self._ledger, self._upstream = rules, ledger, upstream
         self._controls: dict[Link, Control] = {}
-        self._draining = False
+        self._draining: Draining | None = None
 
     def greet(
         self, visit: Visit, sock: Socket, early: bytes, material: Material
@@ -120,10 +120,15 @@ class Links:
     def push_readiness(self) -> None:
         self._push(lambda: self._monitor.state)
 
-    def drain(self) -> None:
-        self._draining = True
-        self._push(Draining)
-        spawn_job("close idle links", self._close_idle_links)
+    def drain(self, *, replaced: bool = False) -> None:
+        """Tell the proxies to open new streams elsewhere, and unless `replaced` to move the rest.
+
+        A replaced gate calls this again, without `replaced`, shortly before it exits.
+        """
+        if self._draining is None:
+            spawn_job("close idle links", self._close_idle_links)
+        self._draining = message = Draining(replaced)
+        self._push(lambda: self._draining or message)
 
     def _attend(self, proxy: _Proxy, control: Control, decision: Decision) -> None:
         link, cause = proxy.link, "internal error"
@@ -146,8 +151,8 @@ class Links:
         links = len(self._controls)
         control.send(Hello(socket.gethostname(), Role.GATE, self._own, None, addresses, links))
         control.send(MemberList(self._roster.members))
-        if self._draining:
-            control.send(Draining())
+        if self._draining is not None:
+            control.send(self._draining)
         control.send(self._monitor.state)
 
     def _carry(self, visit: Visit, stream: Stream) -> None:

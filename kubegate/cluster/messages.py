@@ -70,6 +70,12 @@ class Readiness:
 class Draining:
     """The sender takes no new streams, and closes the link when its open ones end."""
 
+    replaced: bool | None = None
+    """Whether a gate has handed its port to a successor, so that open streams may stay.
+
+    None from a tunnel, an agent and a gate of release 0.1.0, which do not say.
+    """
+
 
 @dataclass(frozen=True)
 class Refusal:
@@ -122,8 +128,8 @@ def _fields(message: Message) -> dict[str, Any]:
                 "stopping": stopping,
                 "overdue": overdue,
             }
-        case Draining():
-            return {"type": "draining"}
+        case Draining(replaced):
+            return {"type": "draining", "replaced": replaced}
         case Refusal(reason):
             return {"type": "refusal", "reason": reason}
 
@@ -145,7 +151,8 @@ def _message(fields: object) -> Message | None:
             overdue = next((kind for kind in Overdue if kind == said), None)
             return Readiness(ready, _words(fields, "detail"), stopping, overdue)
         case "draining":
-            return Draining()
+            replaced = objects.field(fields, "replaced")
+            return Draining(replaced if isinstance(replaced, bool) else None)
         case "refusal":
             return Refusal(_words(fields, "reason"))
     return None

@@ -80,6 +80,10 @@ class SocketEnd(End):
         self._writable: Any = None
         self._watch: Any = None
 
+    def getsockopt(self, level: int, option: int, size: int) -> bytes:
+        """Read a socket option, such as TCP_INFO. Raises OSError once the End has closed."""
+        return self._sock.getsockopt(level, option, size)
+
     # Reading
 
     def start(self) -> None:

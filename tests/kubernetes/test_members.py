@@ -155,6 +155,8 @@ MESSAGES = [
     Readiness(False, "shutdown", stopping=True),
     Readiness(True, overdue=Overdue.SILENT),
     Draining(),
+    Draining(replaced=True),
+    Draining(replaced=False),
     Refusal("a ticket is needed"),
 ]
 LINES = (SAMPLES / "control-v1.jsonl").read_bytes().splitlines()
