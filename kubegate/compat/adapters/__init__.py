@@ -1,0 +1,1 @@
+"""Code for the old names that no row can express, one file per area."""

@@ -1,0 +1,11 @@
+"""Old names of the link, the tunnel and the agent."""
+
+MODULES: dict[str, list[str]] = {}
+
+NAMES: dict[str, str] = {}
+
+MEMBERS: dict[str, dict[str, str]] = {}
+
+ARGUMENTS: dict[str, dict[str, str | None]] = {}
+
+CALLS: dict[str, str] = {}
