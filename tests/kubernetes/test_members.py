@@ -155,11 +155,14 @@ MESSAGES = [
     Readiness(False, "shutdown", stopping=True),
     Readiness(True, overdue=Overdue.SILENT),
     Draining(),
-    Draining(replaced=True),
-    Draining(replaced=False),
     Refusal("a ticket is needed"),
 ]
 LINES = (SAMPLES / "control-v1.jsonl").read_bytes().splitlines()
+
+
+@pytest.mark.parametrize("replaced", [True, False, None])
+def test_a_draining_message_says_whether_there_is_a_successor(replaced):
+    assert decode(encode(Draining(replaced))).replaced is replaced
 
 
 def test_reads_and_writes_the_messages_of_version_1():
