@@ -13,6 +13,7 @@ from kubegate.cluster import objects
 from kubegate.cluster.api import Api, ApiError
 from kubegate.cluster.dials import Denial, DeniedError
 from kubegate.cluster.objects import Object
+from kubegate.wire.sockets import deadline
 
 FRESH_SECONDS = 5.0  # A port stays open this long after its pod has gone.
 STALE_SECONDS = 600.0  # The same while the API server cannot be asked.
@@ -64,9 +65,11 @@ class NodePorts:
         asked_at = monotonic()
         query = {"fieldSelector": f"spec.nodeName={self._node()}"}
         try:
-            with gevent.Timeout(ASK_TIMEOUT_SECONDS, ApiError(0, "the API server did not answer")):
+            with deadline(ASK_TIMEOUT_SECONDS):
                 self._ports = declared_ports(self._api.list("/api/v1/pods", query))
             self._problem, self._answered_at = None, asked_at
+        except TimeoutError:
+            self._problem = "the API server did not answer"
         except ApiError as error:
             self._problem = str(error)
         # Set last: if this dial is abandoned midway, the next in line must ask again.

@@ -116,7 +116,9 @@ class Uplinks:
         for address in addresses:
             if address not in self.attempts:
                 attempts = self.attempts[address] = Attempts()
-                attempts.task = self._tasks.spawn("link", self._keep_dialling, address, attempts)
+                attempts.task = self._tasks.spawn_for_peer(
+                    "link", self._keep_dialling, address, attempts
+                )
         self._reconsider()
 
     def _reconsider(self) -> None:

@@ -74,7 +74,7 @@ class Pool:
         backend = Backend(address, self._settings, self._changed, is_balancer=is_balancer)
         learn = partial(self._members.learn, address)
         contact = Contact(backend, self._passport, learn, partial(self._is_wanted, backend))
-        task = self._tasks.spawn(f"contact {address}", contact.run)
+        task = self._tasks.spawn_for_peer(f"contact {address}", contact.run)
         self._contacts[address, is_balancer] = contact, task
 
     def _is_wanted(self, backend: Backend) -> bool:

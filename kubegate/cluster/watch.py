@@ -92,7 +92,7 @@ class Mirror(Generic[Item]):
         for page in self._api.pages(self.path, self._query):
             version = objects.text(page, "metadata", "resourceVersion")
             for obj in objects.items(page, "items"):
-                if isinstance(obj, dict) and (item := self._project(obj)) is not None:
+                if isinstance(obj, dict) and (item := self._item_of(obj)) is not None:
                     listed[key_of(obj)] = item
             _let_sockets_run()
         self.absent = False
@@ -114,10 +114,18 @@ class Mirror(Generic[Item]):
 
     def _apply(self, kind: str, obj: Object) -> None:
         if kind in ("ADDED", "MODIFIED"):
-            self._set(key_of(obj), self._project(obj))
+            self._set(key_of(obj), self._item_of(obj))
         elif kind == "DELETED":
             self._set(key_of(obj), None)
         self._version = objects.text(obj, "metadata", "resourceVersion") or self._version
+
+    def _item_of(self, obj: Object) -> Item | None:
+        """Project an object. One that crashes `project` keeps its last item, and stops no other."""
+        try:
+            return self._project(obj)
+        except Exception as failure:
+            log.defect("watch", failure)
+            return self.items.get(key_of(obj))
 
     def _set(self, key: str, new: Item | None) -> None:
         old = self.items.get(key)

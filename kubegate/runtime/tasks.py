@@ -16,6 +16,9 @@ Greenlet: TypeAlias = "gevent.Greenlet[..., Any]"
 
 # A task may crash this often in a minute. Past that, a fresh process is the better cure.
 MAX_CRASHES = 5
+# The first and the longest pause before a crashed task runs again.
+RESTART_SECONDS = (0.05, 1.0)
+PEER_RESTART_SECONDS = (0.05, 10.0)
 STOP_TIMEOUT = 2.0
 _LOOK_AGAIN_SECONDS = 0.02
 
@@ -35,12 +38,18 @@ def _run_once(name: str, work: Callable[[], object]) -> bool:
     _at_work += 1
     try:
         work()
-    except (Exception, gevent.Timeout) as failure:
+    except (Exception, gevent.Timeout) as failure:  # noqa: TID251
         log.defect(name, failure)
         return False
     finally:
         _at_work -= 1
     return True
+
+
+def _restart_for_ever(name: str, work: Callable[[], object]) -> None:
+    backoff = Backoff(*PEER_RESTART_SECONDS)
+    while not _run_once(name, work):
+        gevent.sleep(backoff.next())
 
 
 def at_work() -> int:
@@ -65,11 +74,16 @@ class Tasks:
 
     def spawn(self, name: str, work: Callable[[*Arguments], object], *args: *Arguments) -> Greenlet:
         """Run `work` until it returns, or until the greenlet is killed."""
-        task = gevent.spawn(self._supervise, name, partial(work, *args))
-        task.name = name
-        self._running.add(task)
-        task.rawlink(self._running.discard)
-        return task
+        return self._track(name, gevent.spawn(self._supervise, name, partial(work, *args)))
+
+    def spawn_for_peer(
+        self, name: str, work: Callable[[*Arguments], object], *args: *Arguments
+    ) -> Greenlet:
+        """As `spawn`, for a task that serves one remote peer. Its crashes never end the daemon.
+
+        The peer may be what provokes them, and a new process would only meet the same peer.
+        """
+        return self._track(name, gevent.spawn(_restart_for_ever, name, partial(work, *args)))
 
     def every(self, name: str, seconds: float, step: Callable[[], object]) -> Greenlet:
         """Run `step` now, and again `seconds` after each time that it ends."""
@@ -86,9 +100,15 @@ class Tasks:
         gevent.killall(running, block=False)
         gevent.joinall(running, timeout=STOP_TIMEOUT)
 
+    def _track(self, name: str, task: Greenlet) -> Greenlet:
+        task.name = name
+        self._running.add(task)
+        task.rawlink(self._running.discard)
+        return task
+
     def _supervise(self, name: str, work: Callable[[], object]) -> None:
         crashes = TokenBucket(rate=MAX_CRASHES / 60, burst=MAX_CRASHES)
-        backoff = Backoff(0.05, 1)
+        backoff = Backoff(*RESTART_SECONDS)
         while not _run_once(name, work):
             if not crashes.take(time.monotonic()):
                 self.failure.set(name)

@@ -7,6 +7,7 @@ import socket
 import stat
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
@@ -41,9 +42,27 @@ _TCP_OPTIONS = (
 _accept_failures = log.Summary("cannot accept a connection", burst=1)
 
 
-def deadline(seconds: float, what: str = "") -> gevent.Timeout:
-    """A `with` block that raises TimeoutError, an OSError, when it has taken this long."""
-    return gevent.Timeout(seconds, TimeoutError(f"{what} timed out after {seconds:g} s".lstrip()))
+class _Deadline(gevent.Timeout):  # noqa: TID251
+    """Unwinds its block as a BaseException, and becomes a TimeoutError where the block ends."""
+
+    def __init__(self, seconds: float, what: str) -> None:
+        super().__init__(seconds)
+        self._what = what
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.close()
+        if error is self:
+            message = f"{self._what} timed out after {self.seconds:g} s"
+            raise TimeoutError(message.lstrip()) from None
+
+
+def deadline(seconds: float, what: str = "") -> _Deadline:
+    """Limit how long a `with` block may take. The `with` statement raises TimeoutError, an OSError.
+
+    No `except OSError` or `except Exception` inside the block can catch the expiry, so code inside
+    must clean up in `finally`.
+    """
+    return _Deadline(seconds, what)
 
 
 def _family(host: str) -> socket.AddressFamily:
@@ -100,11 +119,8 @@ def dial_plain(address: HostPort, timeout: float, *, source: str | None = None) 
         *others, last = resolve(address)
     share = (give_up_at - time.monotonic()) / (len(others) + 1)
     for candidate in others:
-        try:
+        with suppress(OSError):
             return _connect(candidate, share, source)
-        except OSError as error:
-            if error.errno is None:  # A deadline of the caller's.
-                raise
     return _connect(last, round(give_up_at - time.monotonic(), 1), source)
 
 

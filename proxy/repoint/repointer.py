@@ -15,6 +15,7 @@ from kubegate.runtime import log
 from kubegate.runtime.documents import read_bytes
 from kubegate.runtime.errors import SettingError, describe
 from kubegate.runtime.files import try_lock
+from kubegate.runtime.tasks import wait_until
 from kubegate.wire.address import HostPort
 from proxy.balancer import SavedBalancer, is_proxy
 from proxy.repoint import kubelet
@@ -161,9 +162,9 @@ def _locked(kubeconfig: Path) -> Iterator[None]:
     except OSError as error:
         raise SettingError(f"cannot read {kubeconfig}: {describe(error)}") from error
     try:
-        with gevent.Timeout(LOCK_TIMEOUT, RepointError("another kubegate repoint is at work")):
-            while not try_lock(folder):
-                gevent.sleep(0.1)
+        wait_until(lambda: try_lock(folder), LOCK_TIMEOUT)
+        if not try_lock(folder):
+            raise RepointError("another kubegate repoint is at work")
         yield
     finally:
         os.close(folder)

@@ -133,6 +133,20 @@ def test_a_mirror_reads_every_page_and_tells_only_of_changes_that_matter(store, 
     assert api_server.requests[NODES_PATH] == 4
 
 
+def test_an_object_that_crashes_the_projection_stops_no_other(api, store, tasks):
+    def project(node):
+        return 1 / len(node["status"]["addresses"])
+
+    mirror = Mirror(api, NODES_PATH, project)
+    store.put(objects.node("listed", "10.0.0.1") | {"status": None})
+    store.put(objects.node("w1", "10.0.0.2"))
+    tasks.spawn("nodes", mirror.run)
+    eventually(lambda: mirror.synced, "the list")
+    store.put(objects.node("w1", "10.0.0.2") | {"status": None})
+    store.put(objects.node("w2", "10.0.0.3"))
+    eventually(lambda: set(mirror.items) == {"w1", "w2"}, "the later object")
+
+
 def test_a_mirror_lists_again_when_its_version_is_too_old(store, api_server, nodes):
     store.put(objects.node("old"))
     eventually(lambda: api_server.requests[NODES_PATH] == 2, "the watch")

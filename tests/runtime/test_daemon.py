@@ -4,9 +4,11 @@ import signal
 import socket
 import subprocess
 import sys
+from itertools import islice
 
 import pytest
 
+from kubegate.runtime.tasks import MAX_CRASHES
 from tests.support import REPOSITORY
 
 PROGRAM = """
@@ -77,6 +79,14 @@ def test_a_second_signal_cuts_the_drain_short(launch):
 
 def test_a_task_that_crashes_is_run_again(launch):
     assert logs(launch("tasks.spawn('flaky', self.crash_twice)"), "recovered")
+
+
+def test_a_task_for_one_peer_may_crash_any_number_of_times(launch):
+    process = launch("tasks.spawn_for_peer('bad peer', crash)")
+    crashes = (line for line in process.stderr if "unexpected error" in line and "bad peer" in line)
+    assert len(list(islice(crashes, MAX_CRASHES + 2))) == MAX_CRASHES + 2
+    process.terminate()
+    assert process.wait(60) == 0
 
 
 @pytest.mark.parametrize(

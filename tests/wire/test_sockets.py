@@ -6,7 +6,7 @@ import resource
 import socket
 import ssl
 import stat
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from datetime import timedelta
 from ipaddress import ip_address
 
@@ -19,7 +19,7 @@ from kubegate.wire import sockets
 from kubegate.wire.address import HostPort
 from kubegate.wire.certificates import Material, client_context, server_context
 from kubegate.wire.lobby import Lobby, party_of
-from kubegate.wire.sockets import Listener, dial, listen_tcp, listen_unix
+from kubegate.wire.sockets import Listener, deadline, dial, listen_tcp, listen_unix
 from kubegate.wire.tls import TlsError, TlsSocket
 from tests.support import free_port, read_exactly, read_to_end
 from tests.wire.bench import material
@@ -206,3 +206,18 @@ def test_half_written_and_mismatched_files_are_rejected(authority):
     ]:
         with pytest.raises(ValueError, match=cause):
             Material.parse(*parts)
+
+
+def test_no_handler_inside_a_deadline_can_catch_it():
+    def swallow_every_error():
+        for _ in range(3):
+            with suppress(Exception), deadline(30, "the inner block"):
+                gevent.sleep(0.5)
+
+    with pytest.raises(TimeoutError, match="the outer block"), deadline(0.01, "the outer block"):
+        swallow_every_error()
+
+
+def test_an_inner_deadline_can_be_caught_inside_an_outer_one():
+    with deadline(30), pytest.raises(TimeoutError, match="the inner"), deadline(0.01, "the inner"):
+        gevent.sleep(30)
