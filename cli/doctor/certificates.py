@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
@@ -10,6 +11,7 @@ from admin import words
 from admin.report import expires_soon
 from cli.doctor.host import Host, Part
 from cli.doctor.results import Result, ok, problem
+from cli.setup.certificates import lacks_key_identifier
 from kubegate.cluster.connect import check_control_plane
 from kubegate.cluster.identity import Credentials, common_name, node_name, relay_name
 from kubegate.wire.certificates import Material
@@ -46,6 +48,7 @@ def _serving(part: Part) -> Iterator[Result]:
     files = (settings["kubeconfig"], settings["cert"], settings["key"], settings.get("ca_file"))
     credentials = Credentials(*files)
     yield from _examine(credentials, _RENEW_SERVING)
+    yield from _strictness(credentials, settings["cert"])
     try:
         if certificate := credentials.certificate():
             check_control_plane(certificate)
@@ -53,6 +56,19 @@ def _serving(part: Part) -> Iterator[Result]:
         yield problem(
             f"nodes will refuse {settings['cert']}: {error}",
             f"give the {part.name} the API server's serving pair as --cert and --key",
+        )
+
+
+def _strictness(credentials: Credentials, path: Path) -> Iterator[Result]:
+    material = credentials.material()
+    if material is None or (certificate := material.certificate) is None:
+        return
+    issuers = (ca for ca in material.authorities if _signs(ca, certificate))
+    if any(lacks_key_identifier(certificate, issuer) for issuer in issuers):
+        yield problem(
+            f"{path} has no Authority Key Identifier, so Python 3.13 and other strict clients "
+            "refuse the API server",
+            "`kubegate setup control-plane --apply`",
         )
 
 

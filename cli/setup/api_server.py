@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from cli.setup.steps import Machine
 from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import HostPort
 
@@ -199,6 +200,12 @@ class Pod(Description):
     def _unmount(self, name: str) -> None:
         _drop_named(self._container, "volumeMounts", name)
         _drop_named(self._spec, "volumes", name)
+
+
+def read_pod(machine: Machine) -> Pod | None:
+    """The node's API server, or None where kubeadm has not made one."""
+    content = machine.read(MANIFEST)
+    return None if content is None else Pod.parse(content)
 
 
 class ClusterConfiguration(Description):

@@ -121,7 +121,7 @@ class ControlPlane:
 
     def __init__(self, machine: Machine, request: Request) -> None:
         self._machine, self._request = machine, request
-        self.pod = self._read_pod()
+        self.pod = api_server.read_pod(machine)
         if self.pod is None and machine.exists(options.KUBELET_KUBECONFIG):
             raise SettingError(f"this node has no {MANIFEST}: run `kubegate setup worker` here")
 
@@ -178,13 +178,9 @@ class ControlPlane:
             yield from machine.remove(name)
         yield from services.forget_settings(machine, self._request.parts)
 
-    def _read_pod(self) -> Pod | None:
-        content = self._machine.read(MANIFEST)
-        return None if content is None else Pod.parse(content)
-
     def _cluster(self) -> Cluster:
         def address() -> HostPort:
-            pod = self._read_pod()
+            pod = api_server.read_pod(self._machine)
             return pod.address if pod else api_server.DEFAULT_ADDRESS
 
         return Cluster(Credentials.for_command(self._request.admin_kubeconfig, None), address)
@@ -216,6 +212,8 @@ class ControlPlane:
             yield from certificates.renew_identity(self._machine, signer)
             if "gate" in self._request.parts:
                 yield from certificates.name_loopback(self._machine, signer)
+            else:
+                yield from certificates.restore_key_identifier(self._machine, signer)
         elif not self._machine.exists(identity.KUBECONFIG):
             raise SettingError(
                 f"there is no {certificates.CA_KEY} to sign with: have your CA issue a client "
@@ -226,8 +224,7 @@ class ControlPlane:
         yield from services.stop(self._machine, f"{units.RENEWAL}.timer")
         for kind in ("timer", "service"):
             yield from services.remove(self._machine, f"{units.RENEWAL}.{kind}")
-        if self._machine.exists(certificates.CA_KEY):  # Otherwise the operator supplied it.
-            yield from self._machine.remove(identity.KUBECONFIG)
+        yield from certificates.remove_identity(self._machine)
 
     def _restart_api_server(
         self, old: Pod, new: Pod, cluster: Cluster, *, may_retreat: bool

@@ -3,7 +3,7 @@
 import base64
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from cryptography import x509
@@ -11,6 +11,8 @@ from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from kubegate.cluster.identity import common_name
 
 KUBECONFIG = "/etc/kubernetes/kubegate.conf"
 GROUP = "kubegate:control-planes"
@@ -21,8 +23,11 @@ LIFETIME = timedelta(days=90)
 RENEW_WITH = timedelta(days=60)
 CLOCK_SKEW = timedelta(minutes=5)
 
+_SERVER = "https://127.0.0.1:6443"
+_USER_PREFIX = "kubegate:"
 _PEM = serialization.Encoding.PEM
 _RBAC = "rbac.authorization.k8s.io"
+_Extension = TypeVar("_Extension", bound=x509.ExtensionType)
 
 
 @dataclass(frozen=True)
@@ -47,13 +52,32 @@ class Signer:
                 return cls(bundle, certificate, key)
         raise ValueError("the key belongs to none of the certificates")
 
+    def key_identifier(self) -> x509.AuthorityKeyIdentifier:
+        """The extension by which a certificate names this CA. Strict verification requires it."""
+        own = extension_of(self.certificate, x509.SubjectKeyIdentifier)
+        if own is None:
+            return x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key())
+        return x509.AuthorityKeyIdentifier.from_issuer_subject_key_identifier(own)
 
-def issue(signer: Signer, node_name: str, now: datetime) -> bytes:
+    def has_signed(self, certificate: x509.Certificate) -> bool:
+        try:
+            certificate.verify_directly_issued_by(self.certificate)
+        except (ValueError, TypeError, InvalidSignature):
+            return False
+        return True
+
+
+def extension_of(certificate: x509.Certificate, kind: type[_Extension]) -> _Extension | None:
+    values = (extension.value for extension in certificate.extensions)
+    return next((value for value in values if isinstance(value, kind)), None)
+
+
+def issue(signer: Signer, node_name: str, now: datetime, server: str = _SERVER) -> bytes:
     """A kubeconfig with a new key. All is in one file, so a renewal is a single rename."""
     key = ec.generate_private_key(ec.SECP256R1())
     subject = [
         x509.NameAttribute(NameOID.ORGANIZATION_NAME, GROUP),
-        x509.NameAttribute(NameOID.COMMON_NAME, f"kubegate:{node_name}"[:64]),  # RFC 5280's bound
+        x509.NameAttribute(NameOID.COMMON_NAME, f"{_USER_PREFIX}{node_name}"[:64]),  # RFC 5280
     ]
     certificate = (
         x509.CertificateBuilder(
@@ -66,13 +90,14 @@ def issue(signer: Signer, node_name: str, now: datetime) -> bytes:
         )
         .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
         .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH]), critical=False)
+        .add_extension(signer.key_identifier(), critical=False)
         .sign(signer.key, hashes.SHA256())
     )
     key_pem = key.private_bytes(
         _PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
     cluster = {
-        "server": "https://127.0.0.1:6443",
+        "server": server,
         "tls-server-name": "kubernetes",
         "certificate-authority-data": _encode(signer.bundle),
     }
@@ -92,18 +117,41 @@ def issue(signer: Signer, node_name: str, now: datetime) -> bytes:
     return yaml.safe_dump(config, sort_keys=False).encode()
 
 
-def is_fresh(kubeconfig: bytes, signer: Signer, now: datetime) -> bool:
+def is_fresh(kubeconfig: bytes, signer: Signer, now: datetime, server: str = _SERVER) -> bool:
     """Whether `issue` made this kubeconfig under today's authority, and not too long ago."""
     try:
-        config = yaml.safe_load(kubeconfig)
-        bundle = config["clusters"][0]["cluster"]["certificate-authority-data"]
-        pem = base64.b64decode(config["users"][0]["user"]["client-certificate-data"])
-        certificate = x509.load_pem_x509_certificate(pem)
-        certificate.verify_directly_issued_by(signer.certificate)
-    except (yaml.YAMLError, LookupError, TypeError, ValueError, InvalidSignature):
+        cluster, certificate = _parse(kubeconfig)
+    except ValueError:
         return False
-    renew_at = certificate.not_valid_after_utc - RENEW_WITH
-    return bundle == _encode(signer.bundle) and certificate.not_valid_before_utc <= now < renew_at
+    current = {"server": server, "certificate-authority-data": _encode(signer.bundle)}
+    return (
+        signer.has_signed(certificate)
+        and all(cluster.get(key) == value for key, value in current.items())
+        and certificate.not_valid_before_utc <= now < certificate.not_valid_after_utc - RENEW_WITH
+    )
+
+
+def was_issued_by_setup(kubeconfig: bytes) -> bool:
+    """Whether `issue` made this kubeconfig, as opposed to the operator of an external CA.
+
+    It needs no CA, since `kubeadm reset` deletes that.
+    """
+    try:
+        _, certificate = _parse(kubeconfig)
+    except ValueError:
+        return False
+    lifetime = certificate.not_valid_after_utc - certificate.not_valid_before_utc
+    return lifetime == LIFETIME + CLOCK_SKEW and common_name(certificate).startswith(_USER_PREFIX)
+
+
+def _parse(kubeconfig: bytes) -> tuple[dict[str, Any], x509.Certificate]:
+    """The cluster entry and the certificate of a kubeconfig in the form that `issue` writes."""
+    try:
+        config = yaml.safe_load(kubeconfig)
+        pem = base64.b64decode(config["users"][0]["user"]["client-certificate-data"])
+        return dict(config["clusters"][0]["cluster"]), x509.load_pem_x509_certificate(pem)
+    except (yaml.YAMLError, LookupError, TypeError) as error:
+        raise ValueError("not a kubeconfig with an embedded certificate") from error
 
 
 def rbac() -> list[dict[str, Any]]:

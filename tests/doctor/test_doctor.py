@@ -20,6 +20,7 @@ from demo.authority import Authority
 from demo.stack import PARTS, Stack
 from gateway.tickets.kubeconfig import with_ticket
 from kubegate.cluster.kubeconfig import Kubeconfig
+from tests.setup.test_certificates import without_key_identifier
 from tests.support import eventually, stopped
 
 
@@ -186,6 +187,15 @@ def test_an_installed_daemon_that_a_bad_setting_keeps_down(stack, tmp_path, monk
     said = capsys.readouterr().out
     assert f"the proxy cannot start with its settings: proxy.listen in {file}" in said
     assert "`systemctl restart kubegate-proxy`" in said
+
+
+def test_a_serving_certificate_that_strict_clients_refuse(doctor, stack, cp, tmp_path):
+    serving = stack.authority.dir / f"apiserver-{cp.name}.crt"
+    (lax := tmp_path / "lax.crt").write_bytes(
+        without_key_identifier(serving.read_bytes(), stack.authority)
+    )
+    with replaced((serving, lax)):
+        assert "has no Authority Key Identifier" in doctor.says(cp, "certificates")
 
 
 def test_a_node_without_an_agent(doctor, stack, cp):
