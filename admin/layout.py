@@ -53,6 +53,7 @@ _GATE = Layout(
         "subjects": "Who holds the open connections.",
         "tickets": "In use now, or within the last day.",
         "audit": "Sources that audit mode let in, and that enforce would refuse.",
+        "peers": "Addresses that --load-balancer covers, that probe, or that send a PROXY header.",
     },
     narrow=("admissions", "refusals"),
 )

@@ -19,6 +19,13 @@ MAX_WORKERS = 64
     multiple=True,
     help="Listen on this address instead of --node-ip. Repeatable.",
 )
+@click.option(
+    "--floating-ip",
+    "floating_ips",
+    type=options.IP,
+    multiple=True,
+    help="Also listen on this address, whether or not this host holds it now. Repeatable.",
+)
 @click.option("--port", type=options.PORT, default=6443, help="Where clients connect.")
 @click.option(
     "--probe-port", type=options.PORT, default=9443, help="Where the balancer checks health."

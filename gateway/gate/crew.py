@@ -4,7 +4,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import gevent
@@ -20,6 +20,7 @@ from kubegate.runtime.backoff import Backoff
 from kubegate.runtime.errors import describe
 from kubegate.runtime.status import Row, Timeline
 from kubegate.runtime.tasks import Greenlet, Tasks
+from kubegate.wire.address import IPAddress
 from kubegate.wire.sockets import deadline
 
 REPORT_SECONDS = 2.0  # What a killed worker counted since its last report is lost.
@@ -40,7 +41,13 @@ class _Post:
 
 
 class Crew:
-    def __init__(self, settings: Settings, timeline: Timeline) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        timeline: Timeline,
+        probers: Callable[[], frozenset[IPAddress]] = frozenset,
+    ) -> None:
+        self._probers = probers
         self._settings, self._timeline = settings, timeline
         self._posts = [_Post() for _ in range(settings.workers - 1)]
         self._keepers: list[Greenlet] = []
@@ -69,6 +76,10 @@ class Crew:
             post.wanted.set()
         if asked:
             gevent.wait([post.reported for post in asked], timeout=FRESH_REPORT_SECONDS)
+        return self.last_reports()
+
+    def last_reports(self) -> list[Report]:
+        """Those at hand, which are at most REPORT_SECONDS old."""
         return [self._retired, *(post.report for post in self._posts if post.report)]
 
     def rows(self, own: Report) -> list[Row]:
@@ -132,6 +143,8 @@ class Crew:
             with deadline(HUNG_SECONDS if post.report else START_SECONDS, "its report"):
                 if self._departure:
                     channel.send(self._departure)
+                if post.report and post.report.follows_probers:
+                    channel.send(self._probers())
                 channel.send(None)
                 post.report = channel.receive()
             if not post.wanted.is_set():  # Else this report was made before it was asked for.

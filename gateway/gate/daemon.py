@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import time
 from collections.abc import Callable
 
 import gevent
@@ -12,11 +13,12 @@ from gateway.gate.crew import Crew
 from gateway.gate.engine import Departure, Engine
 from gateway.gate.handover import Succession
 from gateway.gate.metrics import GateCollector
-from gateway.gate.overview import Overview, status_of
-from gateway.gate.ports import Ports
+from gateway.gate.overview import MAX_NAMED_PEERS, Overview, status_of
+from gateway.gate.peers import header_problems, is_turned_away
+from gateway.gate.ports import FLOATING_RETRY_SECONDS, Ports
 from gateway.gate.probe import ProbePort
 from gateway.gate.report import combine
-from gateway.gate.settings import Settings
+from gateway.gate.settings import Settings, warnings
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
 from kubegate.runtime.status import Check, Status
@@ -34,11 +36,14 @@ class Gate:
     def __init__(self, settings: Settings, on_replaced: Callable[[], None]) -> None:
         self._settings, self._on_replaced = settings, on_replaced
         self._engine = Engine(settings)
-        self._crew = Crew(settings, self._engine.timeline)
-        self._probe = ProbePort(self._engine.serving, settings.balancers, self._takes_connections)
+        self._crew = Crew(settings, self._engine.timeline, lambda: self._engine.peers.probers)
+        self._probe = ProbePort(
+            self._engine.serving, settings.balancers, self._takes_connections, self._engine.peers
+        )
         self._probe_listeners: list[Listener] = []
         self._succession = Succession(settings.state_dir, settings.addresses[0])
-        self._ports = Ports([*settings.addresses, *settings.probe_addresses], self._succession)
+        needed = [*settings.addresses, *settings.probe_addresses]
+        self._ports = Ports(needed, self._succession, settings.floating_addresses)
         self._ports.adopt(inherited_sockets())
         self._environment = dict(os.environ)  # While it still names the service manager.
         self._notifier = Notifier(dict(os.environ))
@@ -74,10 +79,22 @@ class Gate:
         return [
             Check("listening", self._open, "" if self._open else waiting),
             Check("api-server", state.ready, state.detail),
+            self._check_balancer(),
         ]
 
     def status(self) -> Status:
         return status_of(self._overview())
+
+    def _check_balancer(self) -> Check:
+        """The health port ignores this: a balancer that it sent away could never show a cure."""
+        engine, others, now = self._engine, self._crew.last_reports(), time.time()
+        tables = [engine.peers.rows, *(report.totals.peers for report in others)]
+        if not any(is_turned_away(stats, now) for table in tables for stats in table.values()):
+            return Check("balancer", True)
+        whole = combine([engine.report(), *others])
+        found = header_problems(whole.totals.peers, whole.connected, self._settings.balancers, now)
+        certain = [problem.explanation for problem in found if problem.certain]
+        return Check("balancer", not certain, "; ".join(certain[:MAX_NAMED_PEERS]))
 
     def _takes_connections(self) -> bool:
         return self._open and not self._stopping and self._engine.monitor.state.ready
@@ -87,7 +104,7 @@ class Gate:
         self._engine.warm_up()
         self._ports.serve(settings.addresses, self._accept)
         self._open = True
-        sockets = [self._ports.held[address] for address in settings.addresses]
+        sockets = [sock for at, sock in self._ports.held.items() if at.port == settings.port]
         try:
             self._succession.open()
         except OSError as error:
@@ -95,6 +112,7 @@ class Gate:
         self._notifier.store_sockets(sockets)
         self._crew.start(tasks, sockets)
         self._ports.serve(settings.probe_addresses, self._accept)
+        self._ports.serve(settings.floating_addresses, self._accept, FLOATING_RETRY_SECONDS)
 
     def _accept(self, address: HostPort, sock: socket.socket) -> None:
         if address.port == self._settings.port:
@@ -132,9 +150,10 @@ class Gate:
         engine = self._engine
         others = self._crew.reports()
         own = engine.report()
-        own.warnings += self._obstacles()
+        own.warnings += [*self._obstacles(), *warnings(self._settings)]
         return Overview(
             mode=self._settings.mode,
+            balancers=self._settings.balancers,
             report=combine([own, *others]),
             api_server_ready=engine.monitor.state.ready,
             method=engine.monitor.method,

@@ -8,6 +8,7 @@ import gevent
 from gateway.gate.entrance import Entrance
 from gateway.gate.ledger import Ledger
 from gateway.gate.links import Links
+from gateway.gate.peers import PeerTable, merge_peers
 from gateway.gate.readiness import POLL_SECONDS, Method, ReadinessMonitor
 from gateway.gate.report import Report
 from gateway.gate.rules import Rules
@@ -69,8 +70,9 @@ class Engine:
         self._ledger = Ledger(rules)
         upstream = Upstream(settings.api_server, self._ledger)
         self._links: Links = Links(own, self._roster, self.monitor, rules, self._ledger, upstream)
+        self.peers = PeerTable(settings.balancers)
         self._entrance = Entrance(
-            settings, self.serving, rules, self._ledger, upstream, self._links
+            settings, self.serving, rules, self._ledger, upstream, self._links, self.peers
         )
         self._listeners: list[Acceptor] = []
 
@@ -124,6 +126,8 @@ class Engine:
     def report(self) -> Report:
         report = self._ledger.report()
         report.pending, report.greenlets = self._entrance.pending, at_work()
+        report.totals.peers, report.follows_probers = merge_peers([self.peers.rows]), True
+        report.connected = self.peers.rows.keys() & {v.source.peer for v in self._ledger.open}
         found = [self.monitor.alarm, self.serving.problem, self.credential.problem]
         found += [*self._survey.warnings(), *self.policies.warnings()]
         report.warnings = list(dict.fromkeys(filter(None, found)))

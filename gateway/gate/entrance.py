@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from gateway.gate import door
 from gateway.gate.ledger import Event, Ledger
 from gateway.gate.links import Links
+from gateway.gate.peers import PeerTable
 from gateway.gate.rules import Rules
 from gateway.gate.settings import Settings
 from gateway.gate.source import ProxyProtocol
@@ -86,7 +87,9 @@ class Entrance:
         ledger: Ledger,
         upstream: Upstream,
         links: Links,
+        peers: PeerTable | None = None,
     ) -> None:
+        self._peers = peers or PeerTable(settings.balancers)
         self._settings, self._serving, self._rules = settings, serving, rules
         self._ledger, self._upstream, self._links = ledger, upstream, links
         lobby = partial(_lobby, partial(ledger.count, Event.EVICTED))
@@ -108,7 +111,8 @@ class Entrance:
                 early = sock.recv(_READ_BYTES, socket.MSG_DONTWAIT)
                 if self._relay_at_once(address, sock, early):
                     return
-            visit = Visit(self._settings.balancers.source_of(address, None))
+            local = self._is_local(address, sock)
+            visit = Visit(self._settings.balancers.source_of(address, None, local=local))
             client = Socket(sock.family, socket.SOCK_STREAM, 0, sock.detach())
             spawn_job("connection", self._hear_out, visit, client, early)
         except Exception as failure:  # On the loop it would end the process.
@@ -122,15 +126,29 @@ class Entrance:
             if (header := parse_proxy_header(early)) is None:
                 return False
             early = early[header.size :]
-        source = balancers.source_of(peer, header)
-        decision = self._rules.inside(source, time.time())
+        source = balancers.source_of(peer, header, local=self._is_local(peer, sock))
+        decision = self._rules.inside(source, now := time.time())
         if decision is None or (hello := ClientHelloParser().feed(early)) is None:
             return False
         route = choose_route(hello, inside=True, mode=self._settings.mode)
         if route is not Route.RELAY or (server := self._upstream.connect_at_once()) is None:
             return False
+        self._peers.count_connection(peer, now, header=bool(header), hello=True, turned_away=False)
         self._carry(Visit(source, route), decision, SocketEnd(sock, early), server)
         return True
+
+    def _is_local(self, peer: IPAddress, sock: socket.socket) -> bool:
+        """A floating address may be a balancer's or a NAT's, unless it is at both ends."""
+        return peer in self._settings.floating_ips and peer == parse_ip(sock.getsockname()[0])
+
+    def _count_peer(self, visit: Visit, refusal: str | None = None) -> None:
+        self._peers.count_connection(
+            visit.source.peer,
+            time.time(),
+            header=visit.sent_header,
+            hello=visit.route is not Route.NONE,
+            turned_away=refusal in (Fault.BAD_PROXY_HEADER, Fault.UNEXPECTED_PROXY_HEADER),
+        )
 
     def _hear_out(self, visit: Visit, sock: Socket, early: bytes) -> None:
         with sock:
@@ -140,14 +158,18 @@ class Entrance:
                 with self._seat(_Guest(visit, sock), inside):
                     carry = self._admit(visit, sock, early, inside)
             except _SaidNothingError:
+                self._count_peer(visit)
                 self._ledger.count(Event.EMPTY)
             except TurnedAwayError as refusal:
+                self._count_peer(visit, refusal.decision.reason)
                 self._ledger.refuse(visit, refusal.decision)
             except OSError as error:
+                self._count_peer(visit)
                 self._ledger.refuse(
                     visit, Decision(Verdict.REFUSED, _fault(error), describe(error))
                 )
             else:
+                self._count_peer(visit)
                 carry()
 
     def _read_source(self, visit: Visit, sock: Socket, early: bytes) -> bytes:
@@ -158,6 +180,7 @@ class Entrance:
             return early
         with self._awaiting_header.seat(peer, sock):
             reader = Reader(sock.recv, early or _first_bytes(sock))
+            visit.sent_header = starts_proxy_header(reader.buffered) is not False
             header = _take_header(reader, expected)
         visit.source = balancers.source_of(peer, header)
         return reader.buffered
@@ -173,6 +196,8 @@ class Entrance:
     def _admit(self, visit: Visit, sock: Socket, early: bytes, inside: bool) -> Carry:
         """Hear the client out, and return what carries it on once it has left the lobby."""
         early = early or _first_bytes(sock)
+        if visit.sent_header is None:
+            visit.sent_header = bool(starts_proxy_header(early))
         with self._rationed(None if inside else visit.source.address):
             return self._route(visit, sock, early, inside)
 

@@ -25,7 +25,7 @@ from kubegate.wire.sockets import Listener, Socket, deadline, listen_unix
 
 HANDOVER_SECONDS = 5.0
 SUCCESSOR_START_SECONDS = 60.0
-MAX_SOCKETS = 64
+MAX_SOCKETS = 253  # The most that Linux passes in one message.
 
 _SOCKETS, _SERVING = b"S", b"A"
 _CREDENTIALS = struct.Struct("iII")

@@ -102,7 +102,10 @@ class Ledger:
 
     def _audit(self, visit: Visit, decision: Decision) -> None:
         now = time.time()
-        entry = Audited(1, now, now, decision.reason, _subject(visit, decision))
+        source, subject = visit.source, _subject(visit, decision)
+        client = source.address or source.claimed
+        address = None if client is None else str(client)
+        entry = Audited(1, now, now, decision.reason, subject, address, str(source.peer))
         self._totals.add_audited(str(visit.source), entry)
 
     def _note_use(self, ticket: Ticket | None, now: float) -> None:

@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from gateway.gate.peers import header_problems
 from gateway.gate.readiness import Method
 from gateway.gate.report import MAX_AUDITED_SOURCES, Report
+from gateway.gate.source import Balancers
 from gateway.gate.verdict import Mode, Route, Verdict
 from gateway.tickets.fields import show_time
 from gateway.tickets.ticket import Ticket
@@ -15,6 +17,7 @@ from kubegate.runtime.status import Certificate, Change, Row, Status
 SHORT_TICKET_SECONDS = 86400
 EXPIRY_NOTICE_SECONDS = 7 * 86400
 EXPIRY_NOTICE_SHARE = 0.2
+MAX_NAMED_PEERS = 3  # In the warnings, and in the balancer check. The table has the rest.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +33,7 @@ class Overview:
     worker_restarts: int
     certificates: Sequence[Certificate]
     timeline: Sequence[Change]
+    balancers: Balancers = field(default_factory=Balancers)
 
 
 def expires_soon(ticket: Ticket, now: float) -> bool:
@@ -51,12 +55,15 @@ def status_of(overview: Overview) -> Status:
         "subjects": _subjects(report),
         "tickets": _tickets(report, now),
         "audit": _audit(report),
+        "peers": _peers(report),
         "workers": overview.workers,
     }
     return Status(
         warnings=[*report.warnings, *_warnings(overview, now)],
         figures={
             "mode": overview.mode,
+            "proxy_protocol": overview.balancers.proxy_protocol,
+            "load_balancer": str(overview.balancers),
             "open_connections": report.open_by_route.total(),
             "links": report.open_by_route[Route.LINK],
             "admitted": _total(report, Verdict.ADMITTED) + _total(report, Verdict.AUDITED),
@@ -78,7 +85,9 @@ def status_of(overview: Overview) -> Status:
 
 
 def _warnings(overview: Overview, now: float) -> list[str]:
-    found = []
+    report = overview.report
+    problems = header_problems(report.totals.peers, report.connected, overview.balancers, now)
+    found = [problem.explanation for problem in problems if not problem.certain][:MAX_NAMED_PEERS]
     if overview.mode is Mode.ENFORCE and not overview.ticket_keys:
         found.append(
             "no ticket key is trusted, so no outsider gets in; see `kubegate ticket trust`"
@@ -129,10 +138,30 @@ def _tickets(report: Report, now: float) -> list[Row]:
     ]
 
 
+def _peers(report: Report) -> list[Row]:
+    return [
+        {
+            "address": str(peer),
+            "balancer": stats["balancer"],
+            "with_header": stats["with_header"],
+            "without_header": stats["without_header"],
+            "last_header_at": stats["last_header_at"] or None,
+            "last_plain_at": stats["last_plain_at"] or None,
+            "turned_away": stats["turned_away"],
+            "last_turned_away_at": stats["last_turned_away_at"] or None,
+            "probes": stats["probes"],
+            "last_probe_at": stats["last_probe_at"] or None,
+        }
+        for peer, stats in report.totals.peers.items()
+    ]
+
+
 def _audit(report: Report) -> list[Row]:
     return [
         {
             "source": source,
+            "address": entry.address,
+            "peer": entry.peer,
             "connections": entry.connections,
             "reason": entry.reason,
             "subject": entry.subject,

@@ -13,13 +13,19 @@ from kubegate.wire.address import HostPort
 from kubegate.wire.sockets import listen_tcp
 
 RETRY_SECONDS = 0.1
+FLOATING_RETRY_SECONDS = 1.0  # On a host without IPv6 this goes on for ever.
 # The API server may still hold the port, or the network may not have given us the address yet.
 _PASSING = (errno.EADDRINUSE, errno.EADDRNOTAVAIL)
 
 
 class Ports:
-    def __init__(self, wanted: Sequence[HostPort], succession: Succession) -> None:
-        self._wanted, self._succession = wanted, succession
+    """The `floating` addresses are bound whether or not the host holds them, and none is needed."""
+
+    def __init__(
+        self, wanted: Sequence[HostPort], succession: Succession, floating: Sequence[HostPort] = ()
+    ) -> None:
+        self._wanted, self._succession = [*wanted, *floating], succession
+        self._floating = floating
         self.held: dict[HostPort, socket.socket] = {}
         self.obstacles: dict[HostPort, str] = {}
         self._served: set[HostPort] = set()
@@ -38,12 +44,13 @@ class Ports:
     def bind(self) -> None:
         """Bind what is free. Raises SettingError where waiting would not help."""
         for address in self._wanted:
+            floats = address in self._floating
             try:
                 if address not in self.held:
-                    self._hold(address, listen_tcp(address))
+                    self._hold(address, listen_tcp(address, freebind=floats))
             except OSError as error:
                 if address not in self.obstacles:
-                    if error.errno not in _PASSING:
+                    if error.errno not in _PASSING and not floats:
                         raise SettingError(
                             f"cannot listen on {address}: {describe(error)}"
                         ) from None
@@ -51,7 +58,10 @@ class Ports:
                 self.obstacles[address] = describe(error)
 
     def serve(
-        self, addresses: Sequence[HostPort], accept: Callable[[HostPort, socket.socket], None]
+        self,
+        addresses: Sequence[HostPort],
+        accept: Callable[[HostPort, socket.socket], None],
+        retry_seconds: float = RETRY_SECONDS,
     ) -> None:
         """Pass each socket to `accept` as it comes, until all of `addresses` are served."""
 
@@ -66,7 +76,7 @@ class Ports:
             self.bind()
             self._offer(accept)
             if not self._served.issuperset(addresses):
-                gevent.sleep(RETRY_SECONDS)
+                gevent.sleep(retry_seconds)
 
     def _hold(self, address: HostPort, sock: socket.socket) -> None:
         self.held[address] = sock

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from gateway.gate.peers import PeerTable
 from gateway.gate.source import Balancers
 from gateway.gate.throttle import Throttle
 from kubegate.cluster.identity import Credentials
@@ -47,8 +48,13 @@ class ProbePort:
     """A PROXY header is skipped whoever sends it, since the answer is the same for all."""
 
     def __init__(
-        self, serving: Credentials, balancers: Balancers, is_ready: Callable[[], bool]
+        self,
+        serving: Credentials,
+        balancers: Balancers,
+        is_ready: Callable[[], bool],
+        peers: PeerTable | None = None,
     ) -> None:
+        self._peers = peers or PeerTable(balancers)
         self._serving, self._balancers, self._is_ready = serving, balancers, is_ready
         self._throttle = Throttle()
         self._lobby = Lobby(MAX_PENDING_PROBES, PROBE_SECONDS)
@@ -74,7 +80,7 @@ class ProbePort:
         reader = Reader(sock.recv)
         reader.take(parse_optional_proxy_header)
         if not reader.take(lambda data: (data.startswith(_TLS_HANDSHAKE), 0)):
-            sock.sendall(self._answer(reader))
+            sock.sendall(self._answer(reader, source))
             return
         # With no refund, since anyone can complete a probe.
         if not (
@@ -87,10 +93,12 @@ class ProbePort:
         context = server_context(material, ("http/1.1",), allow_tls12=True)
         with TlsSocket(sock, context, server_side=True, early=reader.buffered) as tls:
             tls.handshake()
-            tls.sendall(self._answer(Reader(tls.recv)))
+            tls.sendall(self._answer(Reader(tls.recv), source))
 
-    def _answer(self, reader: Reader) -> bytes:
+    def _answer(self, reader: Reader, source: IPAddress) -> bytes:
         result, response = answer(reader.take(parse_head), ready=self._is_ready())
         self.results[result] += 1
         self._probed_at = time.monotonic()
+        if result != "invalid":
+            self._peers.count_probe(source, time.time())
         return response

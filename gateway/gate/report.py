@@ -4,8 +4,10 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from gateway.gate.peers import PeerStats, merge_peers
 from gateway.gate.verdict import Route, Verdict
 from gateway.tickets.ticket import Ticket
+from kubegate.wire.address import IPAddress
 
 # Operators read this list, and scanners would grow it without end. The longest unseen goes first.
 MAX_AUDITED_SOURCES = 5000
@@ -20,6 +22,9 @@ class Audited:
     last_at: float
     reason: str
     subject: str | None
+    address: str | None = None
+    """The client's, verified or only claimed."""
+    peer: str | None = None
 
     def __add__(self, other: "Audited") -> "Audited":
         return replace(
@@ -36,10 +41,12 @@ class Totals:
     connections: Counter[tuple[Route, Verdict, str]] = field(default_factory=Counter)
     events: Counter[str] = field(default_factory=Counter)
     audit: dict[str, Audited] = field(default_factory=dict)
+    peers: dict[IPAddress, PeerStats] = field(default_factory=dict)
 
     def add(self, other: "Totals") -> None:
         self.connections.update(other.connections)
         self.events.update(other.events)
+        self.peers = merge_peers([self.peers, other.peers])
         for source, entry in other.audit.items():
             self.add_audited(source, entry)
 
@@ -62,6 +69,10 @@ class Report:
     tickets: dict[Ticket, float] = field(default_factory=dict)
     """Those in use, and when each last was."""
     warnings: list[str] = field(default_factory=list)
+    connected: set[IPAddress] = field(default_factory=set)
+    """The listed peers that have admitted connections open."""
+    follows_probers: bool = False
+    """Whether this process can be told who probes. One of the first release cannot."""
 
 
 def combine(reports: Iterable[Report]) -> Report:
@@ -71,6 +82,7 @@ def combine(reports: Iterable[Report]) -> Report:
         whole.pending += part.pending
         whole.open_by_route.update(part.open_by_route)
         whole.open_by_subject.update(part.open_by_subject)
+        whole.connected |= part.connected
         whole.streams += part.streams
         whole.greenlets += part.greenlets
         for ticket, used_at in part.tickets.items():

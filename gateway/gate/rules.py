@@ -34,7 +34,8 @@ class Rules:
         if address is None or address in self._settings.balancers:
             return None
         if (
-            address in self._this_host
+            source.local
+            or address in self._this_host
             or self._topology.is_inside(address)
             or within(address, self._settings.inside)
         ):

@@ -10,11 +10,14 @@ from kubegate.cluster.topology import Bounds
 from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import HostPort, IPAddress, IPNetwork
 
+MAX_FLOATING_IPS = 64  # Each has two sockets, and one message hands at most 253 to a successor.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     node_ips: tuple[IPAddress, ...]
     bind: tuple[IPAddress, ...] = ()
+    floating_ips: tuple[IPAddress, ...] = ()
     port: int = 6443
     probe_port: int = 9443
     api_server: HostPort
@@ -47,6 +50,17 @@ class Settings:
     @property
     def probe_addresses(self) -> list[HostPort]:
         return self._on_port(self.probe_port)
+
+    @property
+    def floating_addresses(self) -> list[HostPort]:
+        """On both ports, without those that the gate listens on anyway."""
+        bound = self.bind or self.node_ips
+        return [
+            HostPort(str(ip), port)
+            for ip in dict.fromkeys(self.floating_ips)
+            if not any(_covers(other, ip) for other in bound)
+            for port in (self.port, self.probe_port)
+        ]
 
     def _on_port(self, port: int) -> list[HostPort]:
         return [HostPort(str(ip), port) for ip in dict.fromkeys(self.bind or self.node_ips)]
@@ -83,13 +97,35 @@ def check(settings: Settings, *, balancer_named: bool, cluster_bypasses_balancer
         )
 
 
+def warnings(settings: Settings) -> list[str]:
+    """What is wrong with settings that `check` lets pass."""
+    required = settings.balancers.proxy_protocol is ProxyProtocol.REQUIRED
+    effect = (
+        "are turned away for lack of a PROXY header"
+        if required
+        else "count as outside, and --proxy-protocol required would cut them off"
+    )
+    return [
+        f"--load-balancer covers --node-ip {ip}, so the connections of this control plane's own "
+        f"kubelet and scheduler {effect}; have the balancer connect from an address of its own, "
+        "and name only that"
+        for ip in settings.node_ips
+        if ip in settings.balancers
+    ]
+
+
 def _check_addresses(settings: Settings) -> None:
+    if len(settings.floating_ips) > MAX_FLOATING_IPS:
+        raise SettingError(f"--floating-ip may be given at most {MAX_FLOATING_IPS} times")
+    for ip in settings.floating_ips:
+        if ip.is_unspecified or ip.is_multicast:
+            raise SettingError(f"--floating-ip {ip} is no host's address")
     for ip in settings.node_ips:
         if ip.is_unspecified:
             raise SettingError(f"--node-ip {ip} is no host's address; listen on it with --bind")
     if settings.port == settings.probe_port:
         raise SettingError(f"--port and --probe-port are both {settings.port}")
-    for address in settings.addresses:
+    for address in (*settings.addresses, *settings.floating_addresses):
         if _reaches(settings.api_server, address):
             raise SettingError(
                 f"--api-server {settings.api_server} is the gate's own address; bind the API "
@@ -101,5 +137,10 @@ def _reaches(target: HostPort, listening: HostPort) -> bool:
     ip, bound = target.ip, listening.ip
     if target.port != listening.port or ip is None or bound is None:
         return False
+    return ip == bound or (ip.is_loopback and _covers(bound, ip))
+
+
+def _covers(bound: IPAddress, ip: IPAddress) -> bool:
+    """Whether a socket bound to one address takes connections to the other."""
     takes_its_family = isinstance(bound, IPv6Address) or ip.version == bound.version
-    return ip == bound or (bound.is_unspecified and ip.is_loopback and takes_its_family)
+    return ip == bound or (bound.is_unspecified and takes_its_family)

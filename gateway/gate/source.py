@@ -21,6 +21,8 @@ class Source:
     """The client. None behind a balancer that does not vouch for it: that matches no range."""
     claimed: IPAddress | None = None
     """What an optional PROXY header said. A client could have written it, so it is only shown."""
+    local: bool = False
+    """This host, connecting to a floating address from that same address."""
 
     def __str__(self) -> str:
         if self.address is not None:
@@ -42,13 +44,23 @@ class Balancers:
     def __contains__(self, address: IPAddress) -> bool:
         return bool(self.networks) and within(address, self.networks)
 
+    def __str__(self) -> str:
+        named = (net.network_address if net.num_addresses == 1 else net for net in self.networks)
+        return ", ".join(map(str, named)) or "none"
+
+    def names_exactly(self, peer: IPAddress) -> bool:
+        """Whether the peer is named by its own address, and not only as part of a range."""
+        return any(net.num_addresses == 1 and peer in net for net in self.networks)
+
     def header_from(self, peer: IPAddress) -> ProxyProtocol:
         """Whether this peer must, may or must not open with a PROXY header."""
         return self.proxy_protocol if peer in self else ProxyProtocol.OFF
 
-    def source_of(self, peer: IPAddress, header: ProxyHeader | None) -> Source:
+    def source_of(
+        self, peer: IPAddress, header: ProxyHeader | None, *, local: bool = False
+    ) -> Source:
         if peer not in self:
-            return Source(peer, peer)
+            return Source(peer, peer, local=local)
         named = header.source if header else None
         if self.proxy_protocol is not ProxyProtocol.REQUIRED:
             return Source(peer, None, claimed=named)

@@ -29,6 +29,7 @@ class Visit:
         "node",
         "relays",
         "route",
+        "sent_header",
         "source",
         "started",
     )
@@ -40,6 +41,8 @@ class Visit:
         self.source = source
         self.started = time.monotonic()
         self.route = route
+        self.sent_header: bool | None = None
+        """Whether its first bytes were a PROXY header. None until it has sent any."""
         self.link: Link | None = None
         self.node: str | None = None
         """The name in a link's verified certificate."""

@@ -1,13 +1,15 @@
 """A further process on the gate's port, and the channel on which the main process steers it.
 
-The main process sends the Settings first. After that None asks for a Report, and a Departure for
-a drain. Both ends are ours and the socket pair has no name, so the messages are pickles.
+The main process sends the Settings first. After that None asks for a Report, a Departure for a
+drain, and a set names the peers that probe.
+Both ends are ours and the socket pair has no name, so the messages are pickles.
 """
 
 import pickle
 import signal
 import socket
 import sys
+import time
 from typing import Any
 
 from prometheus_client import CollectorRegistry
@@ -71,8 +73,11 @@ class Worker:
             self._engine.accept_from(self._sockets.pop())
         try:
             while True:
-                if departure := self._channel.receive():
-                    self._depart(departure)
+                message = self._channel.receive()
+                if isinstance(message, Departure):
+                    self._depart(message)
+                elif isinstance(message, frozenset):
+                    self._engine.peers.follow_probers(message, time.time())
                 else:
                     self._channel.send(self._engine.report())
         except OSError:

@@ -39,6 +39,8 @@ _TCP_OPTIONS = (
     (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3),
 )
 
+_IP_FREEBIND = 15  # From linux/in.h. It holds for IPv6 sockets too.
+
 _accept_failures = log.Summary("cannot accept a connection", burst=1)
 
 
@@ -157,12 +159,17 @@ def begin_dial(address: HostPort) -> socket.socket:
     return sock
 
 
-def listen_tcp(address: HostPort, *, shared: bool = False) -> socket.socket:
-    """Bind and listen. With `shared`, other processes of this user may do so too."""
+def listen_tcp(address: HostPort, *, shared: bool = False, freebind: bool = False) -> socket.socket:
+    """Bind and listen. With `shared`, other processes of this user may do so too.
+
+    With `freebind`, the host need not hold the address.
+    """
     sock = _tcp_socket(address.host)  # Accepted sockets inherit its options.
     try:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
+        if freebind:
+            sock.setsockopt(socket.IPPROTO_IP, _IP_FREEBIND, 1)
         sock.bind(address)
         sock.listen(BACKLOG)
     except OSError:
