@@ -129,7 +129,7 @@ class Engine:
         report.totals.peers, report.follows_probers = merge_peers([self.peers.rows]), True
         report.connected = self.peers.rows.keys() & {v.source.peer for v in self._ledger.open}
         found = [self.monitor.alarm, self.serving.problem, self.credential.problem]
-        found += [*self._survey.warnings(), *self.policies.warnings()]
+        found += [self.monitor.inconclusive, *self._survey.warnings(), *self.policies.warnings()]
         report.warnings = list(dict.fromkeys(filter(None, found)))
         return report
 

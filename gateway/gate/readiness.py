@@ -13,6 +13,7 @@ from kubegate.cluster.http import HttpConnection, Response
 from kubegate.cluster.identity import Credentials
 from kubegate.cluster.messages import OVERDUE_SECONDS, Overdue, Readiness
 from kubegate.cluster.overdue import OverdueWatch
+from kubegate.cluster.readyz import ReadyzState, read_readyz
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
 from kubegate.wire.address import HostPort
@@ -41,11 +42,13 @@ class _MethodRefusedError(Exception):
 
 
 def readiness_of(response: Response) -> Readiness:
-    if response.status == 200:
+    """An answer to /readyz, as the message that proxies are sent."""
+    state, detail = read_readyz(response)
+    if state is ReadyzState.READY:
         return Readiness(True)
-    if b"[-]shutdown" in response.body:
-        return Readiness(False, "the API server is shutting down", stopping=True)
-    return Readiness(False, f"the API server's /readyz answers {response.status}")
+    if state is ReadyzState.STOPPING:
+        return Readiness(False, detail, stopping=True)
+    return Readiness(False, f"the API server's {detail}")
 
 
 class ReadinessMonitor:
@@ -58,6 +61,10 @@ class ReadinessMonitor:
         self.state = Readiness(False, "the API server has not been asked yet")
         self.method = Method.CREDENTIAL
         self.polled = False
+        self.inconclusive: str | None = None
+        """A warning, while the API server's answers say nothing of its readiness."""
+        # What holds meanwhile. At the start, any answer at all shows that the server serves.
+        self._last_known = Readiness(True)
         self._why_fallen_back = ""
         self._tried_best_at = 0.0
         self._forbidden_since: float | None = None
@@ -79,11 +86,15 @@ class ReadinessMonitor:
             with self._watch.expecting_answer(OVERDUE_SECONDS), deadline(ANSWER_SECONDS):
                 method, state = self._ask_in_turn()
         except OSError as error:
-            self._forbidden_since = None
+            self._forbidden_since = self.inconclusive = None
             method = self.method
             detail = f"the API server does not answer: {describe(error)}"
             overdue = self.state.overdue if isinstance(error, TimeoutError) else None
             state = Readiness(False, detail, overdue=overdue)
+            if not isinstance(error, TimeoutError):
+                self._last_known = state
+        else:
+            self._last_known = state
         self.polled = True
         if (method, state) != (self.method, self.state):
             self._change_to(method, state)
@@ -117,6 +128,7 @@ class ReadinessMonitor:
             except _MethodRefusedError as refusal:
                 if method is Method.CREDENTIAL:
                     self._why_fallen_back = str(refusal)
+        self.inconclusive = None
         return Method.TCP, self._check_port()
 
     def _ask(self, method: Method) -> Readiness:
@@ -126,9 +138,14 @@ class ReadinessMonitor:
             raise _MethodRefusedError(describe(error)) from None
         if response.status == 403 and self._may_be_starting():
             return Readiness(False, "the API server's /readyz answers 403")
-        if response.status in (401, 403):
+        state, detail = read_readyz(response)
+        if state is ReadyzState.REJECTED:
             raise _MethodRefusedError(f"the API server answers {response.status}")
         self._forbidden_since = None
+        if state is ReadyzState.INCONCLUSIVE:
+            self.inconclusive = f"the API server's {detail}, so its last known state holds"
+            return self._last_known
+        self.inconclusive = None
         return readiness_of(response)
 
     def _may_be_starting(self) -> bool:

@@ -150,3 +150,21 @@ def test_a_starting_api_server_that_still_says_403_is_not_taken_for_ready(author
         monkeypatch.setattr(readiness, "FORBIDDEN_WHILE_STARTING_SECONDS", 0)
         monitor.poll()
         assert (monitor.state.ready, monitor.method) == (True, "tcp")
+
+
+def test_an_answer_that_says_nothing_leaves_the_last_result_standing(authority, monkeypatch):
+    monkeypatch.setattr(readiness, "ANSWER_SECONDS", 30)
+    context = authority.server_context(authority.api_server("cp1", "127.0.0.1"))
+    identity, statuses = authority.admin(), []
+
+    def answer(connection):
+        Request(connection, lambda request: request.reply(statuses[-1], b""))
+
+    with Server(HostPort("127.0.0.1", 0), answer, context) as server:
+        credentials = Credentials(None, identity.cert, identity.key, authority.cert)
+        monitor = readiness.ReadinessMonitor(server.address, credentials, lambda: None)
+        for status, ready in [(429, True), (500, False), (429, False), (200, True), (429, True)]:
+            statuses.append(status)
+            monitor.poll()
+            assert (monitor.state.ready, monitor.method) == (ready, "credential")
+            assert bool(monitor.inconclusive) == (status == 429)
