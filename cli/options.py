@@ -176,17 +176,17 @@ def node_ip(*, multiple: bool = False) -> Callable[[Command], Command]:
 def default_node_ip() -> IPAddress:
     """The address of the default route's interface, which is also kubeadm's choice."""
     for family in ("-4", "-6"):
-        for route in _ip(family, "route", "show", "default"):
+        for route in ip_json(family, "route", "show", "default"):
             if "prefsrc" in route:
                 return parse_ip(route["prefsrc"])
             device = route.get("nexthops", [route])[0].get("dev", "lo")
-            for link in _ip(family, "address", "show", "dev", device, "scope", "global"):
+            for link in ip_json(family, "address", "show", "dev", device, "scope", "global"):
                 for address in filter(None, link["addr_info"]):
                     return parse_ip(address["local"])
     raise SettingError("`ip route` shows no default route to take an address from; pass --node-ip")
 
 
-def _ip(*arguments: str) -> list[dict[str, Any]]:
+def ip_json(*arguments: str) -> list[dict[str, Any]]:
     """Ask iproute2, which kubeadm requires on every node."""
     try:
         return list(json.loads(subprocess.check_output(["ip", "-json", *arguments], timeout=10)))

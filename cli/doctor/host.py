@@ -8,9 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from cli import config, options, status
-from cli.doctor import procfs
-from cli.doctor.procfs import Listening, Process
+from cli import config, options, procfs, status
+from cli.procfs import Listening, Process
 from cli.setup.api_server import Pod
 from kubegate.cluster.api import Api
 from kubegate.cluster.identity import Credentials

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cli.doctor.host import Host
-from cli.doctor.procfs import Listening
 from cli.doctor.results import Result, ok, problem
+from cli.procfs import Listening
 
 
 @dataclass(frozen=True)

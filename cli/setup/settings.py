@@ -13,6 +13,7 @@ FILE = "/etc/kubegate/config.yaml"
 MANAGED = {
     "gate": (
         "node-ip",
+        "floating-ip",
         "port",
         "api-server",
         "pod-cidr",

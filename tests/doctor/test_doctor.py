@@ -10,8 +10,7 @@ from functools import partial
 import pytest
 import yaml
 
-from cli import status
-from cli.doctor import procfs
+from cli import procfs, status
 from cli.main import main
 from cli.setup import api_server
 from cli.setup.api_server import ClusterConfiguration, Pod

@@ -14,6 +14,8 @@ HELM = CACHE / "helm/bin/helm"
 BUSYBOX = CACHE / "debian/bin/busybox"
 PROMETHEUS = CACHE / "monitoring/usr/bin/prometheus"
 PROMTOOL = CACHE / "monitoring/usr/bin/promtool"
+KEEPALIVED = CACHE / "vrrp/usr/sbin/keepalived"
+ETCD = CACHE / "debian/usr/bin/etcd"
 CNI_PLUGINS = CACHE / "debian/usr/lib/cni"
 
 

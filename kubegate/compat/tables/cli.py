@@ -1,6 +1,8 @@
 """Old names of setup and doctor."""
 
-MODULES: dict[str, list[str]] = {}
+MODULES: dict[str, list[str]] = {
+    "cli.doctor.procfs": ["cli.procfs"],
+}
 
 NAMES: dict[str, str] = {}
 
