@@ -8,18 +8,18 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from agent.guard import Host, permit
 from agent.settings import Settings
-from kubegate.cluster.dials import ROUTE_HEADER, Denial, DeniedError, Route
+from kubegate.link.dials import ROUTE_HEADER, Denial, DeniedError, DialRoute
+from kubegate.link.stream import Stream
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
 from kubegate.wire.address import HostPort
 from kubegate.wire.socket_end import SocketEnd
 from kubegate.wire.sockets import dial_plain
-from kubegate.wire.stream import Stream
 from kubegate.wire.traffic import Traffic
 
 PREFIX = "kubegate_agent"
 
-_ROUTES = {route.value: route for route in Route}
+_ROUTES = {route.value: route for route in DialRoute}
 _UNREACHABLE = (errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EACCES, errno.EPERM)
 
 
@@ -70,7 +70,7 @@ class Carrier:
             self.pending -= 1
             self._dials(route or "none", result).inc()
 
-    def _connect(self, route: Route | None, authority: str, host: Host) -> socket.socket:
+    def _connect(self, route: DialRoute | None, authority: str, host: Host) -> socket.socket:
         if self.stopping:
             raise DeniedError(Denial.UNAVAILABLE, "the agent is stopping")
         if route is None:

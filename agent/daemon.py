@@ -13,10 +13,11 @@ from agent.settings import Settings
 from agent.uplink import Uplink
 from agent.uplinks import Uplinks, credential_problem
 from kubegate.cluster.api import Api, ApiError
-from kubegate.cluster.dials import agent_pace
 from kubegate.cluster.identity import Credentials, node_name, relay_name
-from kubegate.cluster.members import ENDPOINTS_PATH, Member, Members, members_of_endpoints
-from kubegate.cluster.stopping import close_links
+from kubegate.cluster.members import ENDPOINTS_PATH, Members, members_of_endpoints
+from kubegate.link.connection import close_links
+from kubegate.link.dials import agent_keepalive
+from kubegate.link.messages import Member
 from kubegate.runtime import log
 from kubegate.runtime.backoff import Backoff
 from kubegate.runtime.status import Check, Row, Status
@@ -47,7 +48,7 @@ class Agent(Collector):
         self._uplinks: Uplinks = Uplinks(
             self._credentials,
             members,
-            agent_pace(settings.silence),
+            agent_keepalive(settings.silence),
             serve=self._carrier.serve,
             declares_port=node_ports.declares,
         )

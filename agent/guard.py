@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from ipaddress import ip_network
 
-from kubegate.cluster.dials import Denial, DeniedError, Route
 from kubegate.cluster.topology import DEFAULT_KUBELET_PORT
+from kubegate.link.dials import Denial, DeniedError, DialRoute
 from kubegate.wire.address import HostPort, IPAddress, IPNetwork
 
 _RESERVED = tuple(
@@ -48,18 +48,18 @@ class Host:
     """Whether a hostNetwork pod here declares the port. Called only when that decides."""
 
 
-def permit(route: Route, target: HostPort, rules: Rules, host: Host) -> HostPort:
+def permit(route: DialRoute, target: HostPort, rules: Rules, host: Host) -> HostPort:
     """The address to connect to for this dial. Raises DeniedError."""
-    if route is Route.SERVICE:
+    if route is DialRoute.SERVICE:
         return _service(target, rules, host)
-    if route is Route.POD:
+    if route is DialRoute.POD:
         return _pod(target, rules, host)
     if host.is_relay:
         return _other_node(target, rules)
-    if rules.kubelet and (route is Route.KUBELET or target.port == rules.kubelet.port):
+    if rules.kubelet and (route is DialRoute.KUBELET or target.port == rules.kubelet.port):
         return rules.kubelet
     own = HostPort(str(_own_address(target, rules, host)), target.port)
-    if route is Route.NODE:
+    if route is DialRoute.NODE:
         _check_node_port(target.port, rules, host)
     return own
 

@@ -11,8 +11,8 @@ from gevent.lock import Semaphore
 
 from kubegate.cluster import objects
 from kubegate.cluster.api import Api, ApiError
-from kubegate.cluster.dials import Denial, DeniedError
 from kubegate.cluster.objects import Object
+from kubegate.link.dials import Denial, DeniedError
 from kubegate.wire.sockets import deadline
 
 FRESH_SECONDS = 5.0  # A port stays open this long after its pod has gone.

@@ -8,14 +8,14 @@ from gevent.event import AsyncResult
 
 from agent.coverage import Identity
 from agent.guard import Host
-from kubegate.cluster.control import Control
-from kubegate.cluster.dials import Denial
-from kubegate.cluster.messages import ControlError, Hello, Role
+from kubegate.link.connection import CONTROL_AUTHORITY, Link
+from kubegate.link.control import ControlStream
+from kubegate.link.dials import Denial
+from kubegate.link.keepalive import KeepaliveConfig
+from kubegate.link.messages import ControlError, Hello, Role
+from kubegate.link.stream import Stream
 from kubegate.wire.address import HostPort
-from kubegate.wire.link import CONTROL_AUTHORITY, Link
-from kubegate.wire.liveness import Pace
 from kubegate.wire.sockets import deadline
-from kubegate.wire.stream import Stream
 from kubegate.wire.tls import TlsSocket
 
 HELLO_SECONDS = 10.0
@@ -28,7 +28,7 @@ class Uplink:
         self,
         via: HostPort,
         tls: TlsSocket,
-        pace: Pace,
+        pace: KeepaliveConfig,
         host: Host,
         serve: Callable[[Stream, Host], None],
     ) -> None:
@@ -36,13 +36,17 @@ class Uplink:
         self.since = time.time()
         self.draining = False
         self._host, self._serve = host, serve
-        self._opened: AsyncResult[Control] = AsyncResult()
+        self._opened: AsyncResult[ControlStream] = AsyncResult()
         self.link = Link(
-            tls.into_end(), opens=False, pace=pace, on_stream=self._answer, on_close=self._closed
+            tls.into_end(),
+            opens=False,
+            keepalive=pace,
+            on_stream=self._answer,
+            on_close=self._closed,
         )
         try:
             with deadline(HELLO_SECONDS, "the tunnel's hello"):
-                self.control = cast(Control, self._opened.get())
+                self.control = cast(ControlStream, self._opened.get())
                 self.hello: Hello = self.control.receive_hello(HELLO_SECONDS)
             if self.hello.role is not Role.TUNNEL:
                 raise ControlError(f"a {self.hello.role} answered, not a tunnel")
@@ -62,7 +66,7 @@ class Uplink:
         elif self._opened.ready():
             stream.refuse(Denial.FORBIDDEN.value, "the link already has its control stream")
         else:
-            self._opened.set(Control.accept(stream))
+            self._opened.set(ControlStream.accept(stream))
 
     def _closed(self, link: Link) -> None:
         if not self._opened.ready():

@@ -16,16 +16,16 @@ from agent.uplink import Uplink
 from kubegate.cluster.connect import NoCredentialsError, connect_control_plane
 from kubegate.cluster.identity import Credentials, common_name, is_current, relay_name
 from kubegate.cluster.members import Members
-from kubegate.cluster.messages import Draining, Hello, MemberList, Role
+from kubegate.link.connection import ALPN
+from kubegate.link.keepalive import KeepaliveConfig
+from kubegate.link.messages import Draining, Hello, MemberList, Role
+from kubegate.link.stream import Stream
 from kubegate.runtime import log
 from kubegate.runtime.backoff import Backoff
 from kubegate.runtime.errors import describe
 from kubegate.runtime.status import Timeline
 from kubegate.runtime.tasks import Greenlet, Tasks, spawn_job
 from kubegate.wire.address import HostPort, parse_ip
-from kubegate.wire.link import ALPN
-from kubegate.wire.liveness import Pace
-from kubegate.wire.stream import Stream
 
 # A tunnel that comes back is dialled within a second, however long it was away. The kernel repeats
 # a SYN after 1 s and then not before 3 s, so a longer connect would only leave a gap.
@@ -65,7 +65,7 @@ class Uplinks:
         self,
         credentials: Credentials,
         members: Members,
-        pace: Pace,
+        pace: KeepaliveConfig,
         *,
         serve: Callable[[Stream, Host], None],
         declares_port: Callable[[int], bool],

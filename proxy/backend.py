@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import gevent
 from gevent.event import Event
 
+from kubegate.link.connection import Link
 from kubegate.wire.address import HostPort
 from kubegate.wire.ends import End
-from kubegate.wire.link import Link
 from kubegate.wire.socket_end import SocketEnd
 from kubegate.wire.sockets import begin_dial, deadline, dial_plain, resolve
 from proxy.balancer import is_proxy

@@ -8,9 +8,9 @@ from http import HTTPStatus
 from kubegate.cluster import objects
 from kubegate.cluster.http import HttpConnection, HttpError, Response
 from kubegate.cluster.identity import Credentials
-from kubegate.cluster.members import ENDPOINTS_PATH, Member, members_of_endpoints
-from kubegate.cluster.messages import Overdue
+from kubegate.cluster.members import ENDPOINTS_PATH, members_of_endpoints
 from kubegate.cluster.overdue import OverdueWatch
+from kubegate.link.messages import Member, Overdue
 from kubegate.wire.connect import printable
 from kubegate.wire.tls import TlsSocket
 from proxy.backend import Backend

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 
 from kubegate.cluster.connect import NoCredentialsError, connect_control_plane
-from kubegate.cluster.control import RefusedError
+from kubegate.link.connection import ALPN
+from kubegate.link.control import RefusedError
 from kubegate.runtime.backoff import Backoff
 from kubegate.runtime.errors import describe
-from kubegate.wire.link import ALPN
 from kubegate.wire.tls import TlsSocket
 from proxy.backend import Backend
 from proxy.bare import BareSession, Learn

@@ -6,8 +6,10 @@ from contextlib import suppress
 
 import gevent
 
-from kubegate.cluster.control import Control, RefusedError
-from kubegate.cluster.messages import (
+from kubegate.link.connection import Link
+from kubegate.link.control import ControlStream, RefusedError
+from kubegate.link.keepalive import KeepaliveConfig
+from kubegate.link.messages import (
     OVERDUE_SECONDS,
     Draining,
     Hello,
@@ -19,8 +21,6 @@ from kubegate.cluster.messages import (
 )
 from kubegate.runtime.errors import describe
 from kubegate.runtime.tasks import spawn_job
-from kubegate.wire.link import Link
-from kubegate.wire.liveness import Pace
 from kubegate.wire.sockets import deadline
 from kubegate.wire.tls import TlsSocket
 from proxy.backend import Backend, Path
@@ -33,7 +33,7 @@ GREETING_TIMEOUT = 10.0
 REDIAL_AFTER = 10.0
 SILENCE_POLL = 0.05
 # Closing a link closes its clients, which is for `choice` to decide. This is only the backstop.
-PACE = Pace(busy=60, idle=60, timeout=600)
+PACE = KeepaliveConfig(busy=60, idle=60, timeout=600)
 
 
 def read_readiness(message: Readiness) -> tuple[State, str]:
@@ -49,7 +49,7 @@ class GateSession:
 
     def __init__(self, backend: Backend, tls: TlsSocket, learn: Learn) -> None:
         self._backend, self._learn = backend, learn
-        self._link = Link(tls.into_end(), opens=True, pace=PACE)
+        self._link = Link(tls.into_end(), opens=True, keepalive=PACE)
         self._path = Path(backend, backend.health, self._link)
         self._readiness: tuple[State, str] | None = None
         self._overdue: tuple[float, Readiness] | None = None
@@ -77,7 +77,7 @@ class GateSession:
 
     def _greet(self, hello: Hello) -> None:
         with self._backend.expecting_answer(round_trips=2):
-            control = Control.open(self._link, GREETING_TIMEOUT)
+            control = ControlStream.open(self._link, GREETING_TIMEOUT)
             gate = control.greet(hello, GREETING_TIMEOUT)
         self.fleet = gate.links
         with deadline(GREETING_TIMEOUT, "the wait for the gate's readiness"):
@@ -86,7 +86,7 @@ class GateSession:
         self._backend.contacted(self._path)
         spawn_job("control stream", self._listen, control)
 
-    def _listen(self, control: Control) -> None:
+    def _listen(self, control: ControlStream) -> None:
         try:
             while True:
                 self._take(control.receive())

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from kubegate.cluster.messages import Overdue
+from kubegate.link.messages import Overdue
 
 # A server that fails takes no new clients for a while after it is ready again. The time doubles
 # with each further failure, so that one that flaps is left alone for longer and longer.

@@ -4,7 +4,7 @@ import socket
 from pathlib import Path
 
 from kubegate.cluster.identity import Credentials, node_name
-from kubegate.cluster.messages import Hello, Role
+from kubegate.link.messages import Hello, Role
 from kubegate.runtime.documents import read_text
 from kubegate.runtime.files import Reloading
 from proxy.settings import Settings

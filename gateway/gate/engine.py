@@ -17,7 +17,7 @@ from gateway.gate.upstream import Upstream
 from gateway.tickets.store import PolicyStore
 from kubegate.cluster.api import Api
 from kubegate.cluster.identity import Credentials
-from kubegate.cluster.roster import Roster
+from kubegate.cluster.member_watcher import MemberWatcher
 from kubegate.cluster.survey import Survey
 from kubegate.cluster.topology import Topology
 from kubegate.runtime.status import Timeline
@@ -62,7 +62,7 @@ class Engine:
         self.policies = PolicyStore(settings.ticket_keys, settings.state_dir, self._policy_changed)
         self.monitor = ReadinessMonitor(settings.api_server, self.credential, self._health_changed)
         own = HostPort(str(settings.node_ips[0]), settings.port)
-        self._roster = Roster(
+        self._roster = MemberWatcher(
             self._api, self.topology, own, on_change=lambda _: self._links.push_members()
         )
 

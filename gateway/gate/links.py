@@ -14,23 +14,23 @@ from gateway.gate.rules import Rules
 from gateway.gate.upstream import UNREACHABLE, Upstream
 from gateway.gate.verdict import Decision
 from gateway.gate.visit import TurnedAwayError, Visit
-from kubegate.cluster.control import Control
 from kubegate.cluster.identity import node_name
-from kubegate.cluster.messages import Draining, Hello, MemberList, Message, Refusal, Role
-from kubegate.cluster.roster import Roster
+from kubegate.cluster.member_watcher import MemberWatcher
+from kubegate.link.connection import ALPN, CONTROL_AUTHORITY, Link, LinkClosedError
+from kubegate.link.control import ControlStream
+from kubegate.link.keepalive import KeepaliveConfig
+from kubegate.link.messages import Draining, Hello, MemberList, Message, Refusal, Role
+from kubegate.link.stream import Stream
 from kubegate.runtime.errors import describe
 from kubegate.runtime.tasks import spawn_job
 from kubegate.wire.address import HostPort
 from kubegate.wire.certificates import Material, server_context
 from kubegate.wire.ends import join
-from kubegate.wire.link import ALPN, CONTROL_AUTHORITY, Link, LinkClosedError
-from kubegate.wire.liveness import Pace
 from kubegate.wire.sockets import Socket
-from kubegate.wire.stream import Stream
 from kubegate.wire.tls import TlsSocket
 
 # The proxy watches for silence far more closely. This only clears up after a node that is gone.
-PACE = Pace(busy=10, idle=30, timeout=15)
+PACE = KeepaliveConfig(busy=10, idle=30, timeout=15)
 # A draining link is closed once it is idle, but not so soon that it crosses a new stream.
 IDLE_SECONDS = 0.5
 HELLO_SECONDS = 5.0
@@ -46,27 +46,27 @@ class _Proxy:
         self, visit: Visit, tls: TlsSocket, carry: Callable[[Visit, Stream], None]
     ) -> None:
         self.visit, self.admitted = visit, False
-        self._control: Control | None = None
+        self._control: ControlStream | None = None
         self._settled = Event()
         self.link = visit.link = Link(
             tls.into_end(),
             opens=False,
-            pace=PACE,
+            keepalive=PACE,
             on_stream=partial(self._on_stream, carry),
             on_close=lambda _: self._settled.set(),
-            on_trial=True,
+            preauth=True,
         )
 
     def _on_stream(self, carry: Callable[[Visit, Stream], None], stream: Stream) -> None:
         if stream.authority == CONTROL_AUTHORITY and self._control is None:
-            self._control = Control.accept(stream)
+            self._control = ControlStream.accept(stream)
             self._settled.set()
         elif self.admitted:
             carry(self.visit, stream)
         else:
             stream.refuse(403, "the link has not been admitted")
 
-    def await_control(self) -> Control:
+    def await_control(self) -> ControlStream:
         self._settled.wait()
         if self._control is None:
             raise LinkClosedError(self.link.cause)
@@ -77,7 +77,7 @@ class Links:
     def __init__(
         self,
         own: HostPort,
-        roster: Roster,
+        roster: MemberWatcher,
         monitor: ReadinessMonitor,
         rules: Rules,
         ledger: Ledger,
@@ -85,7 +85,7 @@ class Links:
     ) -> None:
         self._own, self._roster, self._monitor = own, roster, monitor
         self._rules, self._ledger, self._upstream = rules, ledger, upstream
-        self._controls: dict[Link, Control] = {}
+        self._controls: dict[Link, ControlStream] = {}
         self._draining: Draining | None = None
 
     def greet(
@@ -130,12 +130,12 @@ class Links:
         self._draining = message = Draining(replaced)
         self._push(lambda: self._draining or message)
 
-    def _attend(self, proxy: _Proxy, control: Control, decision: Decision) -> None:
+    def _attend(self, proxy: _Proxy, control: ControlStream, decision: Decision) -> None:
         link, cause = proxy.link, "internal error"
         self._ledger.admit(proxy.visit, decision)
         try:
             proxy.admitted, self._controls[link] = True, control
-            link.trust()
+            link.lift_preauth_limit()
             self._introduce(control)
             while True:
                 control.receive()  # A proxy has no more to say, but the link's end shows here.
@@ -146,7 +146,7 @@ class Links:
             proxy.visit.end(cause)
             self._ledger.close(proxy.visit, cause)
 
-    def _introduce(self, control: Control) -> None:
+    def _introduce(self, control: ControlStream) -> None:
         addresses = self._roster.own_addresses()
         links = len(self._controls)
         control.send(Hello(socket.gethostname(), Role.GATE, self._own, None, addresses, links))

@@ -11,9 +11,9 @@ from functools import cache
 from kubegate.cluster.connect import NoCredentialsError, connect_control_plane
 from kubegate.cluster.http import HttpConnection, Response
 from kubegate.cluster.identity import Credentials
-from kubegate.cluster.messages import OVERDUE_SECONDS, Overdue, Readiness
 from kubegate.cluster.overdue import OverdueWatch
 from kubegate.cluster.readyz import ReadyzState, read_readyz
+from kubegate.link.messages import OVERDUE_SECONDS, Overdue, Readiness
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
 from kubegate.wire.address import HostPort

@@ -5,8 +5,8 @@ from enum import StrEnum
 
 from gateway.tickets.kubeconfig import DOOR_NAME
 from gateway.tickets.ticket import Ticket
+from kubegate.link.connection import ALPN
 from kubegate.wire.client_hello import ClientHello
-from kubegate.wire.link import ALPN
 
 
 class Mode(StrEnum):

@@ -4,8 +4,8 @@ import time
 
 from gateway.gate.source import Source
 from gateway.gate.verdict import Decision, Fault, Route, Verdict
+from kubegate.link.connection import Link
 from kubegate.wire.ends import Relay
-from kubegate.wire.link import Link
 
 
 class TurnedAwayError(Exception):

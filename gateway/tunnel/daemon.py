@@ -12,11 +12,11 @@ from gateway.tunnel.reception import Reception
 from gateway.tunnel.settings import Settings
 from kubegate.cluster.api import Api
 from kubegate.cluster.identity import Credentials
-from kubegate.cluster.members import Member
-from kubegate.cluster.roster import Roster
-from kubegate.cluster.stopping import close_links
+from kubegate.cluster.member_watcher import MemberWatcher
 from kubegate.cluster.survey import Survey
 from kubegate.cluster.topology import Topology
+from kubegate.link.connection import close_links
+from kubegate.link.messages import Member
 from kubegate.runtime.status import Check, Status, Timeline
 from kubegate.runtime.tasks import Tasks, wait_until
 from kubegate.wire.traffic import Traffic
@@ -37,7 +37,7 @@ class Tunnel:
         api = Api(self._client, settings.api_server)
         self._topology = Topology(settings.bounds)
         self._survey = Survey(api, self._topology, settings.state_dir / TOPOLOGY_FILE)
-        self._roster = Roster(
+        self._roster = MemberWatcher(
             api, self._topology, settings.address, settings.address.port, self._members_changed
         )
         self._fleet = Fleet(self._topology, self._survey)

@@ -13,16 +13,16 @@ from gateway.tunnel.failures import Cause, DialError
 from gateway.tunnel.fleet import Agent, Fleet
 from gateway.tunnel.metrics import Metrics
 from gateway.tunnel.routing import Plan, plan_by_links, plan_dial
-from kubegate.cluster.dials import ROUTE_HEADER
 from kubegate.cluster.survey import Survey
 from kubegate.cluster.topology import Topology
+from kubegate.link.connection import LinkClosedError, StreamRefusedError
+from kubegate.link.dials import ROUTE_HEADER
+from kubegate.link.stream import Stream
 from kubegate.runtime import log
 from kubegate.runtime.backoff import Backoff
 from kubegate.runtime.status import Row
 from kubegate.wire.address import HostPort
 from kubegate.wire.connect import printable
-from kubegate.wire.link import LinkClosedError, StreamRefusedError
-from kubegate.wire.stream import Stream
 
 # A GRPC dial is given up after 30 s, and the user should get our sentence rather than that.
 DIAL_SECONDS = 25.0

@@ -8,12 +8,12 @@ from pathlib import Path
 from gateway.tunnel.connect_front import ConnectFront
 from gateway.tunnel.dialer import Dialer
 from gateway.tunnel.grpc_front import GrpcFront
+from kubegate.link.frames import PREFACE
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
 from kubegate.runtime.systemd import Notifier, inherited_sockets
 from kubegate.wire import connect
 from kubegate.wire.connect import Head, HeadError
-from kubegate.wire.frames import PREFACE
 from kubegate.wire.sockets import Listener, Reader, Socket, listen_unix, recv_within
 from kubegate.wire.traffic import Traffic
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Set
 from enum import StrEnum
 
-from kubegate.cluster.dials import Denial
+from kubegate.link.dials import Denial
 from kubegate.runtime.words import some
 from kubegate.wire.address import HostPort
 

@@ -7,11 +7,11 @@ from itertools import islice
 
 from gateway.tunnel import failures
 from gateway.tunnel.routing import Plan
-from kubegate.cluster.control import Control
 from kubegate.cluster.survey import Survey
 from kubegate.cluster.topology import Topology
+from kubegate.link.connection import Link
+from kubegate.link.control import ControlStream
 from kubegate.wire.address import IPAddress
-from kubegate.wire.link import Link
 
 # Beside its newest link a node may have a draining one, or dead ones that are not yet noticed.
 MAX_LINKS_PER_NODE = 4
@@ -28,7 +28,7 @@ class Agent:
     is_relay: bool
     source: IPAddress
     link: Link
-    control: Control
+    control: ControlStream
     release: str
     since: float = field(default_factory=time.time)
     draining: bool = False

@@ -17,13 +17,13 @@ from gateway.tunnel.connect_front import LAST_WORDS_SECONDS
 from gateway.tunnel.dialer import Dialer
 from gateway.tunnel.failures import DialError
 from gateway.tunnel.packets import Kind, Packet, PacketError, PacketParser, encode
+from kubegate.link.connection import Link
+from kubegate.link.stream import Stream
 from kubegate.runtime import log
 from kubegate.runtime.tasks import Greenlet, spawn_job
 from kubegate.wire.ends import Bytes, End, join
-from kubegate.wire.link import Link
 from kubegate.wire.socket_end import SocketEnd
 from kubegate.wire.sockets import Socket
-from kubegate.wire.stream import Stream
 from kubegate.wire.traffic import Traffic
 
 MODE = "grpc"

@@ -10,17 +10,16 @@ from typing import Any
 from gateway.tunnel.fleet import Agent, Fleet
 from gateway.tunnel.metrics import Metrics
 from gateway.tunnel.settings import Settings
-from kubegate.cluster.control import Control
-from kubegate.cluster.dials import tunnel_pace
 from kubegate.cluster.identity import Credentials, node_name, relay_name
-from kubegate.cluster.members import MAX_MEMBERS, Member
-from kubegate.cluster.messages import Draining, Hello, MemberList, Refusal, Role
-from kubegate.cluster.roster import Roster
+from kubegate.cluster.member_watcher import MemberWatcher
+from kubegate.link.connection import ALPN, Link
+from kubegate.link.control import ControlStream
+from kubegate.link.dials import tunnel_keepalive
+from kubegate.link.messages import MAX_MEMBERS, Draining, Hello, Member, MemberList, Refusal, Role
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
 from kubegate.wire.address import IPAddress, parse_ip
 from kubegate.wire.certificates import server_context
-from kubegate.wire.link import ALPN, Link
 from kubegate.wire.lobby import Lobby, party_of
 from kubegate.wire.sockets import Socket, deadline
 from kubegate.wire.tls import TlsSocket
@@ -46,7 +45,7 @@ class Reception:
         settings: Settings,
         credentials: Credentials,
         fleet: Fleet,
-        roster: Roster,
+        roster: MemberWatcher,
         metrics: Metrics,
     ) -> None:
         self._settings, self._credentials = settings, credentials
@@ -90,7 +89,9 @@ class Reception:
         certificate = tls.peer_certificate
         node, relay = node_name(certificate), relay_name(certificate)
         with self._greeting_of(node or relay or ""):
-            link = Link(tls.into_end(), opens=True, pace=tunnel_pace(self._settings.silence))
+            link = Link(
+                tls.into_end(), opens=True, keepalive=tunnel_keepalive(self._settings.silence)
+            )
             try:
                 control, hello = self._greet(link, self._objection(node, relay))
             except OSError as error:
@@ -115,9 +116,9 @@ class Reception:
             if not self._greetings[name]:
                 del self._greetings[name]
 
-    def _greet(self, link: Link, objection: _TurnedAwayError | None) -> tuple[Control, Hello]:
+    def _greet(self, link: Link, objection: _TurnedAwayError | None) -> tuple[ControlStream, Hello]:
         with deadline(HELLO_SECONDS, "the agent's hello"):
-            control = Control.open(link, HELLO_SECONDS)
+            control = ControlStream.open(link, HELLO_SECONDS)
             if objection is not None:
                 control.send(Refusal(str(objection)))
                 raise objection

@@ -4,14 +4,14 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass
 
 from gateway.tunnel import failures
-from kubegate.cluster.dials import Route
 from kubegate.cluster.topology import Node, Topology
+from kubegate.link.dials import DialRoute
 from kubegate.wire.address import HostPort, IPAddress
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    route: Route
+    route: DialRoute
     target: HostPort
     """What the agent is asked for. A node's name has become its address, if it has one."""
     node: str | None = None
@@ -22,11 +22,11 @@ class Plan:
     @property
     def any_agent(self) -> bool:
         """Whether the cluster's network leads to the target from every node."""
-        return self.route in (Route.POD, Route.SERVICE)
+        return self.route in (DialRoute.POD, DialRoute.SERVICE)
 
 
 def plan_dial(target: HostPort, topology: Topology, sources: Mapping[str, IPAddress]) -> Plan:
-    """Route a target, or raise DialError. `sources` has where each node's link comes from."""
+    """DialRoute a target, or raise DialError. `sources` has where each node's link comes from."""
     address = target.ip
     if address is None:
         return _by_name(target, topology)
@@ -44,7 +44,7 @@ def plan_dial(target: HostPort, topology: Topology, sources: Mapping[str, IPAddr
 
 
 def plan_by_links(target: HostPort, sources: Mapping[str, IPAddress]) -> Plan:
-    """Route by what links alone prove, for a tunnel that cannot list the Nodes yet."""
+    """DialRoute by what links alone prove, for a tunnel that cannot list the Nodes yet."""
     address = target.ip
     if address is None:
         names = [target.host] if target.host in sources else []
@@ -68,14 +68,14 @@ def _by_name(target: HostPort, topology: Topology) -> Plan:
 
 
 def _to_node(target: HostPort, node: Node) -> Plan:
-    route = Route.KUBELET if target.port == node.kubelet_port else Route.NODE
+    route = DialRoute.KUBELET if target.port == node.kubelet_port else DialRoute.NODE
     return Plan(route, target, node.name)
 
 
 def _by_range(target: HostPort, address: IPAddress, topology: Topology) -> Plan | None:
     claimants = frozenset(topology.claimants(address))
     if topology.is_service(address):
-        return Plan(Route.SERVICE, target, shunned=claimants)
+        return Plan(DialRoute.SERVICE, target, shunned=claimants)
     pods = topology.pod_range(address)
     if pods is None:
         return None
@@ -83,5 +83,5 @@ def _by_range(target: HostPort, address: IPAddress, topology: Topology) -> Plan 
     # pod's address. Nothing tells which, so a third carries the dial and the network decides.
     maybe_a_kubelet = any(topology.nodes[name].kubelet_port == target.port for name in claimants)
     if pods.owner not in topology.nodes or maybe_a_kubelet:
-        return Plan(Route.POD, target, shunned=claimants | pods.claimants)
-    return Plan(Route.POD, target, pods.owner, claimants - {pods.owner})
+        return Plan(DialRoute.POD, target, shunned=claimants | pods.claimants)
+    return Plan(DialRoute.POD, target, pods.owner, claimants - {pods.owner})

@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Callable, Iterable, Set
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kubegate.cluster import objects
+from kubegate.link.messages import MAX_MEMBERS, Member, parse_members
 from kubegate.runtime import log
 from kubegate.runtime.state import StateFile
 from kubegate.wire.address import HostPort
@@ -14,30 +14,9 @@ from kubegate.wire.address import HostPort
 ENDPOINTS_PATH = "/api/v1/namespaces/default/endpoints/kubernetes"
 STATE_VERSION = 1
 
-# Clusters run three to seven control planes, and twice that while they are being replaced.
-MAX_MEMBERS = 64
 FORGET_AFTER_SECONDS = 3600.0
 # A longer gap between two looks means that this process was not running: that time proves nothing.
 MAX_AGE_STEP_SECONDS = 120.0
-
-
-@dataclass(frozen=True, slots=True)
-class Member:
-    address: HostPort
-    name: str = ""  # of its Node, where known
-
-    def to_json(self) -> dict[str, str]:
-        return {"address": str(self.address), "name": self.name}
-
-
-def parse_members(listed: object) -> tuple[Member, ...]:
-    """Read a list written by `Member.to_json`, or raise ValueError."""
-    if not isinstance(listed, list) or len(listed) > MAX_MEMBERS:
-        raise ValueError(f"members must be a list of at most {MAX_MEMBERS}")
-    return tuple(
-        Member(HostPort.parse(objects.text(entry, "address")), objects.text(entry, "name")[:253])
-        for entry in listed
-    )
 
 
 def members_of_endpoints(endpoints: object, port: int | None = None) -> tuple[Member, ...]:

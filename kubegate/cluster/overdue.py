@@ -13,7 +13,7 @@ import gevent
 from kubegate.cluster.connect import connect_control_plane
 from kubegate.cluster.http import HttpConnection
 from kubegate.cluster.identity import Credentials
-from kubegate.cluster.messages import Overdue
+from kubegate.link.messages import Overdue
 from kubegate.runtime.tasks import spawn_job
 from kubegate.wire.address import HostPort
 from kubegate.wire.sockets import deadline

@@ -28,15 +28,16 @@ import cli.proxy
 import proxy.backend
 from agent.uplinks import Uplinks
 from kubegate.cluster import connect
-from kubegate.cluster.dials import agent_pace
 from kubegate.cluster.identity import Credentials
-from kubegate.cluster.members import Member, Members
+from kubegate.cluster.members import Members
+from kubegate.link.connection import ALPN
+from kubegate.link.dials import agent_keepalive
+from kubegate.link.messages import Member
 from kubegate.runtime import log
 from kubegate.runtime.daemon import raise_descriptor_limit
 from kubegate.runtime.tasks import Tasks
 from kubegate.wire.address import HostPort
 from kubegate.wire.certificates import client_context
-from kubegate.wire.link import ALPN
 from kubegate.wire.sockets import Socket, dial
 from proxy.backend import Backend
 from proxy.contact import Contact
@@ -121,7 +122,7 @@ def _defaults(command: click.Command) -> dict[str, Any]:
 
 def _agents(server: HostPort, kubeconfigs: list[Path], tasks: Tasks, tally: Tally) -> list[LinkOf]:
     members = _OneServer(server, kubeconfigs[0].parent, tally)
-    pace = agent_pace(_defaults(cli.agent.command)["silence"])
+    pace = agent_keepalive(_defaults(cli.agent.command)["silence"])
 
     def start(credentials: Credentials) -> LinkOf:
         uplinks = Uplinks(

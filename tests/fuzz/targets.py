@@ -23,19 +23,19 @@ from gateway.lockdown import peers
 from gateway.tickets.policy import Policy
 from gateway.tickets.ticket import BadTicketError, Envelope
 from gateway.tunnel import egress, packets
-from kubegate.cluster import members, messages, survey
+from kubegate.cluster import members, survey
 from kubegate.cluster.events import EventParser
 from kubegate.cluster.http import HttpError, parse_object
 from kubegate.cluster.kubeconfig import Kubeconfig
 from kubegate.cluster.topology import Topology
+from kubegate.link import frames, messages
+from kubegate.link.connection import Link
 from kubegate.runtime.errors import SettingError
 from kubegate.runtime.state import decode_state
-from kubegate.wire import frames
 from kubegate.wire.address import HostPort
 from kubegate.wire.client_hello import ClientHelloError, ClientHelloParser
 from kubegate.wire.connect import HeadError, parse_head
 from kubegate.wire.ends import End, join
-from kubegate.wire.link import Link
 from kubegate.wire.proxy_header import V2_SIGNATURE, ProxyHeaderError, parse_optional_proxy_header
 from proxy import balancer
 from proxy.repoint.edit import EditError, Endpoint, point_at

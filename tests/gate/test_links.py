@@ -5,13 +5,13 @@ import pytest
 from demo import objects
 from demo.stack import OUTSIDER
 from gateway.gate.entrance import MAX_PENDING_PER_OUTSIDER
-from kubegate.cluster.control import Control, RefusedError
 from kubegate.cluster.identity import Credentials
-from kubegate.cluster.messages import Draining, Hello, MemberList, Readiness, Role
+from kubegate.link.connection import ALPN, CONTROL_AUTHORITY, Link, StreamRefusedError
+from kubegate.link.control import ControlStream, RefusedError
+from kubegate.link.flow import PREAUTH_BYTES, PREAUTH_FRAMES
+from kubegate.link.messages import Draining, Hello, MemberList, Readiness, Role
 from kubegate.wire.certificates import client_context
 from kubegate.wire.ends import End, join
-from kubegate.wire.flow import TRIAL_BYTES, TRIAL_FRAMES
-from kubegate.wire.link import ALPN, CONTROL_AUTHORITY, Link, StreamRefusedError
 from kubegate.wire.sockets import dial
 from kubegate.wire.tls import TlsSocket
 from tests.gate.rig import rig
@@ -49,7 +49,7 @@ def connect(r):
 
 
 def greet(link, ticket=None):
-    control = Control.open(link, PATIENCE)
+    control = ControlStream.open(link, PATIENCE)
     assert control.greet(Hello("proxy", Role.PROXY, ticket=ticket), PATIENCE).role is Role.GATE
     return control
 
@@ -100,7 +100,7 @@ def test_anyone_else_is_told_why_not(r, connect):
 
 def test_no_stream_is_carried_before_the_hello(r, connect):
     link = connect()
-    Control.open(link, PATIENCE)
+    ControlStream.open(link, PATIENCE)
     with pytest.raises(StreamRefusedError, match="not been admitted"):
         link.open("kubernetes:443", PATIENCE)
 
@@ -109,18 +109,18 @@ def test_no_stream_is_carried_before_the_hello(r, connect):
 def test_a_stranger_may_send_no_more_than_a_greeting(connect, excess):
     link = connect()
     if excess == "streams":
-        for _ in range(TRIAL_FRAMES):
+        for _ in range(PREAUTH_FRAMES):
             with suppress(ConnectionError):
                 link.open("kubernetes:443", PATIENCE)
     else:
-        link.open(CONTROL_AUTHORITY, PATIENCE).write(b" " * TRIAL_BYTES)
+        link.open(CONTROL_AUTHORITY, PATIENCE).write(b" " * PREAUTH_BYTES)
     assert link.wait_closed(PATIENCE)
     assert "more than a greeting" in link.cause
 
 
 def test_a_link_that_has_not_been_admitted_can_lose_its_seat(r, connect):
     link = connect("198.51.100.66")
-    Control.open(link, PATIENCE)
+    ControlStream.open(link, PATIENCE)
     crowd = [r.from_balancer(proxy_v2("198.51.100.66")) for _ in range(MAX_PENDING_PER_OUTSIDER)]
     assert link.wait_closed(PATIENCE)
     assert "too many connections" in link.cause

@@ -18,7 +18,7 @@ from kubegate.cluster.api import PAGE_SIZE, Api, ApiError
 from kubegate.cluster.connect import connect_control_plane
 from kubegate.cluster.events import MAX_EVENT_BYTES, EventParser
 from kubegate.cluster.http import HttpConnection, HttpError
-from kubegate.cluster.roster import Roster
+from kubegate.cluster.member_watcher import MemberWatcher
 from kubegate.cluster.survey import NODES_PATH, Survey, project_node
 from kubegate.cluster.topology import Bounds, Topology
 from kubegate.cluster.watch import Mirror
@@ -239,7 +239,7 @@ def test_reads_the_topology_of_version_1(api, tasks, tmp_path):
 
 def test_the_roster_changes_with_control_planes_only(api, store, tasks):
     topology, pushed = Topology(), []
-    roster = Roster(api, topology, HostPort("10.0.0.1", 8180), 8180, pushed.append)
+    roster = MemberWatcher(api, topology, HostPort("10.0.0.1", 8180), 8180, pushed.append)
     roster.start(tasks)
     Survey(api, topology, None, services=False).start(tasks)
 

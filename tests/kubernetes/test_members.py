@@ -10,11 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from demo import objects
-from kubegate.cluster.members import MAX_MEMBERS, Member, Members, members_of_endpoints
-from kubegate.cluster.messages import (
+from kubegate.cluster.member_watcher import list_members
+from kubegate.cluster.members import Members, members_of_endpoints
+from kubegate.cluster.topology import Node
+from kubegate.link.messages import (
+    MAX_MEMBERS,
     ControlError,
     Draining,
     Hello,
+    Member,
     MemberList,
     Overdue,
     Readiness,
@@ -23,8 +27,6 @@ from kubegate.cluster.messages import (
     decode,
     encode,
 )
-from kubegate.cluster.roster import list_members
-from kubegate.cluster.topology import Node
 from kubegate.wire.address import HostPort
 from tests.kubernetes.conftest import json_values
 from tests.support import REPOSITORY

@@ -12,8 +12,8 @@ from demo.serving import hang_up, in_thread
 from demo.stack import Stack
 from gateway.tunnel.fleet import MAX_LINKS_PER_NODE
 from gateway.tunnel.reception import MAX_GREETINGS
-from kubegate.wire.flow import FAR_WINDOW
-from kubegate.wire.frames import DATA, pack, window_update
+from kubegate.link.flow import MAX_STREAM_WINDOW
+from kubegate.link.frames import DATA, pack, window_update
 from tests.peers.victims import CARRIED, CONTROL, NODE, Agent, Gate, Proxy, Tunnel
 from tests.proxy.scene import scene
 from tests.support import assert_no_defect, eventually
@@ -124,7 +124,7 @@ def test_a_gate_that_abuses_a_proxy_loses_its_link_too(proxy, case):
 @pytest.mark.parametrize("part", PICKED)
 def test_sending_beyond_the_window_ends_that_one_link(victims, part):
     victim = victims[part]
-    frame = pack(DATA, 0, CARRIED, bytes(FAR_WINDOW // 64))
+    frame = pack(DATA, 0, CARRIED, bytes(MAX_STREAM_WINDOW // 64))
     with watched(victim), linked(victim) as peer, victim.carry(peer):
         assert_loses_the_link(victim, peer, "beyond its window", frame, times=1000)
 

@@ -15,9 +15,9 @@ from h2 import events
 from demo.client import TIMEOUT, dial
 from demo.serving import echo
 from demo.stack import OUTSIDER
-from kubegate.cluster.dials import ROUTE_HEADER, Route
-from kubegate.cluster.messages import Hello, Readiness, Role, encode
-from kubegate.wire.link import ALPN, CONTROL_AUTHORITY
+from kubegate.link.connection import ALPN, CONTROL_AUTHORITY
+from kubegate.link.dials import ROUTE_HEADER, DialRoute
+from kubegate.link.messages import Hello, Readiness, Role, encode
 from tests.gate.wire import proxy_v2
 from tests.proxy.scene import works
 from tests.support import assert_echoes, echo_server, eventually, server
@@ -155,7 +155,7 @@ class Agent(Victim):
 
     def carry(self, peer):
         with socket.create_server((self.cp.pod_ip(2), 0)) as pod:
-            peer.open("{}:{}".format(*pod.getsockname()), (ROUTE_HEADER, Route.POD))
+            peer.open("{}:{}".format(*pod.getsockname()), (ROUTE_HEADER, DialRoute.POD))
             return pod.accept()[0]
 
 

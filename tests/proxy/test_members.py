@@ -12,7 +12,7 @@ import pytest
 from demo import objects
 from demo.client import dial
 from demo.daemon import KUBEGATE
-from kubegate.cluster.members import MAX_MEMBERS
+from kubegate.link.messages import MAX_MEMBERS
 from kubegate.wire.address import HostPort
 from proxy.balancer import SavedBalancer, is_proxy
 from tests.noise import CONNECTIONS

@@ -5,8 +5,8 @@ from unittest.mock import Mock
 import gevent
 from gevent.event import AsyncResult
 
-from kubegate.cluster.control import Control
-from kubegate.cluster.messages import Draining, Hello, Readiness, Role
+from kubegate.link.control import ControlStream
+from kubegate.link.messages import Draining, Hello, Readiness, Role
 from kubegate.wire.address import HostPort
 from proxy.backend import Backend
 from proxy.gate import GateSession
@@ -20,7 +20,7 @@ def test_a_draining_gate_that_closes_idle_links_does_not_bring_its_fleet_back_at
     greeted = AsyncResult()
 
     def greet(stream):
-        control = Control.accept(stream)
+        control = ControlStream.accept(stream)
         control.receive_hello(30)
         control.send(Hello("cp1", Role.GATE, links=5000))
         control.send(Readiness(True))

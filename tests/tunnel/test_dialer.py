@@ -11,9 +11,9 @@ from gateway.tunnel.dialer import MAX_ATTEMPTS, MAX_PENDING_DIALS, Dialer
 from gateway.tunnel.failures import Cause, DialError
 from gateway.tunnel.fleet import Agent, Fleet
 from gateway.tunnel.metrics import Metrics
-from kubegate.cluster.dials import Denial
 from kubegate.cluster.topology import Node, Topology
-from kubegate.wire.link import StreamRefusedError
+from kubegate.link.connection import StreamRefusedError
+from kubegate.link.dials import Denial
 
 KUBELET, POD, SERVICE = "w1:10250", "10.244.1.5:80", "10.96.0.9:443"
 PATIENCE = 20

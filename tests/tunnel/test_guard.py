@@ -6,7 +6,7 @@ import pytest
 
 from agent.guard import Host, Rules, permit
 from agent.host import is_local
-from kubegate.cluster.dials import Denial, DeniedError, Route
+from kubegate.link.dials import Denial, DeniedError, DialRoute
 from kubegate.wire.address import HostPort
 
 LOCAL = {"10.0.0.1", "192.168.0.1", "2001:db8::1", "10.244.1.1", "10.96.0.1", "127.0.0.1"}
@@ -34,44 +34,46 @@ def refusal(*args, **kwargs):
 
 @pytest.mark.parametrize("target", ["10.0.0.1:10250", "[2001:db8::1]:10250"])
 def test_the_kubelet_is_dialled_at_the_address_asked_for(target):
-    assert decide(Route.KUBELET, target) == target
+    assert decide(DialRoute.KUBELET, target) == target
 
 
 @pytest.mark.parametrize("host", ["203.0.113.7", "w1", *RESERVED])
 def test_a_dial_for_this_node_never_leaves_it(host):
-    assert decide(Route.KUBELET, f"{host}:10250") == "192.168.0.1:10250"
+    assert decide(DialRoute.KUBELET, f"{host}:10250") == "192.168.0.1:10250"
 
 
 def test_flags_say_where_the_node_and_its_kubelet_are():
-    assert decide(Route.KUBELET, "w1:10250", node_ip=ip_address("127.0.0.9")) == "127.0.0.9:10250"
-    assert decide(Route.KUBELET, "10.0.0.1:10250", kubelet=HostPort("::1", 9)) == "[::1]:9"
+    assert (
+        decide(DialRoute.KUBELET, "w1:10250", node_ip=ip_address("127.0.0.9")) == "127.0.0.9:10250"
+    )
+    assert decide(DialRoute.KUBELET, "10.0.0.1:10250", kubelet=HostPort("::1", 9)) == "[::1]:9"
 
 
 def test_a_link_over_loopback_does_not_open_loopback():
-    assert "--node-ip" in refusal(Route.KUBELET, "w1:10250", link="127.0.0.1")
+    assert "--node-ip" in refusal(DialRoute.KUBELET, "w1:10250", link="127.0.0.1")
 
 
 def test_a_node_port_needs_a_pod_or_a_flag():
-    assert "--node-port 22" in refusal(Route.NODE, "10.0.0.1:22", declared=[9443])
-    assert decide(Route.NODE, "10.0.0.1:9443", declared=[9443]) == "10.0.0.1:9443"
-    assert decide(Route.NODE, "10.0.0.1:9100", node_ports={9100}) == "10.0.0.1:9100"
+    assert "--node-port 22" in refusal(DialRoute.NODE, "10.0.0.1:22", declared=[9443])
+    assert decide(DialRoute.NODE, "10.0.0.1:9443", declared=[9443]) == "10.0.0.1:9443"
+    assert decide(DialRoute.NODE, "10.0.0.1:9100", node_ports={9100}) == "10.0.0.1:9100"
 
 
 def test_the_hosts_address_in_the_pod_range_is_a_node_port():
-    assert "--node-port 22" in refusal(Route.POD, "10.244.1.1:22")
-    assert decide(Route.POD, "10.244.1.2:22") == "10.244.1.2:22"
+    assert "--node-port 22" in refusal(DialRoute.POD, "10.244.1.1:22")
+    assert decide(DialRoute.POD, "10.244.1.2:22") == "10.244.1.2:22"
 
 
 def test_a_cluster_ip_that_ipvs_put_on_the_host_is_still_a_service():
-    assert decide(Route.SERVICE, "10.96.0.1:443") == "10.96.0.1:443"
+    assert decide(DialRoute.SERVICE, "10.96.0.1:443") == "10.96.0.1:443"
 
 
 @pytest.mark.parametrize(
     ("route", "rule", "flag"),
     [
-        (Route.POD, "pod_cidrs", "--pod-cidr"),
-        (Route.SERVICE, "service_cidrs", "--service-cidr"),
-        (Route.KUBELET, "node_cidrs", "--node-cidr"),
+        (DialRoute.POD, "pod_cidrs", "--pod-cidr"),
+        (DialRoute.SERVICE, "service_cidrs", "--service-cidr"),
+        (DialRoute.KUBELET, "node_cidrs", "--node-cidr"),
     ],
 )
 class TestRanges:
@@ -97,13 +99,13 @@ class TestRanges:
 
 
 def test_a_service_range_around_the_node_opens_none_of_its_ports():
-    assert "--node-port 22" in refusal(Route.SERVICE, "192.168.0.1:22")
+    assert "--node-port 22" in refusal(DialRoute.SERVICE, "192.168.0.1:22")
 
 
 def test_a_relay_reaches_other_ports_of_a_node_only_by_flag():
-    assert "--node-port 22" in refusal(Route.KUBELET, "10.0.0.2:22", relay=True)
-    assert "--node-port 22" in refusal(Route.NODE, "10.0.0.2:22", relay=True, declared=[22])
-    assert decide(Route.NODE, "10.0.0.2:22", relay=True, node_ports={22}) == "10.0.0.2:22"
+    assert "--node-port 22" in refusal(DialRoute.KUBELET, "10.0.0.2:22", relay=True)
+    assert "--node-port 22" in refusal(DialRoute.NODE, "10.0.0.2:22", relay=True, declared=[22])
+    assert decide(DialRoute.NODE, "10.0.0.2:22", relay=True, node_ports={22}) == "10.0.0.2:22"
 
 
 def test_the_kernel_says_which_addresses_are_local():

@@ -7,7 +7,7 @@ from agent import node_ports
 from agent.node_ports import NodePorts, declared_ports
 from demo import objects
 from kubegate.cluster.api import ApiError
-from kubegate.cluster.dials import DeniedError
+from kubegate.link.dials import DeniedError
 
 
 def host_pod(*ports):

@@ -13,8 +13,8 @@ from gateway.tunnel.packets import (
     PacketParser,
     encode,
 )
+from kubegate.link.frames import PREFACE
 from kubegate.wire.connect import HeadError
-from kubegate.wire.frames import PREFACE
 from kubegate.wire.sockets import Reader
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)

@@ -7,8 +7,8 @@ import pytest
 from gateway.tunnel import failures
 from gateway.tunnel.failures import Cause, DialError
 from gateway.tunnel.routing import Plan, plan_by_links, plan_dial
-from kubegate.cluster.dials import Route
 from kubegate.cluster.topology import Bounds, Node, Topology
+from kubegate.link.dials import DialRoute
 from kubegate.wire.address import HostPort
 
 
@@ -43,18 +43,18 @@ def refusal(topology, target, **sources):
 @pytest.mark.parametrize(
     ("target", "route", "node"),
     [
-        ("10.0.0.1:10250", Route.KUBELET, "w1"),
-        ("[2001:db8::1]:10250", Route.KUBELET, "w1"),
-        ("[::ffff:10.0.0.1]:10250", Route.KUBELET, "w1"),
-        ("w1:10250", Route.KUBELET, "w1"),
-        ("W1.Example.:10250", Route.KUBELET, "w1"),
-        ("w2:11250", Route.KUBELET, "w2"),
-        ("w2:10250", Route.NODE, "w2"),
-        ("10.0.0.1:22", Route.NODE, "w1"),
-        ("10.244.2.9:80", Route.POD, "w2"),
-        ("[fd00:244:1::9]:80", Route.POD, "w1"),
-        ("10.96.3.4:443", Route.SERVICE, None),
-        ("[fd00:96::a]:443", Route.SERVICE, None),
+        ("10.0.0.1:10250", DialRoute.KUBELET, "w1"),
+        ("[2001:db8::1]:10250", DialRoute.KUBELET, "w1"),
+        ("[::ffff:10.0.0.1]:10250", DialRoute.KUBELET, "w1"),
+        ("w1:10250", DialRoute.KUBELET, "w1"),
+        ("W1.Example.:10250", DialRoute.KUBELET, "w1"),
+        ("w2:11250", DialRoute.KUBELET, "w2"),
+        ("w2:10250", DialRoute.NODE, "w2"),
+        ("10.0.0.1:22", DialRoute.NODE, "w1"),
+        ("10.244.2.9:80", DialRoute.POD, "w2"),
+        ("[fd00:244:1::9]:80", DialRoute.POD, "w1"),
+        ("10.96.3.4:443", DialRoute.SERVICE, None),
+        ("[fd00:96::a]:443", DialRoute.SERVICE, None),
     ],
 )
 def test_the_table(topology, target, route, node):
@@ -71,7 +71,7 @@ def test_the_cnis_ranges_outrank_the_unused_ones_in_the_nodes(topology):
 
 
 def test_a_name_becomes_the_nodes_first_address(topology):
-    assert plan(topology, "w1:10250") == Plan(Route.KUBELET, HostPort("10.0.0.1", 10250), "w1")
+    assert plan(topology, "w1:10250") == Plan(DialRoute.KUBELET, HostPort("10.0.0.1", 10250), "w1")
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_links_alone_route_to_nodes_and_nowhere_else():
 
 def test_a_range_given_by_flag_goes_to_any_agent():
     topology = Topology(Bounds(pod_cidrs=(ip_network("172.20.0.0/16"),)))
-    assert plan(topology, "172.20.1.1:80") == Plan(Route.POD, HostPort("172.20.1.1", 80))
+    assert plan(topology, "172.20.1.1:80") == Plan(DialRoute.POD, HostPort("172.20.1.1", 80))
 
 
 def test_claiming_a_nodes_name_takes_nothing(topology):
@@ -141,7 +141,8 @@ def test_a_shared_address_is_nobodys_without_that_proof(topology, sources):
 
 
 @pytest.mark.parametrize(
-    ("address", "route", "node"), [("10.244.1.5", Route.POD, "w1"), ("10.96.0.9", "service", None)]
+    ("address", "route", "node"),
+    [("10.244.1.5", DialRoute.POD, "w1"), ("10.96.0.9", "service", None)],
 )
 def test_claiming_a_pods_or_a_services_address_takes_nothing(topology, address, route, node):
     add(topology, "liar", address)

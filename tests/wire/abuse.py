@@ -4,8 +4,8 @@ from contextlib import suppress
 
 import hpack
 
-from kubegate.wire import flow
-from kubegate.wire.frames import (
+from kubegate.link import flow
+from kubegate.link.frames import (
     CONTINUATION,
     DATA,
     END_HEADERS,

@@ -10,10 +10,10 @@ import gevent
 import h2.config
 import h2.connection
 
+from kubegate.link.connection import Link
 from kubegate.wire.address import HostPort
 from kubegate.wire.certificates import Material, client_context, server_context
 from kubegate.wire.ends import join
-from kubegate.wire.link import Link
 from kubegate.wire.socket_end import SocketEnd
 from kubegate.wire.sockets import Socket, dial, listen_tcp
 from kubegate.wire.tls import TlsSocket

@@ -2,8 +2,8 @@ import gevent
 import psutil
 import pytest
 
+from kubegate.link.flow import BufferBudget
 from kubegate.runtime import log
-from kubegate.wire.flow import Holding
 from kubegate.wire.socket_end import SocketEnd
 from tests.wire.bench import Bench, until
 
@@ -20,4 +20,4 @@ def bench(monkeypatch):
     with gevent.Timeout(120), Bench() as made:
         yield made
     until(lambda: descriptors() <= before)
-    assert (Holding.total, SocketEnd.backlogged, defects) == (0, 0, [])
+    assert (BufferBudget.total, SocketEnd.backlogged, defects) == (0, 0, [])

@@ -7,25 +7,30 @@ import time
 import gevent
 import pytest
 
-from kubegate.wire import flow, lines
-from kubegate.wire.lines import Lines
-from kubegate.wire.link import CONTROL_AUTHORITY, MAX_STREAMS, LinkClosedError, StreamRefusedError
-from kubegate.wire.liveness import Pace
+from kubegate.link import flow, lines
+from kubegate.link.connection import (
+    CONTROL_AUTHORITY,
+    MAX_STREAMS,
+    LinkClosedError,
+    StreamRefusedError,
+)
+from kubegate.link.keepalive import KeepaliveConfig
+from kubegate.link.lines import LineChannel
 from kubegate.wire.socket_end import SocketEnd
 from tests.support import read_exactly, read_to_end
 from tests.wire.bench import fill, passes, until
 
-BRISK = Pace(busy=0.05, idle=0.05, timeout=0.5)
+FAST_PINGS = KeepaliveConfig(busy=0.05, idle=0.05, timeout=0.5)
 
 
 def test_an_unread_stream_holds_its_window_delays_no_other_and_resumes(bench):
     opener, acceptor = bench.links()
     client, server = bench.carried(opener, acceptor, "stalled:1")
     sent = fill(server)
-    assert 0 < opener.held <= flow.FAR_WINDOW
+    assert 0 < opener.buffered <= flow.MAX_STREAM_WINDOW
     assert passes(*reversed(bench.carried(opener, acceptor, "other:1")), 4 << 20)
     assert (read_exactly(client, len(sent)) == sent) is True
-    assert opener.held == 0
+    assert opener.buffered == 0
 
 
 def test_hundreds_of_streams_share_a_link(bench):
@@ -116,9 +121,9 @@ def test_a_finished_stream_outlives_its_link_for_a_slow_reader(bench):
 
 def test_a_quiet_link_and_its_streams_stay_up(bench):
     near, far = map(SocketEnd, bench.pair())
-    opener, acceptor = bench.link(near, opens=True, pace=BRISK), bench.acceptor(far)
+    opener, acceptor = bench.link(near, opens=True, keepalive=FAST_PINGS), bench.acceptor(far)
     client, server = bench.carried(opener, acceptor)
-    gevent.sleep(3 * BRISK.timeout)
+    gevent.sleep(3 * FAST_PINGS.timeout)
     assert passes(client, server, 10)
     assert opener.round_trip > 0
 
@@ -126,7 +131,7 @@ def test_a_quiet_link_and_its_streams_stay_up(bench):
 @pytest.mark.parametrize("buffers", ["empty", "full"])
 def test_a_silent_peer_is_found_once_the_link_is_busy(bench, buffers):
     near, far = map(SocketEnd, bench.pair())
-    opener = bench.link(near, opens=True, pace=Pace(busy=0.05, idle=600, timeout=1))
+    opener = bench.link(near, opens=True, keepalive=KeepaliveConfig(busy=0.05, idle=600, timeout=1))
     client, server = bench.carried(opener, bench.acceptor(far))
     assert passes(client, server, 8 << 20)
     far.pause()
@@ -139,14 +144,14 @@ def test_a_silent_peer_is_found_once_the_link_is_busy(bench, buffers):
 
 def test_our_own_stall_is_not_the_peers_silence(bench):
     near, far = map(SocketEnd, bench.pair())
-    opener = bench.link(near, opens=True, pace=BRISK)
+    opener = bench.link(near, opens=True, keepalive=FAST_PINGS)
     bench.acceptor(far)
-    time.sleep(2 * BRISK.timeout)  # Blocks the loop, as a frozen process does.
+    time.sleep(2 * FAST_PINGS.timeout)  # Blocks the loop, as a frozen process does.
     assert opener.ping(10) > 0
 
 
 def test_when_the_process_holds_too_much_the_heaviest_link_goes(bench, monkeypatch):
-    monkeypatch.setattr(flow, "MAX_HELD_BYTES", 150_000)
+    monkeypatch.setattr(flow, "MAX_BUFFERED_BYTES", 150_000)
     light, heavy = bench.links(), bench.links()
     for (opener, acceptor), count in ((light, 1), (heavy, 3)):
         for number in range(count):
@@ -155,11 +160,11 @@ def test_when_the_process_holds_too_much_the_heaviest_link_goes(bench, monkeypat
             target.sendall(bytes(45_000))
     until(lambda: heavy[0].closed)
     assert "nobody read" in heavy[0].cause
-    assert (light[0].closed, light[0].held) == (False, 45_000)
+    assert (light[0].closed, light[0].buffered) == (False, 45_000)
 
 
 def test_streams_that_outlive_their_link_can_still_be_evicted(bench, monkeypatch):
-    monkeypatch.setattr(flow, "MAX_HELD_BYTES", 70_000)
+    monkeypatch.setattr(flow, "MAX_BUFFERED_BYTES", 70_000)
     openers = []
     for size in (60_000, 20_000):
         opener, acceptor = bench.links()
@@ -172,7 +177,7 @@ def test_streams_that_outlive_their_link_can_still_be_evicted(bench, monkeypatch
         acceptor.close("drained")
         assert opener.wait_closed(10)
         openers.append(opener)
-    assert [opener.held for opener in openers] == [0, 20_000]
+    assert [opener.buffered for opener in openers] == [0, 20_000]
 
 
 def test_cancelling_every_stream_of_a_link_at_once_is_no_flood(bench):
@@ -187,8 +192,10 @@ def test_cancelling_every_stream_of_a_link_at_once_is_no_flood(bench):
 @pytest.fixture
 def control(bench):
     accepted = []
-    opener, acceptor = bench.links(on_stream=lambda s: (s.accept(), accepted.append(Lines(s))))
-    ours = Lines(opener.open(CONTROL_AUTHORITY, 10))
+    opener, acceptor = bench.links(
+        on_stream=lambda s: (s.accept(), accepted.append(LineChannel(s)))
+    )
+    ours = LineChannel(opener.open(CONTROL_AUTHORITY, 10))
     assert opener.stream_count == acceptor.stream_count == 0
     return opener, ours, accepted[0]
 

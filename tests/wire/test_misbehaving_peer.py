@@ -6,8 +6,8 @@ import gevent
 import pytest
 from h2 import events
 
-from kubegate.wire import flow, liveness
-from kubegate.wire.frames import (
+from kubegate.link import flow, keepalive
+from kubegate.link.frames import (
     CONTINUATION,
     DATA,
     PING,
@@ -40,7 +40,7 @@ def test_it_ends_that_one_link(bench, case):
     until(lambda: link.closed)
     sender.kill()
     assert cause in link.cause
-    assert (link.stream_count, link.held) == (0, 0)
+    assert (link.stream_count, link.buffered) == (0, 0)
     assert passes(server, client, 10)
 
 
@@ -56,9 +56,11 @@ def test_answers_to_a_peer_that_never_reads_do_not_pile_up(bench, monkeypatch):
 
 
 def test_a_peer_that_talks_and_takes_nothing_loses_the_link(bench, monkeypatch):
-    monkeypatch.setattr(liveness, "UNREAD_SECONDS", 0)
+    monkeypatch.setattr(keepalive, "UNREAD_SECONDS", 0)
     ours, theirs = bench.pair()
-    link = bench.acceptor(SocketEnd(ours), pace=liveness.Pace(busy=0.05, timeout=2))
+    link = bench.acceptor(
+        SocketEnd(ours), keepalive=keepalive.KeepaliveConfig(busy=0.05, timeout=2)
+    )
     peer = PlainPeer(theirs, client=True)
     peer.request()
     peer.expect(events.ResponseReceived)
@@ -97,8 +99,8 @@ def test_settings_cannot_make_us_keep_more(bench):
     theirs.sendall(pack(SETTINGS, 0, 0, b"".join(settings)))
     peer.request()
     until(lambda: link.targets)
-    assert len(link._session._h2.remote_settings) < 10
-    assert link._session._h2.encoder.header_table_size == 4096
+    assert len(link._h2_state._h2.remote_settings) < 10
+    assert link._h2_state._h2.encoder.header_table_size == 4096
 
 
 def test_the_peer_is_told_what_it_did(bench):

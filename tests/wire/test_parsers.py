@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kubegate.wire import connect, flow, frames
+from kubegate.link import flow, frames
+from kubegate.link.frames import DATA, PADDED, FrameReader, ViolationError
+from kubegate.wire import connect
 from kubegate.wire.address import HostPort, NetworkMap, parse_ip
 from kubegate.wire.connect import HeadError, parse_head
-from kubegate.wire.frames import DATA, PADDED, FrameReader, ViolationError
 
 FRAMES = st.lists(
     st.tuples(
@@ -154,7 +155,7 @@ def test_the_range_map_agrees_with_a_plain_search(added, removed, address):
 
 
 def window_after_reading(growth, seconds_a_quarter):
-    window = flow.Window(growth)
+    window = flow.ReceiveWindow(growth)
     for turn in range(1, 50):
         assert window.consumed(window.size // 4)
         window.credit(turn * seconds_a_quarter)
@@ -163,19 +164,23 @@ def window_after_reading(growth, seconds_a_quarter):
 
 @pytest.mark.parametrize(
     ("round_trip", "pause", "size"),
-    [(0.0001, 0.001, flow.NEAR_WINDOW), (0.05, 0.05, flow.FAR_WINDOW), (0.05, 1, 65535)],
+    [
+        (0.0001, 0.001, flow.SHORT_PATH_WINDOW),
+        (0.05, 0.05, flow.MAX_STREAM_WINDOW),
+        (0.05, 1, 65535),
+    ],
 )
 def test_a_window_grows_to_suit_the_path_and_the_reader(round_trip, pause, size):
-    growth = flow.Growth()
-    growth.measured(round_trip)
-    growth.measured(round_trip + 5)
+    growth = flow.WindowBudget()
+    growth.note_round_trip(round_trip)
+    growth.note_round_trip(round_trip + 5)
     assert window_after_reading(growth, pause).size == size
 
 
 def test_the_windows_of_a_link_share_a_bound_and_give_it_back():
-    growth = flow.Growth()
+    growth = flow.WindowBudget()
     windows = [window_after_reading(growth, 0.001) for _ in range(100)]
-    assert sum(window.size - 65535 for window in windows) == flow.LINK_GROWTH
+    assert sum(window.size - 65535 for window in windows) == flow.LINK_WINDOW_BUDGET
     for window in windows:
         window.release()
-    assert growth.left == flow.LINK_GROWTH
+    assert growth.left == flow.LINK_WINDOW_BUDGET

@@ -6,24 +6,25 @@ from time import monotonic
 import gevent
 from h2.errors import ErrorCodes
 
-from kubegate.wire import frames
+from kubegate.link import frames
+from kubegate.link.flow import FloodGuard
+from kubegate.link.frames import ViolationError
+from kubegate.runtime import log
 from kubegate.wire.ends import LARGE_READ, Bytes, End
-from kubegate.wire.flow import FloodGuard
-from kubegate.wire.frames import ViolationError
 
 # DATA stops when the transport is full, but answers to the peer's frames do not. A peer that
 # lets this much of them pile up has stopped reading.
 MAX_UNREAD_CONTROL = 1 << 20
 
 
-class Outlet:
+class Sender:
     """Collects the frames of one turn of the loop, and writes them in one call."""
 
     def __init__(self, transport: End) -> None:
         self._transport = transport
         self.guard = FloodGuard()
         self._soon = gevent.get_hub().loop.run_callback
-        self.max_frame = 16384
+        self.max_frame = 16384  # HTTP/2's default, until the peer's settings arrive.
         self.sent_at = 0.0
         self._credit = frames.DEFAULT_WINDOW
         self._queue: list[Bytes] = []
@@ -31,9 +32,13 @@ class Outlet:
         self.congested_at = 0.0
         """Since when the transport has been full, or zero."""
         self._unread = 0
-        self._waiting: dict[Callable[[], None], None] = {}  # Streams in line, first in front.
+        self._waiting: dict[Callable[[], None], None] = {}  # Blocked streams, oldest first.
+
+    def set_max_frame(self, size: int) -> None:
+        self.max_frame = min(size, frames.MAX_DATA_FRAME)
 
     def room(self) -> int:
+        """How many bytes of DATA the link would take in one write now."""
         return 0 if self.congested_at else min(self._credit, LARGE_READ)
 
     def send(self, frame: bytes) -> None:
@@ -61,19 +66,25 @@ class Outlet:
                 queue += (frames.header(frames.DATA, 0, stream_id, len(piece)), piece)
         self._credit -= size
         self._queued += size
-        self.guard.earned += 4 + (size >> 12)  # Window updates, and the pings of a gRPC peer.
+        self.guard.allow(4 + (size >> 12))  # Window updates, and the pings of a gRPC peer.
         if self._queued >= LARGE_READ:
             self.flush()
         return size
 
     def flush(self) -> None:
+        """Write the queued frames to the transport."""
         if self._queue:
             data = b"".join(self._queue)
             self._queue.clear()
             self._queued, self.sent_at = 0, monotonic()
-            self._transport.write(data)
+            try:
+                self._transport.write(data)
+            except Exception as failure:  # On the loop it would end the process, not this link.
+                log.defect("link", failure)
+                self._transport.abort("internal error")
 
     def check_peer_reads(self) -> None:
+        """Raise ViolationError if too many of our answers have piled up unsent."""
         if self._unread > MAX_UNREAD_CONTROL:
             raise ViolationError("frames while it read none", ErrorCodes.ENHANCE_YOUR_CALM)
 
@@ -81,10 +92,11 @@ class Outlet:
         """Call `turn` once, when the link can take DATA again."""
         self._waiting[turn] = None
 
-    def forget(self, turn: Callable[[], None]) -> None:
+    def stop_waiting(self, turn: Callable[[], None]) -> None:
         self._waiting.pop(turn, None)
 
     def add_credit(self, increment: int) -> None:
+        """Apply the peer's update of the connection's window."""
         self._credit += increment
         if self._credit > frames.MAX_WINDOW:
             raise ViolationError("too large a window", ErrorCodes.FLOW_CONTROL_ERROR)

@@ -1,24 +1,24 @@
-"""What a tunnel and an agent agree on: where they meet, and how they speak of a dial."""
+"""What a tunnel and an agent agree on: their pings, and the headers and statuses of a dial."""
 
 from enum import IntEnum, StrEnum
 
-from kubegate.wire.liveness import Pace
+from kubegate.link.keepalive import KeepaliveConfig
 
 ROUTE_HEADER = "kubegate-route"
 
 
-def agent_pace(silence: float) -> Pace:
+def agent_keepalive(silence: float) -> KeepaliveConfig:
     """Pings that find a silent tunnel within `silence` seconds, streams or none."""
-    return Pace(busy=0.2 * silence, idle=0.4 * silence, timeout=0.5 * silence)
+    return KeepaliveConfig(busy=0.2 * silence, idle=0.4 * silence, timeout=0.5 * silence)
 
 
-def tunnel_pace(silence: float) -> Pace:
-    """An idle agent pings sooner than this, so a tunnel only has to answer its thousands."""
-    return Pace(busy=0.2 * silence, idle=silence, timeout=0.5 * silence)
+def tunnel_keepalive(silence: float) -> KeepaliveConfig:
+    """Pings that find a silent agent. An idle agent pings first, so a tunnel need only answer."""
+    return KeepaliveConfig(busy=0.2 * silence, idle=silence, timeout=0.5 * silence)
 
 
-class Route(StrEnum):
-    """What the tunnel takes a target for. The agent holds each to rules of its own."""
+class DialRoute(StrEnum):
+    """The kind of target that the tunnel asks for. The agent has its own rules for each."""
 
     KUBELET = "kubelet"
     NODE = "node"  # Any other port of a node.

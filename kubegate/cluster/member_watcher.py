@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable
 
 from kubegate.cluster.api import Api
-from kubegate.cluster.members import MAX_MEMBERS, Member, members_of_endpoints
+from kubegate.cluster.members import members_of_endpoints
 from kubegate.cluster.topology import Node, Topology
 from kubegate.cluster.watch import Mirror
+from kubegate.link.messages import MAX_MEMBERS, Member
 from kubegate.runtime.tasks import Tasks
 from kubegate.wire.address import HostPort
 
@@ -26,10 +27,11 @@ def list_members(
     return tuple(sorted(members, key=lambda member: str(member.address)))
 
 
-class Roster:
-    """Calls `on_change` only when the list differs, so a worker's change costs no message.
+class MemberWatcher:
+    """Builds the member list from the Endpoints and the control-plane Nodes, and keeps it current.
 
-    Members are listed on `port`, or without one on the port in the Endpoints.
+    It calls `on_change` only when the list differs, so a worker's change costs no message. Members
+    are listed on `port`, or without one on the port in the Endpoints.
     """
 
     def __init__(

@@ -5,10 +5,10 @@ import gevent.socket
 import pytest
 from gevent.queue import Queue
 
-from kubegate.cluster.control import Control, RefusedError
-from kubegate.cluster.messages import ControlError, Draining, Hello, Refusal, Role, encode
-from kubegate.wire.lines import Lines
-from kubegate.wire.link import Link
+from kubegate.link.connection import Link
+from kubegate.link.control import ControlStream, RefusedError
+from kubegate.link.lines import LineChannel
+from kubegate.link.messages import ControlError, Draining, Hello, Refusal, Role, encode
 from kubegate.wire.socket_end import SocketEnd
 
 PATIENCE = 30
@@ -17,16 +17,16 @@ OURS, THEIRS = Hello("w1", Role.PROXY), Hello("cp1", Role.GATE)
 
 @pytest.fixture
 def ends():
-    """A Control, and the raw stream at its far end."""
+    """A ControlStream, and the raw stream at its far end."""
     near, far = gevent.socket.socketpair()
     accepted = Queue()
 
     def accept(stream):
         stream.accept()
-        accepted.put(Lines(stream).peer)
+        accepted.put(LineChannel(stream).peer)
 
     links = Link(SocketEnd(near), opens=True), Link(SocketEnd(far), opens=False, on_stream=accept)
-    yield Control.open(links[0], PATIENCE), accepted.get(timeout=PATIENCE)
+    yield ControlStream.open(links[0], PATIENCE), accepted.get(timeout=PATIENCE)
     for link in links:
         link.close("the test is over")
     assert all(link.wait_closed(PATIENCE) for link in links)

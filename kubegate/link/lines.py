@@ -12,8 +12,8 @@ MAX_UNSENT_BYTES = 256 << 10
 LINE_BURST, LINE_RATE = 500, 20  # Lines announce changes, and changes are rare.
 
 
-class Lines(End):
-    """Joins itself to the stream. One greenlet may read, and anyone may send."""
+class LineChannel(End):
+    """Sends and reads lines on the stream that it joins. One greenlet may read; any may send."""
 
     def __init__(self, stream: End) -> None:
         super().__init__()
@@ -24,7 +24,7 @@ class Lines(End):
         join(self, stream)
 
     def send_line(self, line: bytes) -> None:
-        """Never blocks. A peer that has stopped reading loses the stream."""
+        """Send a line without blocking. A peer that has stopped reading loses the stream."""
         self._unsent = self._unsent + len(line) + 1 if self.paused else 0
         if self._unsent > MAX_UNSENT_BYTES:
             self.abort("the peer does not read its control stream")

@@ -1,37 +1,37 @@
-"""The control stream: the first stream of a link, on which its two ends talk about themselves."""
+"""The control stream: the first stream of a link, on which its two ends exchange messages."""
 
 from time import monotonic
 from typing import Self
 
-from kubegate.cluster.messages import ControlError, Hello, Message, Refusal, decode, encode
-from kubegate.wire.lines import Lines
-from kubegate.wire.link import CONTROL_AUTHORITY, Link
-from kubegate.wire.stream import Stream
+from kubegate.link.connection import CONTROL_AUTHORITY, Link
+from kubegate.link.lines import LineChannel
+from kubegate.link.messages import ControlError, Hello, Message, Refusal, decode, encode
+from kubegate.link.stream import Stream
 
 
 class RefusedError(ControlError):
-    """The peer will not have this link. The message is its reason."""
+    """The peer refused the link. The message is its reason."""
 
 
-class Control:
-    """One greenlet may receive, and anyone may send. Every failure is an OSError."""
+class ControlStream:
+    """Sends and receives messages. One greenlet may receive. Every failure is an OSError."""
 
     def __init__(self, stream: Stream) -> None:
-        self._lines = Lines(stream)
+        self._lines = LineChannel(stream)
 
     @classmethod
     def open(cls, link: Link, timeout: float) -> Self:
-        """For the side that opens streams."""
+        """Open the control stream, on the side of a link that opens streams."""
         return cls(link.open(CONTROL_AUTHORITY, timeout))
 
     @classmethod
     def accept(cls, stream: Stream) -> Self:
-        """For the other side, with a stream whose authority is CONTROL_AUTHORITY."""
+        """Accept a stream whose authority is CONTROL_AUTHORITY, on the other side."""
         stream.accept()
         return cls(stream)
 
     def send(self, message: Message) -> None:
-        """Never blocks. Once the stream has ended it does nothing."""
+        """Send a message without blocking. Once the stream has ended it does nothing."""
         self._lines.send_line(encode(message))
 
     def receive(self, timeout: float | None = None) -> Message:
@@ -58,6 +58,6 @@ class Control:
         return message
 
     def greet(self, hello: Hello, timeout: float) -> Hello:
-        """Speak first, and return the peer's answer."""
+        """Send our hello, and return the peer's."""
         self.send(hello)
         return self.receive_hello(timeout)

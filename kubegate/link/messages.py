@@ -9,14 +9,14 @@ from enum import StrEnum
 from typing import Any
 
 from kubegate import __version__
-from kubegate.cluster import objects
-from kubegate.cluster.members import MAX_MEMBERS, Member, parse_members
 from kubegate.wire.address import HostPort
 
 # The protocol that this release speaks, and the oldest one that it still understands.
 PROTOCOL_VERSION = 1
 OLDEST_PROTOCOL_VERSION = 1
-# A peer's words end up in logs and pages.
+# Clusters run three to seven control planes, and twice that while they are being replaced.
+MAX_MEMBERS = 64
+# A peer's text ends up in logs and pages.
 MAX_TEXT_LENGTH = 512
 # How long a gate has waited for /readyz when it first calls the answer overdue.
 OVERDUE_SECONDS = 1.0
@@ -27,6 +27,8 @@ class ControlError(ConnectionError):
 
 
 class Role(StrEnum):
+    """Which daemon is at one end of a link."""
+
     GATE = "gate"
     TUNNEL = "tunnel"
     AGENT = "agent"
@@ -53,13 +55,38 @@ class Hello:
     release: str = __version__
 
 
+@dataclass(frozen=True, slots=True)
+class Member:
+    """A control plane, as its gate or tunnel is listed."""
+
+    address: HostPort
+    name: str = ""  # of its Node, where known
+
+    def to_json(self) -> dict[str, str]:
+        return {"address": str(self.address), "name": self.name}
+
+
+def parse_members(listed: object) -> tuple[Member, ...]:
+    """Read a list written by `Member.to_json`, or raise ValueError."""
+    if not isinstance(listed, list) or len(listed) > MAX_MEMBERS:
+        raise ValueError(f"members must be a list of at most {MAX_MEMBERS}")
+    return tuple(
+        Member(HostPort.parse(_text(entry, "address")), _text(entry, "name")[:253])
+        for entry in listed
+    )
+
+
 @dataclass(frozen=True)
 class MemberList:
+    """The control planes that the sender knows of, healthy or not."""
+
     members: tuple[Member, ...]
 
 
 @dataclass(frozen=True)
 class Readiness:
+    """The state of a gate's own API server."""
+
     ready: bool
     detail: str = ""
     stopping: bool = False  # the API server has announced its shutdown, but still serves
@@ -79,6 +106,8 @@ class Draining:
 
 @dataclass(frozen=True)
 class Refusal:
+    """Sent in place of a hello, by a control plane that does not admit the link."""
+
     reason: str
 
 
@@ -135,26 +164,26 @@ def _fields(message: Message) -> dict[str, Any]:
 
 
 def _message(fields: object) -> Message | None:
-    match objects.text(fields, "type"):
+    match _text(fields, "type"):
         case "":
             raise ValueError("it has no type")
         case "hello":
             return _hello(fields)
         case "members":
-            return MemberList(parse_members(objects.field(fields, "members")))
+            return MemberList(parse_members(_field(fields, "members")))
         case "readiness":
-            ready = objects.field(fields, "ready")
+            ready = _field(fields, "ready")
             if not isinstance(ready, bool):
                 raise ValueError("ready must be true or false")
-            stopping = objects.field(fields, "stopping") is True
-            said = objects.field(fields, "overdue")
+            stopping = _field(fields, "stopping") is True
+            said = _field(fields, "overdue")
             overdue = next((kind for kind in Overdue if kind == said), None)
-            return Readiness(ready, _words(fields, "detail"), stopping, overdue)
+            return Readiness(ready, _printable(fields, "detail"), stopping, overdue)
         case "draining":
-            replaced = objects.field(fields, "replaced")
+            replaced = _field(fields, "replaced")
             return Draining(replaced if isinstance(replaced, bool) else None)
         case "refusal":
-            return Refusal(_words(fields, "reason"))
+            return Refusal(_printable(fields, "reason"))
     return None
 
 
@@ -166,26 +195,39 @@ def _hello(fields: object) -> Hello:
             f"the peer speaks link versions {oldest} to {version} and this release "
             f"{OLDEST_PROTOCOL_VERSION} to {PROTOCOL_VERSION}; upgrade the older one"
         )
-    address = objects.text(fields, "address")
-    aliases = objects.items(fields, "addresses")[:MAX_MEMBERS]
+    address = _text(fields, "address")
+    listed = _field(fields, "addresses")
+    aliases = listed[:MAX_MEMBERS] if isinstance(listed, list) else []
     return Hello(
-        name=_words(fields, "name"),
-        role=Role(_words(fields, "role")),
+        name=_printable(fields, "name"),
+        role=Role(_printable(fields, "role")),
         address=HostPort.parse(address) if address else None,
-        ticket=objects.text(fields, "ticket") or None,
-        addresses=tuple(HostPort.parse(objects.text(alias)) for alias in aliases),
+        ticket=_text(fields, "ticket") or None,
+        addresses=tuple(HostPort.parse(_as_text(alias)) for alias in aliases),
         links=_count(fields, "links"),
-        release=_words(fields, "release"),
+        release=_printable(fields, "release"),
     )
 
 
+def _field(fields: object, key: str) -> object:
+    return fields.get(key) if isinstance(fields, dict) else None
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def _text(fields: object, key: str) -> str:
+    return _as_text(_field(fields, key))
+
+
 def _count(fields: object, key: str) -> int:
-    value = objects.field(fields, key)
+    value = _field(fields, key)
     return value if type(value) is int and 0 <= value < 2**31 else 0
 
 
-def _words(fields: object, key: str) -> str:
-    return _short_line(objects.text(fields, key))
+def _printable(fields: object, key: str) -> str:
+    return _short_line(_text(fields, key))
 
 
 def _short_line(text: str) -> str:

@@ -7,66 +7,78 @@ from typing import TypeAlias
 import gevent
 from h2.errors import ErrorCodes
 
+from kubegate.link import frames
+from kubegate.link.flow import PreauthLimit
+from kubegate.link.frames import DATA, Frame, FrameReader, ViolationError
+from kubegate.link.sender import Sender
+from kubegate.link.stream import Stream
 from kubegate.runtime import log
-from kubegate.wire import frames
 from kubegate.wire.ends import Bytes, End
-from kubegate.wire.flow import Trial
-from kubegate.wire.frames import DATA, Frame, FrameReader, ViolationError
-from kubegate.wire.outlet import Outlet
-from kubegate.wire.stream import Stream
 
 # Frames of plain payload that one link may pass on before the other links get their turn.
 TURN_BUDGET = 1024
 OTHER_FRAME_COST = 8
 
-# Streams' windows bound the memory, so the connection's is kept out of their way. Its updates
-# also tell a sender whose pings are stuck behind its own data that we are alive.
+# The streams' windows bound the memory, so the connection's is too large ever to hold them up.
 CONNECTION_WINDOW = 1 << 30
-SIGN_OF_LIFE_SECONDS = 0.25
-SIGN_OF_LIFE_BYTES = 16 << 10
+# It is still updated, after this long without a frame from us and this many bytes from the peer.
+# That shows a peer whose ping is queued behind its own data that we are alive.
+WINDOW_UPDATE_SECONDS = 0.25
+WINDOW_UPDATE_BYTES = 16 << 10
 
 OnFrame: TypeAlias = Callable[[int, int, int, Bytes], None]
 
 
-class Inlet(End):
-    """The End that is joined to the link's transport."""
+class Receiver(End):
+    """The End that is joined to the link's transport. It parses what arrives, and dispatches it.
+
+    `on_failure` gets the cause, and an error code if the peer should be told.
+    """
 
     def __init__(
         self,
         streams: Mapping[int, Stream],
-        outlet: Outlet,
+        sender: Sender,
         reader: FrameReader,
         on_frame: OnFrame,
         on_failure: Callable[[str, ErrorCodes | None], None],
+        preauth: bool = False,
     ) -> None:
         super().__init__()
-        self._streams, self._outlet, self._reader = streams, outlet, reader
+        self._streams, self._sender, self._reader = streams, sender, reader
         self._on_frame, self._on_failure = on_frame, on_failure
-        self.heard_at = monotonic()
+        self.received_at = monotonic()
         self.discarding = False
-        self.trial: Trial | None = None
+        self.preauth_limit = PreauthLimit() if preauth else None
         self._uncredited = 0
         self._deferred: list[Frame] = []
         self._eof_deferred = False
-        outlet.send(frames.window_update(0, CONNECTION_WINDOW - frames.DEFAULT_WINDOW))
+        sender.send(frames.window_update(0, CONNECTION_WINDOW - frames.DEFAULT_WINDOW))
+
+    def lift_preauth_limit(self) -> None:
+        self.preauth_limit = None
+
+    def discard_input(self) -> None:
+        """Drop whatever arrives from now on."""
+        self.discarding = True
 
     def has_input(self) -> bool:
         return bool(self._deferred) or self.peer.has_input()
 
     def pause(self) -> None:
-        self._outlet.set_congested(True)
+        self._sender.set_congested(True)
 
     def resume(self) -> None:
-        self._outlet.set_congested(False)
+        self._sender.set_congested(False)
 
     def write(self, data: Bytes) -> None:
         if self.discarding:
             return
-        now = self.heard_at = monotonic()
+        now = self.received_at = monotonic()
         try:
             batch = self._deferred or self._reader.feed(data)
-            if self.trial is not None:
-                self.trial.charge(len(data), len(batch))
+            if self.preauth_limit is not None:
+                self.preauth_limit.charge(len(data), len(batch))
             self._dispatch(batch)
         except ViolationError as violation:
             self._on_failure(f"the peer sent {violation}", violation.code)
@@ -74,10 +86,10 @@ class Inlet(End):
             log.defect("link", failure)
             self._on_failure("internal error", ErrorCodes.INTERNAL_ERROR)
         owed = self._uncredited
-        if owed >= SIGN_OF_LIFE_BYTES and (
-            now - self._outlet.sent_at > SIGN_OF_LIFE_SECONDS or owed > CONNECTION_WINDOW // 2
+        if owed >= WINDOW_UPDATE_BYTES and (
+            now - self._sender.sent_at > WINDOW_UPDATE_SECONDS or owed > CONNECTION_WINDOW // 2
         ):
-            self._outlet.send(frames.window_update(0, owed))
+            self._sender.send(frames.window_update(0, owed))
             self._uncredited = 0
 
     def write_eof(self) -> None:
@@ -91,7 +103,7 @@ class Inlet(End):
             if budget <= 0:
                 self._deferred = batch[index:]
                 self.peer.pause()
-                gevent.get_hub().loop.timer(0).start(self._take_up_deferred)
+                gevent.get_hub().loop.timer(0).start(self._dispatch_deferred)
                 return
             if kind == DATA:
                 self._uncredited += len(payload)
@@ -105,11 +117,16 @@ class Inlet(End):
             budget -= OTHER_FRAME_COST
             self._on_frame(kind, flags, stream_id, payload)
 
-    def _take_up_deferred(self) -> None:
+    def _dispatch_deferred(self) -> None:
+        """Go on with the frames that the last turn's budget did not cover."""
         batch = self._deferred
-        self.write(b"")
-        if self._deferred is batch:  # Nothing was put off again.
-            self._deferred = []
-            self.peer.resume()
-            if self._eof_deferred:
-                self.write_eof()
+        try:
+            self.write(b"")
+            if self._deferred is batch:  # None was deferred again.
+                self._deferred = []
+                self.peer.resume()
+                if self._eof_deferred:
+                    self.write_eof()
+        except Exception as failure:
+            log.defect("link", failure)
+            self._on_failure("internal error", None)

@@ -15,10 +15,10 @@ from h2.events import Event
 from h2.exceptions import H2Error, NoAvailableStreamIDError, StreamClosedError
 from h2.settings import SettingCodes, Settings
 
-from kubegate.wire import frames
+from kubegate.link import frames
+from kubegate.link.frames import ViolationError
+from kubegate.link.sender import Sender
 from kubegate.wire.ends import Bytes
-from kubegate.wire.frames import ViolationError
-from kubegate.wire.outlet import Outlet
 
 MAX_HEADER_BYTES = 8192
 HEADER_TABLE_BYTES = 4096
@@ -29,9 +29,11 @@ _FRAMES_IN_RETURN = 3  # For each stream the peer may send headers, an end and a
 
 
 class _Connection(H2Connection):
-    """h2 scans all its streams whenever one opens, to count them and to drop the closed ones.
+    """An h2 connection that stays fast with thousands of streams.
 
-    Here it does so only when their number has doubled, or when the limit is near.
+    h2 scans all its streams whenever one opens, to count them and to drop the closed ones. This
+    one scans only when their number has doubled, or when the limit is near. It overrides h2's
+    internals, which is why pyproject.toml pins h2's version.
     """
 
     MAX_CLOSED_STREAMS = 1024  # h2 remembers 65,536, which takes 11 MiB a link.
@@ -54,8 +56,8 @@ class _Connection(H2Connection):
         return count
 
 
-def _tamed(settings: Bytes) -> Bytes:
-    """h2 would keep every setting that it does not know, and let the peer size our header table."""
+def _sanitized(settings: Bytes) -> Bytes:
+    """Drop unknown settings and cap the header table, which h2 would let a peer grow at will."""
     if len(settings) % _SETTING.size:
         return settings  # For h2 to reject.
     known = {key: value for key, value in _SETTING.iter_unpack(settings) if key in _KNOWN_SETTINGS}
@@ -64,11 +66,13 @@ def _tamed(settings: Bytes) -> Bytes:
     return b"".join(_SETTING.pack(*setting) for setting in known.items())
 
 
-class Session:
-    def __init__(self, outlet: Outlet, *, client: bool, max_streams: int) -> None:
-        self._outlet, self.own_max_streams = outlet, max_streams
+class H2State:
+    """Wraps h2's connection, and queues on the sender whatever h2 wants sent."""
+
+    def __init__(self, sender: Sender, *, client: bool, max_streams: int) -> None:
+        self._sender, self.own_max_streams = sender, max_streams
         self._ended = False
-        self.first_credit = frames.DEFAULT_WINDOW
+        self.initial_window = frames.DEFAULT_WINDOW
         """What a new stream may send before the peer's first window update."""
         config = H2Configuration(
             client_side=client,
@@ -88,7 +92,7 @@ class Session:
         # As initial values the limits hold at once, not only when the peer acknowledges them.
         self._h2.local_settings = Settings(client=client, initial_values=settings)
         self._h2.decoder.max_header_list_size = MAX_HEADER_BYTES
-        self._tell(self._h2.initiate_connection)
+        self._call_h2(self._h2.initiate_connection)
         if not client:
             self._h2.receive_data(frames.PREFACE)  # The frame reader checks the real one.
 
@@ -98,7 +102,7 @@ class Session:
         return min(self.own_max_streams, self._h2.remote_settings.max_concurrent_streams)
 
     def next_stream_id(self) -> int | None:
-        """None once they are used up. It is not reserved, so send its headers before yielding."""
+        """The next free id, or None. It is not reserved, so send its headers before yielding."""
         try:
             return self._h2.get_next_available_stream_id()
         except NoAvailableStreamIDError:
@@ -110,47 +114,48 @@ class Session:
         return stream_id % 2 == 1 and stream_id <= highest
 
     def receive(self, kind: int, flags: int, stream_id: int, payload: Bytes) -> list[Event]:
+        """Give h2 one frame, and return its events. Raises ViolationError."""
         if kind == frames.SETTINGS:
-            payload = _tamed(payload)
+            payload = _sanitized(payload)
         try:
             events = self._h2.receive_data(frames.pack(kind, flags, stream_id, payload))
         except H2Error as error:  # Its text may quote headers, so only its kind is passed on.
             code = getattr(error, "error_code", ErrorCodes.PROTOCOL_ERROR)
             raise ViolationError(f"invalid HTTP/2 ({type(error).__name__})", code) from None
         if answer := self._h2.data_to_send():
-            self._outlet.send(answer)
+            self._sender.send(answer)
         return events
 
     def apply_settings(self) -> int:
         """Take over the peer's settings, and return by how much they change each open window."""
-        settings, before = self._h2.remote_settings, self.first_credit
-        self._outlet.max_frame = min(settings.max_frame_size, frames.MAX_DATA_FRAME)
-        self.first_credit = settings.initial_window_size
-        return self.first_credit - before
+        settings, before = self._h2.remote_settings, self.initial_window
+        self._sender.set_max_frame(settings.max_frame_size)
+        self.initial_window = settings.initial_window_size
+        return self.initial_window - before
 
     def send_headers(self, stream_id: int, headers: Mapping[str, str], *, last: bool) -> None:
-        self._outlet.guard.earned += _FRAMES_IN_RETURN
-        self._tell(self._h2.send_headers, stream_id, headers.items(), last)
+        self._sender.guard.allow(_FRAMES_IN_RETURN)
+        self._call_h2(self._h2.send_headers, stream_id, headers.items(), last)
 
     def send_end(self, stream_id: int) -> None:
         if not self._ended:
-            self._outlet.send(frames.header(frames.DATA, frames.END_STREAM, stream_id, 0))
+            self._sender.send(frames.header(frames.DATA, frames.END_STREAM, stream_id, 0))
 
     def forget(self, stream_id: int) -> None:
-        """Both sides have ended the stream. h2 takes an old id that it lacks for a closed one."""
+        """Drop a stream that both sides have ended. h2 takes an unknown old id for a closed one."""
         self._h2.streams.pop(stream_id, None)
 
     def send_reset(self, stream_id: int, code: ErrorCodes) -> None:
-        self._tell(self._h2.reset_stream, stream_id, code)
+        self._call_h2(self._h2.reset_stream, stream_id, code)
 
     def end(self, code: ErrorCodes, reason: str) -> None:
         """Send GOAWAY. h2 allows nothing after it, so later sends do nothing."""
         self._h2.clear_outbound_data_buffer()  # After an error it holds a GOAWAY with no reason.
-        self._tell(self._h2.close_connection, code, reason.encode())
+        self._call_h2(self._h2.close_connection, code, reason.encode())
         self._ended = True
 
-    def _tell(self, action: Callable[..., object], *args: object) -> None:
+    def _call_h2(self, action: Callable[..., object], *args: object) -> None:
         if not self._ended:
             with suppress(StreamClosedError):  # The peer's reset came first.
                 action(*args)
-                self._outlet.send(self._h2.data_to_send())
+                self._sender.send(self._h2.data_to_send())
