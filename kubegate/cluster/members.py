@@ -36,10 +36,11 @@ def members_of_endpoints(endpoints: object, port: int | None = None) -> tuple[Me
 
 
 class Members:
-    """Learns at once and forgets slowly, so that an empty or stale list strands nobody.
+    """The control planes that a node dials, from the lists that they give it and from `--server`.
 
-    `fixed` addresses come from --server: they are always members and are not saved. `learn` and
-    `age` wait for the disk, so they belong in a greenlet, not in a loop callback.
+    It learns at once and forgets slowly, so that an empty or stale list strands nobody. In between,
+    a member may be retired: see `is_retired`. `fixed` addresses come from --server. They are always
+    members, and are saved only if a list names them too.
     """
 
     def __init__(
@@ -53,10 +54,10 @@ class Members:
         self._fixed = {address: Member(address) for address in fixed}
         self._on_change = on_change
         self._clock = clock
-        self._learned = {
-            member.address: member for member in self._state.load(parse_saved_members) or ()
-        }
-        self._lists: dict[HostPort, frozenset[HostPort]] = {}
+        saved, self._retired = self._state.load(_parse_state) or ((), set())
+        self._learned = {member.address: member for member in saved}
+        self._lists: dict[HostPort, dict[HostPort, Member]] = {}  # By the address that gave each.
+        self._answering: Set[HostPort] = frozenset()
         self._missed_for: dict[HostPort, float] = {}
         self._aged_at = clock()
         self._unsaved = False
@@ -69,10 +70,20 @@ class Members:
     def all(self) -> list[Member]:
         return list((self._fixed | self._learned).values())
 
+    def is_retired(self, address: HostPort) -> bool:
+        """Whether this member has left the cluster, so that its absence is nothing to report.
+
+        It has if it does not answer, no answering control plane lists it, and one of their lists
+        comes from the Nodes. The Endpoints alone prove nothing, since they drop a crashed API
+        server too. It stays retired until it answers or is listed, and should still be dialled.
+        """
+        return address in self._retired
+
     def learn(self, source: HostPort, members: Iterable[Member]) -> None:
         """Take the list that the server dialled at `source` now gives."""
         listed = {member.address: member for member in members}
-        self._lists[source] = frozenset(listed)
+        self._lists[source] = listed
+        self._answering |= {source}
         before = dict(self._learned)
         for address, member in listed.items():
             self._missed_for.pop(address, None)
@@ -83,15 +94,20 @@ class Members:
         spare = sorted(self._learned.keys() - listed.keys(), key=self._missed)
         while len(self._learned) > MAX_MEMBERS and spare:
             self._forget(spare.pop(), f"more than {MAX_MEMBERS} are known")
+        retirement_changed = self._update_retired()
         if self._learned != before:
             self._changed()
+        elif retirement_changed:
+            self._save()
 
     def age(self, answering: Set[HostPort]) -> None:
         """Note which addresses answer now, and forget what has long been unlisted and silent."""
         now = self._clock()
         step, self._aged_at = min(now - self._aged_at, MAX_AGE_STEP_SECONDS), now
-        listed = frozenset().union(*(self._lists.get(source, ()) for source in answering))
-        for address in self._learned:
+        self._answering = frozenset(answering)
+        retirement_changed = self._update_retired()
+        listed = {member.address for member in self._listed()}
+        for address in self._learned.keys() - self._fixed.keys():
             if address in answering or address in listed:
                 self._missed_for.pop(address, None)
             elif listed:
@@ -101,8 +117,22 @@ class Members:
             self._forget(address, "unlisted and unreachable for an hour")
         if gone:
             self._changed()
-        elif self._unsaved:
+        elif retirement_changed or self._unsaved:
             self._save()
+
+    def _listed(self) -> list[Member]:
+        """The entries in the lists of all control planes that answer."""
+        return [m for source in self._answering for m in self._lists.get(source, {}).values()]
+
+    def _update_retired(self) -> bool:
+        """Apply the rule of `is_retired`, and return whether that changed anything."""
+        listed, before = self._listed(), self._retired
+        absent = self._learned.keys() - self._answering - {member.address for member in listed}
+        knows_nodes = any(member.name for member in listed)  # Only a Node gives a member its name.
+        self._retired = absent if knows_nodes else absent & before
+        for address in self._retired - before:
+            log.info("control plane retired", address=str(address))
+        return self._retired != before
 
     def _missed(self, address: HostPort) -> float:
         return self._missed_for.get(address, 0.0)
@@ -112,6 +142,7 @@ class Members:
         del self._learned[address]
         self._missed_for.pop(address, None)
         self._lists.pop(address, None)
+        self._retired.discard(address)
 
     def _changed(self) -> None:
         self._on_change()
@@ -119,8 +150,15 @@ class Members:
 
     def _save(self) -> None:
         members = [member.to_json() for member in self._learned.values()]
-        self._unsaved = not self._state.save({"members": members})
+        retired = {"retired": sorted(map(str, self._retired))} if self._retired else {}
+        self._unsaved = not self._state.save({"members": members, **retired})
 
 
 def parse_saved_members(saved: dict[str, Any]) -> tuple[Member, ...]:
+    """The members in a state file that `Members` wrote. Raises ValueError."""
     return parse_members(saved.get("members"))
+
+
+def _parse_state(saved: dict[str, Any]) -> tuple[tuple[Member, ...], set[HostPort]]:
+    members, retired = parse_saved_members(saved), objects.items(saved, "retired")
+    return members, {member.address for member in members if str(member.address) in retired}

@@ -43,10 +43,17 @@ class Memory:
     def learn(self, source, *addresses):
         self.members.learn(source, map(Member, addresses))
 
+    def learn_nodes(self, source, *addresses):
+        self.members.learn(source, [Member(address, "a-node") for address in addresses])
+
     def wait(self, minutes, *answering):
         for _ in range(minutes):
             self.now += 60
             self.members.age(set(answering))
+
+    @property
+    def retired(self):
+        return set(filter(self.members.is_retired, self.known))
 
     @property
     def known(self):
@@ -93,6 +100,52 @@ def test_an_answer_or_a_pause_of_this_process_does_not_count(memory):
     memory.now += 86400
     memory.wait(50, A)
     assert B in memory.known
+
+
+def test_a_silent_member_is_retired_when_its_node_goes_and_returns_with_it(memory):
+    memory.learn_nodes(A, A, B)
+    memory.wait(1, A)
+    assert memory.retired == set()
+    memory.learn_nodes(A, A)
+    assert (memory.retired, memory.known) == ({B}, {A, B})
+    memory.learn_nodes(A, A, B)
+    assert memory.retired == set()
+
+
+def test_a_member_without_a_node_is_retired_only_while_it_does_not_answer(memory):
+    memory.wait(1, A, B)
+    memory.learn_nodes(A, A)
+    assert memory.retired == set()
+    memory.wait(1, A)
+    assert memory.retired == {B}
+    memory.wait(1, A, B)
+    assert memory.retired == set()
+
+
+def test_only_lists_of_nodes_that_all_agree_retire_a_member(memory):
+    memory.learn(A, A)  # The Endpoints, after B's API server has crashed.
+    memory.learn_nodes(A)
+    assert memory.retired == set()
+    memory.learn_nodes(C, A, B, C)
+    memory.learn_nodes(A, A, C)
+    memory.wait(1, A, C)
+    assert memory.retired == set()
+
+
+def test_a_power_cut_retires_nobody_and_brings_nobody_back(memory, tmp_path):
+    memory.learn_nodes(A, A, C)
+    memory.wait(600)
+    restarted = Memory(tmp_path / "members.json")
+    restarted.wait(600)
+    assert (restarted.retired, restarted.known) == ({B}, {A, B, C})
+
+
+def test_a_fixed_member_that_was_listed_stays_retired_and_a_balancer_never_is(tmp_path):
+    memory = Memory(tmp_path / "members.json", fixed=[B, C])
+    memory.learn_nodes(A, A, B)
+    memory.learn_nodes(A, A)
+    memory.wait(600, A)
+    assert memory.retired == {B}
 
 
 def test_fixed_members_stay_and_are_not_saved(tmp_path):
