@@ -26,6 +26,9 @@ _KEY_ID = re.compile("[0-9a-f]{16}")
 @click.option("--name", type=inputs.NAME, help="A label, shown by `list` and taken by `untrust`.")
 @click.option("--max-ttl", type=options.DURATION, help="Refuse its tickets that last longer.")
 @click.option("--subject-prefix", type=inputs.NAME, help="Refuse its tickets for other subjects.")
+@click.option(
+    "--replace", is_flag=True, help="Withdraw every other key, and empty the list of revocations."
+)
 @inputs.kubeconfig
 @inputs.context
 def trust(
@@ -35,6 +38,7 @@ def trust(
     subject_prefix: str | None,
     kubeconfig: Path,
     context: str | None,
+    replace: bool = False,
 ) -> None:
     """Have every gate accept the tickets of the key in PUBLIC_KEY.
 
@@ -49,14 +53,21 @@ def trust(
     if max_ttl is not None and not 1 <= max_ttl <= MAX_LIFETIME:
         raise SettingError(f"--max-ttl must be from 1s to {show_duration(MAX_LIFETIME)}")
 
+    source = click.get_current_context().get_parameter_source("replace")
+    if replace and source is not ParameterSource.COMMANDLINE:
+        raise SettingError("--replace ends every ticket, so give it only as a flag")
+
     def change(policy: Policy) -> Policy:
         old = policy.keys.get(key.id, TrustedKey(key))
         limits = max_ttl or old.max_lifetime, subject_prefix or old.subject_prefix
-        return policy.trust(TrustedKey(key, name or old.name, *limits))
+        trusted = TrustedKey(key, name or old.name, *limits)
+        return policy.replace_keys(trusted) if replace else policy.trust(trusted)
 
     with inputs.cluster(kubeconfig, context) as api:
         trusted = configmap.update(api, change).keys[key.id]
     click.echo(f"Trusted key {key.id} ({_limits(trusted)}).")
+    if replace:
+        click.echo("Every other key is withdrawn. Remove the gates' --ticket-key files, if any.")
 
 
 @click.command()

@@ -20,8 +20,15 @@ COLLECTION = f"/api/v1/namespaces/{NAMESPACE}/configmaps"
 _PATH = f"{COLLECTION}/{NAME}"
 _FILE = "policy.json"
 
-# Kubernetes allows a ConfigMap 1 MiB. This holds about 14,000 revocations.
+MAX_CONFIGMAP_BYTES = 1 << 20  # Kubernetes' limit on all the values of a ConfigMap.
+# Revocations stop here, at about 17,000, which leaves room for keys and admissions.
 MAX_POLICY_BYTES = 1_000_000
+NEARLY_FULL_BYTES = 800_000
+
+MAKE_ROOM = (
+    "replace the signing key with `kubegate ticket trust NEW.pub --replace`, which ends every"
+    " ticket so far and empties the list of revocations"
+)
 
 # Each conflict means that another writer got through, so only a flood of them outlasts this.
 UPDATE_TIMEOUT = 30
@@ -42,21 +49,36 @@ def decode(text: str) -> Policy:
 
 
 def encode(policy: Policy) -> str:
-    """JSON with an entry on each line, which is short and still reads and diffs well."""
+    """The policy as it is stored. Raises PolicyError if no ConfigMap can hold it."""
+    text = _to_json(policy)
+    if len(text) > MAX_CONFIGMAP_BYTES:
+        raise _full()
+    return text
+
+
+def _to_json(policy: Policy) -> str:
+    """ASCII with an entry on each line, which diffs well. Near the limit it has no white space."""
 
     def show(value: object) -> str:
         if isinstance(value, list) and value:
             return "[\n" + ",\n".join(f"  {json.dumps(entry)}" for entry in value) + "\n]"
         return json.dumps(value)
 
-    members = [f'"{key}": {show(value)}' for key, value in policy.to_document().items()]
+    document = policy.to_document()
+    members = [f'"{key}": {show(value)}' for key, value in document.items()]
     text = "{\n" + ",\n".join(members) + "\n}\n"
-    if len(text) > MAX_POLICY_BYTES:
-        raise PolicyError(
-            f"{TITLE} is full at {MAX_POLICY_BYTES} bytes; replace the signing key, then remove"
-            " the old key's revocations with `kubectl edit`"
-        )
-    return text
+    return text if len(text) <= MAX_POLICY_BYTES else json.dumps(document, separators=(",", ":"))
+
+
+def _full() -> PolicyError:
+    return PolicyError(
+        f"{TITLE} is full, so nothing was changed; to shut a ticket out now, `kubegate ticket"
+        f" untrust` its key; to make room, {MAKE_ROOM}"
+    )
+
+
+def _revocations(policy: Policy) -> int:
+    return len(policy.revoked_tickets) + len(policy.revoked_subjects)
 
 
 def read(api: Api) -> Policy:
@@ -68,9 +90,12 @@ def update(api: Api, change: Callable[[Policy], Policy]) -> Policy:
     deadline, backoff = time.monotonic() + UPDATE_TIMEOUT, Backoff(0.02, 0.5)
     while True:
         current, policy = _fetch(api)
-        policy = change(policy.pruned(time.time()))
+        before = policy.pruned(time.time())
+        text = encode(policy := change(before))
+        if len(text) > MAX_POLICY_BYTES and _revocations(policy) > _revocations(before):
+            raise _full()
         try:
-            _store(api, current, encode(policy))
+            _store(api, current, text)
         except ApiError as error:
             if error.status != HTTPStatus.CONFLICT or time.monotonic() > deadline:
                 raise

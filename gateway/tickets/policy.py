@@ -75,6 +75,16 @@ class Policy:
             )
         return replace(self, keys=_without(self.keys, key_id))
 
+    def replace_keys(self, trusted: TrustedKey) -> Self:
+        """Trust one new key alone. No earlier ticket is valid then, so the revocations go too."""
+        if trusted.key.id in self.keys:
+            raise PolicyError(
+                f"key {trusted.key.id} is trusted already, so its revoked tickets would be valid"
+                " again; give --replace a new key"
+            )
+        keys = {trusted.key.id: trusted}
+        return replace(self, keys=keys, revoked_tickets={}, revoked_subjects={})
+
     def with_own_keys(self, keys: Iterable[PublicKey]) -> Self:
         """Add a gate's own keys. Limits that the cluster puts on the same key still hold."""
         return replace(self, keys={**{key.id: TrustedKey(key) for key in keys}, **self.keys})

@@ -41,6 +41,7 @@ class PolicyStore:
         self._on_change = on_change
         self._mirror: Mirror[str] | None = None
         self._broken: str | None = None
+        self._nearly_full = False
         self._changed = Event()
         self._shared = (self._saved and self._saved.load(Policy.from_document)) or Policy()
         self._on_disk = self._shared
@@ -75,6 +76,8 @@ class PolicyStore:
             found.append(
                 f"{configmap.TITLE} is broken, so its last good state holds: {self._broken}"
             )
+        if self._nearly_full:
+            found.append(f"{configmap.TITLE} is nearly full; {configmap.MAKE_ROOM}")
         if self._mirror and self._mirror.problem:
             found.append(f"new ticket keys and revocations cannot arrive: {self._mirror.problem}")
         if self._saved:
@@ -89,6 +92,7 @@ class PolicyStore:
             log.error("the ticket policy is broken", cause=error, keeping_last_good=True)
             return
         self._broken = None
+        self._nearly_full = len(text or "") > configmap.NEARLY_FULL_BYTES
         # A ConfigMap that is deleted, made afresh or rolled back forgives nobody.
         shared = published.with_revocations_of(self._shared.pruned(time.time()))
         if shared != self._shared:

@@ -10,6 +10,8 @@ import jwt
 import pytest
 import yaml
 
+from demo import objects
+from gateway.tickets import configmap
 from gateway.tickets.keys import SigningKey
 from gateway.tickets.ticket import issue
 
@@ -301,3 +303,36 @@ def test_admit_and_remove(kubegate, cluster):
 )
 def test_admit_refuses_more_than_one_machine_for_a_while(kubegate, arguments, complaint):
     assert complaint in kubegate("admit", *arguments, code=2).err
+
+
+def test_a_stolen_ticket_can_be_shut_out_of_a_full_configmap(kubegate, cluster, ticket, refusal):
+    policy, first, second = stored(kubegate), ticket("first"), ticket("second")
+
+    def fill(size, **layout):
+        """With as many revocations as fit in `size` bytes."""
+        entry = {"id": "0" * 24, "expires_at": int(time.time()) + 10**7}
+        each = len(json.dumps([entry] * 2, **layout)) - len(json.dumps([entry], **layout))
+        count = (size - len(json.dumps(policy, **layout))) // each
+        entries = [entry | {"id": f"{number:024x}"} for number in range(count)]
+        text = json.dumps(policy | {"revoked_tickets": entries}, **layout)
+        cluster.store.put(objects.config_map("kubegate", {"policy.json": text}))
+
+    fill(configmap.MAX_POLICY_BYTES)  # As the first release left it.
+    kubegate("ticket", "revoke", "--ticket-file", first)
+    assert "revoked" in refusal(first)
+
+    fill(configmap.MAX_POLICY_BYTES, separators=(",", ":"))
+    assert "--replace" in kubegate("ticket", "revoke", "--subject", "second" * 10, code=1).err
+    for name in ("spare", "next"):
+        kubegate("ticket", "keygen", f"{name}.key")
+    kubegate("admit", "192.0.2.9")
+    kubegate("ticket", "trust", "spare.key.pub")
+    kubegate("ticket", "untrust", "main")
+    assert refusal(second)
+
+    assert "already" in kubegate("ticket", "trust", "spare.key.pub", "--replace", code=1).err
+    kubegate("ticket", "trust", "next.key.pub", "--replace")
+    left = stored(kubegate)
+    assert [len(left[name]) for name in ("keys", "revoked_tickets", "admitted")] == [1, 0, 1]
+    assert refusal(ticket("third", key="next.key"), code=0) is None
+    kubegate("ticket", "revoke", "--subject", "third")

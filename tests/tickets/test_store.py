@@ -58,6 +58,14 @@ def test_a_change_arrives_once_and_holds_without_the_api_server(api, start, tmp_
     assert store.warnings() == []
 
 
+def test_a_configmap_that_is_nearly_full_is_a_warning(api, start):
+    publish(api, Policy(revoked_tickets={f"{number:024x}": FOREVER for number in range(13_000)}))
+    store = start()
+    assert "--replace" in eventually(store.warnings)[0]
+    publish(api, POLICY)
+    eventually(lambda: not store.warnings(), "the warning to clear")
+
+
 @pytest.mark.parametrize("data", [{"policy.json": "{"}, {"policy.json": None, "other": "x"}])
 def test_a_broken_configmap_keeps_the_last_good_state(stack, api, start, tmp_path, data):
     def write(data):
