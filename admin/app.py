@@ -7,9 +7,10 @@ from collections.abc import Collection
 
 from flask import Flask, Response, request
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
-from werkzeug.exceptions import Forbidden, HTTPException
+from werkzeug.exceptions import Forbidden, HTTPException, NotFound
 
 from admin import page
+from admin.assets import STATIC_FILES
 from admin.history import SAMPLE_SECONDS, History
 from admin.layout import LAYOUTS, Layout
 from admin.metrics import with_common_metrics
@@ -32,7 +33,7 @@ _HEADERS = {
 
 def create_app(source: Source, names: Collection[str], tasks: Tasks) -> Flask:
     """`names` are the host names, beside `localhost`, by which the app may be asked for."""
-    app = Flask(__name__)
+    app = Flask(__name__, static_folder=None)
     registry = with_common_metrics(source)
     layout = LAYOUTS.get(source.name, Layout())
     history = History(source.registry, layout.charts)
@@ -46,6 +47,13 @@ def create_app(source: Source, names: Collection[str], tasks: Tasks) -> Flask:
     def index() -> str:
         document = report(source, platform.node(), time.time())
         return page.render(document, layout, history.draw(time.monotonic()), request.args.to_dict())
+
+    @app.get("/static/<name>")
+    def static(name: str) -> Response:
+        if name not in STATIC_FILES:
+            raise NotFound
+        content, media_type = STATIC_FILES[name]
+        return Response(content, mimetype=media_type)
 
     @app.get("/healthz")
     @app.get("/livez")

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from admin.report import Source
 from kubegate import __version__
 from kubegate.runtime.status import Certificate
+from kubegate.runtime.threads import DISK, LOOKUPS
 
 
 def with_common_metrics(source: Source) -> CollectorRegistry:
@@ -31,6 +32,7 @@ class _Common:
         yield from self._certificates(status.certificates)
         yield from _processes({"main": os.getpid(), **status.workers})
         yield self._greenlets(status.greenlets)
+        yield from self._stalls(status.dropped_log_lines)
         yield from self._source.registry.collect()
 
     def _gauge(self, name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
@@ -45,6 +47,18 @@ class _Common:
         greenlets = self._gauge("greenlets", "Tasks and jobs at work, this scrape included.")
         greenlets.add_metric([self._source.name], count)
         return greenlets
+
+    def _stalls(self, dropped_log_lines: int) -> Iterator[Metric]:
+        dropped = CounterMetricFamily(
+            "kubegate_log_lines_dropped",
+            "Lines that standard error did not take.",
+            labels=["daemon"],
+        )
+        dropped.add_metric([self._source.name], dropped_log_lines)
+        stalled = self._gauge("stalled_calls", "Calls that have had no answer for 5 s.", "kind")
+        for kind, threads in (("disk", DISK), ("lookup", LOOKUPS)):
+            stalled.add_metric([self._source.name, kind], len(threads.stalled()))
+        yield from (dropped, stalled)
 
     def _readiness(self) -> Iterator[Metric]:
         checks = self._source.checks()

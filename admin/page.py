@@ -5,9 +5,10 @@ from functools import cache, partial
 from typing import Any
 from urllib.parse import urlencode
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import DictLoader, Environment, StrictUndefined
 
 from admin import words
+from admin.assets import TEMPLATES
 from admin.history import Drawing
 from admin.layout import Layout
 from admin.report import expires_soon
@@ -37,7 +38,7 @@ def _link(query: Mapping[str, str], table: str, **changes: object) -> str:
 @cache
 def _templates() -> Environment:
     templates = Environment(
-        loader=PackageLoader("admin"),
+        loader=DictLoader(TEMPLATES),
         autoescape=True,
         auto_reload=False,
         undefined=StrictUndefined,

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry
 
 from admin import words
 from kubegate import __version__
-from kubegate.runtime.status import Certificate, Check, Status
+from kubegate.runtime.status import Certificate, Check, Status, process_warnings
 
 # A kubelet renews its certificate by 90% of its life, however short that is. The alert rules in
 # deploy/ have the same two figures.
@@ -30,7 +30,8 @@ class Source:
 
 def report(source: Source, host: str, now: float) -> dict[str, Any]:
     checks, status = source.checks(), source.status()
-    warnings = [*status.warnings, *certificate_warnings(status.certificates, now)]
+    expiring = certificate_warnings(status.certificates, now)
+    warnings = list(dict.fromkeys([*status.warnings, *process_warnings(), *expiring]))
     ready = all(check.ok for check in checks)
     return {
         "daemon": source.name,

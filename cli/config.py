@@ -9,6 +9,7 @@ import difflib
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,8 +37,11 @@ class Setting:
     origin: str  # As the user knows it, for errors: "KUBEGATE_MODE", "gate.mode in FILE".
 
 
-def configurable(command: click.Command) -> click.Command:
-    """A copy of the command that reads the environment and the config file, and sets up the log."""
+def configurable(command: click.Command, *, daemon: bool = False) -> click.Command:
+    """A copy of the command that reads the environment and the config file, and sets up the log.
+
+    A `daemon` never waits for the reader of its log, not even while it starts.
+    """
     command = copy.copy(command)
     if isinstance(command, click.Group):
         command.commands = {name: configurable(inner) for name, inner in command.commands.items()}
@@ -47,7 +51,8 @@ def configurable(command: click.Command) -> click.Command:
 
     def run(log_format: str, log_level: str, **options: Any) -> Any:
         log.configure(log_format, log_level)
-        return callback(**options)
+        with log.queued() if daemon else nullcontext():
+            return callback(**options)
 
     command.callback = run
     command.params = [*command.params, *_common_options()]

@@ -66,7 +66,8 @@ class Commands(click.Group):
             return None
         if cmd_name in self.commands:
             return self.commands[cmd_name]
-        return config.configurable(importlib.import_module(f"cli.{cmd_name}").command)
+        command = importlib.import_module(f"cli.{cmd_name}").command
+        return config.configurable(command, daemon=cmd_name in SECTIONS["Daemons"])
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]

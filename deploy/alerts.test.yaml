@@ -60,6 +60,32 @@ tests:
             exp_annotations:
               summary: The daemon at bad holds 90% of its descriptors.
               action: Raise LimitNOFILE in its unit.
+  - name: KubeGateLogDropped
+    interval: 1m
+    input_series:
+      - {series: 'kubegate_log_lines_dropped_total{instance="bad",daemon="gate"}', values: '0x15 40x5'}
+      - {series: 'kubegate_log_lines_dropped_total{instance="good",daemon="gate"}', values: '0 40x20'}
+    alert_rule_test:
+      - alertname: KubeGateLogDropped
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, daemon: gate, severity: warning}
+            exp_annotations:
+              summary: The gate at bad drops log lines.
+              action: Check journald and its disk on that host.
+  - name: KubeGateStalled
+    interval: 1m
+    input_series:
+      - {series: 'kubegate_stalled_calls{instance="bad",daemon="proxy",kind="disk"}', values: '1x10'}
+      - {series: 'kubegate_stalled_calls{instance="good",daemon="proxy",kind="disk"}', values: '0x7 1 1 1'}
+    alert_rule_test:
+      - alertname: KubeGateStalled
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {instance: bad, daemon: proxy, kind: disk, severity: warning}
+            exp_annotations:
+              summary: A disk call of the proxy at bad hangs.
+              action: Run `kubegate status` on that host, which names the file or the host name.
   - name: KubeGateCertificateExpiresSoon
     interval: 1m
     input_series:

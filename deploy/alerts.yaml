@@ -31,6 +31,19 @@ groups:
         annotations:
           summary: "The daemon at {{ $labels.instance }} holds {{ $value | humanizePercentage }} of its descriptors."
           action: Raise LimitNOFILE in its unit.
+      - alert: KubeGateLogDropped
+        expr: increase(kubegate_log_lines_dropped_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.daemon }} at {{ $labels.instance }} drops log lines."
+          action: Check journald and its disk on that host.
+      - alert: KubeGateStalled
+        expr: kubegate_stalled_calls > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A {{ $labels.kind }} call of the {{ $labels.daemon }} at {{ $labels.instance }} hangs."
+          action: Run `kubegate status` on that host, which names the file or the host name.
       - alert: KubeGateCertificateExpiresSoon
         # A kubelet renews by 90% of a certificate's life, so a short one is no trouble before that.
         expr: >

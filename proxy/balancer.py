@@ -43,7 +43,7 @@ class SavedBalancer:
         return self.file.load(_parse)
 
     def save(self, address: HostPort) -> None:
-        self.file.save({"address": str(address)})
+        self.file.save_soon({"address": str(address)})
 
 
 def _parse(document: dict[str, Any]) -> HostPort:

@@ -98,7 +98,7 @@ class ProxyDaemon:
     def _warnings(self, direct: list[Backend]) -> list[str]:
         credentials = self._passport.credentials
         # Before a join --ca-file stands in, and a missing kubeconfig is no fault.
-        stood_in = self._settings.ca_file and not self._settings.kubeconfig.exists()
+        stood_in = self._settings.ca_file and credentials.kubeconfig_missing
         problems = [None if stood_in else credentials.problem, self._passport.ticket_problem]
         unwell = [b for b in direct if doubted(b.health) or b.health.state is State.UNVERIFIED]
         warnings = [*filter(None, problems), *self._pool.problems, *map(_sentence, unwell)]

@@ -1,10 +1,12 @@
 """The set of backends: one for each member and one for the balancer, kept current."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from kubegate.cluster.members import Members
 from kubegate.runtime.tasks import Greenlet, Tasks
+from kubegate.runtime.threads import DISK
 from kubegate.wire.address import HostPort
 from proxy.backend import Backend, Path
 from proxy.balancer import SavedBalancer, is_proxy, named_balancer
@@ -45,8 +47,10 @@ class Pool:
                 contact.renew()
         config = self._passport.credentials.kubeconfig()
         if config is not None and config is not self._config and not self._settings.balancer:
-            self._config = config
-            self._balancer = named_balancer(config, self._settings.listen) or self._balancer
+            with suppress(TimeoutError):  # The next refresh asks again.
+                label, listen = f"reading repoint's record of {config.path}", self._settings.listen
+                named = DISK.call(label, named_balancer, config, listen, timeout=REFRESH_INTERVAL)
+                self._config, self._balancer = config, named or self._balancer
         self._reconcile()
         if self._balancer is not None:
             self._saved_balancer.save(self._balancer)

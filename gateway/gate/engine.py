@@ -20,7 +20,8 @@ from kubegate.cluster.identity import Credentials
 from kubegate.cluster.member_watcher import MemberWatcher
 from kubegate.cluster.survey import Survey
 from kubegate.cluster.topology import Topology
-from kubegate.runtime.status import Timeline
+from kubegate.runtime import log
+from kubegate.runtime.status import Timeline, process_warnings
 from kubegate.runtime.tasks import Tasks, at_work, wait_until
 from kubegate.wire.address import HostPort
 from kubegate.wire.sockets import Acceptor
@@ -128,8 +129,14 @@ class Engine:
         report.pending, report.greenlets = self._entrance.pending, at_work()
         report.totals.peers, report.follows_probers = merge_peers([self.peers.rows]), True
         report.connected = self.peers.rows.keys() & {v.source.peer for v in self._ledger.open}
+        report.dropped_log_lines = log.dropped_lines()
         found = [self.monitor.alarm, self.serving.problem, self.credential.problem]
-        found += [self.monitor.inconclusive, *self._survey.warnings(), *self.policies.warnings()]
+        found += [
+            self.monitor.inconclusive,
+            *self._survey.warnings(),
+            *self.policies.warnings(),
+            *process_warnings(),
+        ]
         report.warnings = list(dict.fromkeys(filter(None, found)))
         return report
 

@@ -81,6 +81,7 @@ def status_of(overview: Overview) -> Status:
             if isinstance(pid := row["pid"], int)
         },
         greenlets=report.greenlets,
+        dropped_log_lines=report.dropped_log_lines,
     )
 
 

@@ -69,6 +69,7 @@ class Report:
     tickets: dict[Ticket, float] = field(default_factory=dict)
     """Those in use, and when each last was."""
     warnings: list[str] = field(default_factory=list)
+    dropped_log_lines: int = 0
     connected: set[IPAddress] = field(default_factory=set)
     """The listed peers that have admitted connections open."""
     follows_probers: bool = False
@@ -85,6 +86,7 @@ def combine(reports: Iterable[Report]) -> Report:
         whole.connected |= part.connected
         whole.streams += part.streams
         whole.greenlets += part.greenlets
+        whole.dropped_log_lines += part.dropped_log_lines
         for ticket, used_at in part.tickets.items():
             whole.tickets[ticket] = max(used_at, whole.tickets.get(ticket, used_at))
         whole.warnings += [text for text in part.warnings if text not in whole.warnings]

@@ -97,7 +97,8 @@ def main() -> int:
     channel = Channel(control)
     settings: Settings = channel.receive()
     log.configure(settings.log_format, settings.log_level)
-    return run(Worker(settings, channel, [socket.socket(fileno=fd) for fd in listening]))
+    with log.queued():
+        return run(Worker(settings, channel, [socket.socket(fileno=fd) for fd in listening]))
 
 
 if __name__ == "__main__":

@@ -70,7 +70,7 @@ class Keeper:
             self._problem = str(error)
         else:
             self._problem = None
-        self._saved.save(peers.to_state(current))
+        self._saved.save_soon(peers.to_state(current))
 
     def _ensure(self, current: Peers) -> None:
         if self._loaded_rules is not None:

@@ -62,7 +62,8 @@ class PolicyStore:
             on_synced=lambda: None if mirror.items else self._receive(None),
         )
         tasks.spawn("watch ticket policy", mirror.run)
-        tasks.spawn("tend ticket policy", self._tend)
+        tasks.spawn("save ticket policy", self._keep_saving)
+        tasks.every("read ticket keys", TEND_INTERVAL_SECONDS, self._refresh)
 
     def save(self) -> None:
         """Changes are saved in the background. Call this before exiting, to wait for the last."""
@@ -100,12 +101,11 @@ class PolicyStore:
             self._changed.set()
             self._refresh()
 
-    def _tend(self) -> None:
+    def _keep_saving(self) -> None:
         while True:
             self._changed.wait(TEND_INTERVAL_SECONDS)
             self._changed.clear()
             self.save()
-            self._refresh()
 
     def _merge(self) -> Policy:
         return self._shared.with_own_keys(key for file in self._key_files for key in file.read())

@@ -2,8 +2,10 @@
 
 import os
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from gateway.tunnel.connect_front import ConnectFront
 from gateway.tunnel.dialer import Dialer
@@ -12,12 +14,16 @@ from kubegate.link.frames import PREFACE
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
 from kubegate.runtime.systemd import Notifier, inherited_sockets
+from kubegate.runtime.threads import DISK
 from kubegate.wire import connect
 from kubegate.wire.connect import Head, HeadError
 from kubegate.wire.sockets import Listener, Reader, Socket, listen_unix, recv_within
 from kubegate.wire.traffic import Traffic
 
+T = TypeVar("T")
+
 OPENING_SECONDS = 5.0
+DISK_SECONDS = 2.0  # For one look at the socket's path.
 _HTTP2 = PREFACE[:4]
 
 
@@ -46,16 +52,19 @@ class Egress:
 
     def hand_over(self) -> None:
         """Under systemd, leave new dials in the socket's queue for the unit's next start."""
-        if self._notifier.supervised and self._sock is not None and self._is_ours():
-            self._notifier.store_sockets([self._sock])
-            self._identity = None  # So the path stays.
-            self.close()
+        with suppress(TimeoutError):
+            if self._notifier.supervised and self._sock and self._on_disk(self._is_ours):
+                self._notifier.store_sockets([self._sock])
+                self._identity = None  # So the path stays.
+                self.close()
 
     def keep_listening(self) -> None:
         """Take the path, and take it again if it is removed, as konnectivity does when it exits."""
         try:
-            if self._identity is None or not self._is_ours():
+            if self._identity is None or not self._on_disk(self._is_ours):
                 self._listen()
+        except TimeoutError:
+            pass  # The disk hangs. A socket that we have keeps serving.
         except OSError as error:
             problem = f"cannot listen on {self._path}: {describe(error)}"
             if problem != self.problem:
@@ -71,20 +80,26 @@ class Egress:
 
     def close(self) -> None:
         with suppress(OSError):
-            if self._is_ours():
-                self._path.unlink()
+            if self._on_disk(self._is_ours):
+                self._on_disk(self._path.unlink)
         for listener in filter(None, (self._listener, *self._inherited)):
             listener.close()
 
     def _listen(self) -> None:
-        if self._identity is not None and self._answers():
-            raise FileExistsError("another program has taken it over")
-        self._sock = listen_unix(self._path)
+        self._sock, identity = self._on_disk(self._bind, timeout=None)
         listener = Listener(self._sock, self._serve)
         if self._listener is not None:
             self._listener.close()
-        self._listener, self._identity, self.problem = listener, self._identify(), None
+        self._listener, self._identity, self.problem = listener, identity, None
         log.info("listening for the API server", socket=str(self._path))
+
+    def _bind(self) -> tuple[socket.socket, tuple[int, int]]:
+        if self._identity is not None and self._answers():
+            raise FileExistsError("another program has taken it over")
+        return listen_unix(self._path), self._identify()
+
+    def _on_disk(self, work: Callable[[], T], timeout: float | None = DISK_SECONDS) -> T:
+        return DISK.call(f"checking {self._path}", work, timeout=timeout)
 
     def _identify(self) -> tuple[int, int]:
         found = self._path.stat()

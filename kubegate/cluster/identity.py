@@ -106,6 +106,12 @@ class Credentials:
         parts = (self._kubeconfig, self._authorities, self._pair, self._token)
         return next((part.problem for part in parts if part.problem), None)
 
+    @property
+    def kubeconfig_missing(self) -> bool:
+        """Whether the kubeconfig's file does not exist, as before the node has joined."""
+        self.kubeconfig()
+        return self._kubeconfig.missing
+
     def kubeconfig(self) -> Kubeconfig | None:
         return self._kubeconfig.get()
 

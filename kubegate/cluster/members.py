@@ -38,9 +38,13 @@ def members_of_endpoints(endpoints: object, port: int | None = None) -> tuple[Me
 class Members:
     """The control planes that a node dials, from the lists that they give it and from `--server`.
 
+<<<<<<< HEAD
     It learns at once and forgets slowly, so that an empty or stale list strands nobody. In between,
     a member may be retired: see `is_retired`. `fixed` addresses come from --server. They are always
     members, and are saved only if a list names them too.
+=======
+    `fixed` addresses come from --server: they are always members and are not saved.
+>>>>>>> 37cd56e (Keep the event loop from waiting for a disk, a log reader or a lookup)
     """
 
     def __init__(
@@ -151,7 +155,8 @@ class Members:
     def _save(self) -> None:
         members = [member.to_json() for member in self._learned.values()]
         retired = {"retired": sorted(map(str, self._retired))} if self._retired else {}
-        self._unsaved = not self._state.save({"members": members, **retired})
+        self._state.save_soon({"members": members, **retired})
+        self._unsaved = self._state.problem is not None
 
 
 def parse_saved_members(saved: dict[str, Any]) -> tuple[Member, ...]:

@@ -189,11 +189,10 @@ class Survey:
             tasks.spawn("watch service ranges", self._follow_service_ranges)
 
     def save(self) -> None:
-        if self._state and self._unsaved and self.known:
+        if self._state and (self._unsaved or self._state.problem) and self.known:
             ranges = {resource: mirror.items for resource, mirror in self._ranges.items()}
             self._unsaved = False
-            if not self._state.save(Snapshot(self._nodes.items, ranges).to_json()):
-                self._unsaved = True
+            self._state.save_soon(Snapshot(self._nodes.items, ranges).to_json())
 
     def _restore(self, saved: Snapshot | None) -> None:
         if saved is None:

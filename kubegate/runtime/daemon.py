@@ -12,7 +12,7 @@ from gevent.event import Event
 from prometheus_client import CollectorRegistry
 
 from kubegate import __version__
-from kubegate.runtime import log
+from kubegate.runtime import files, log, state
 from kubegate.runtime.status import Check, Status
 from kubegate.runtime.systemd import Notifier
 from kubegate.runtime.tasks import Tasks, spawn_job
@@ -45,10 +45,17 @@ def run(daemon: Daemon, *also_start: Callable[[Tasks], object]) -> int:
 
     Each of `also_start` is called after the daemon's own `start`, for what runs beside it.
     """
+    with log.queued(), state.saving_in_background():
+        return _run(daemon, also_start)
+
+
+def _run(daemon: Daemon, also_start: Sequence[Callable[[Tasks], object]]) -> int:
     tasks, notifier, signalled = Tasks(), Notifier(), Event()
     _prepare_process(tasks)
     for number in (signal.SIGTERM, signal.SIGINT):
         gevent.signal_handler(number, signalled.set).ref = True  # Or an idle loop would end.
+    files.poll_files(files.FIRST_POLL_WAIT_SECONDS)
+    tasks.every("poll files", files.POLL_SECONDS, files.poll_files)
     for start in (daemon.start, *also_start):
         start(tasks)
     gc.freeze()  # Imports made most objects, and no collection needs to visit them again.

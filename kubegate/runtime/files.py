@@ -1,17 +1,25 @@
 """Files that change under a running process: writing them whole, and noticing new versions."""
 
 import fcntl
+import itertools
 import os
 import tempfile
+import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
+from weakref import WeakValueDictionary
 
 from kubegate.runtime import log
 from kubegate.runtime.errors import SettingError, describe
+from kubegate.runtime.threads import DISK
 
 T = TypeVar("T")
+
+POLL_SECONDS = 0.5  # How long a daemon can take to notice that a file has changed.
+POLL_WAIT_SECONDS = 0.1  # How long one slow file can delay the check of the next.
+FIRST_POLL_WAIT_SECONDS = 2.0  # The same before the daemon serves, when it has no value yet.
 
 
 def write_atomically(
@@ -60,7 +68,7 @@ class Reloading(Generic[T]):
     """A value made from files, made again when one of them changes. A failure keeps the last.
 
     `paths` may be a function, for files that name other files. `load` raises OSError, ValueError
-    or SettingError to reject what it finds.
+    or SettingError to reject what it finds. In a daemon both run in a thread: see `poll_files`.
     """
 
     def __init__(
@@ -70,15 +78,35 @@ class Reloading(Generic[T]):
         """Why the files as they are now could not be loaded."""
         self._paths = paths if callable(paths) else list(paths).copy
         self._load = load
-        self._stamps: object = None
+        self._stamps: list[tuple[Path, tuple[int, ...] | None]] | None = None
         self._value: T | None = None
+        self._checking = threading.Lock()
+        self._loop_thread: int | None = None
+        """Once it is polled, the thread that must not touch the disk."""
+        self._watched = [] if callable(paths) else list(self._paths())
+        self._label = ""
+        _instances[next(_numbers)] = self
 
     def get(self) -> T | None:
         """The newest good value, or None if there has never been one."""
-        stamps = [(path, _stamp(path)) for path in self._paths()]
-        if stamps == self._stamps:
-            return self._value
-        self._stamps = stamps
+        if threading.get_ident() != self._loop_thread:
+            self._check()
+        return self._value
+
+    @property
+    def missing(self) -> bool:
+        """Whether one of the files was not there at the last check."""
+        return any(stamp is None for _, stamp in self._stamps or ())
+
+    def _check(self) -> None:
+        with self._checking:
+            self._watched = list(self._paths())
+            stamps = [(path, _stamp(path)) for path in self._watched]
+            if stamps != self._stamps:
+                self._stamps = stamps
+                self._reload()
+
+    def _reload(self) -> None:
         try:
             self._value, self.problem = self._load(), None
         except (OSError, ValueError, SettingError) as error:
@@ -88,7 +116,28 @@ class Reloading(Generic[T]):
                 self.problem = describe(error)
                 kept = self._value is not None
                 log.warning("cannot load a file", cause=self.problem, keeping_last_good=kept)
-        return self._value
+
+    def _poll(self, timeout: float) -> None:
+        """Check the files in a thread, unless the last check has not ended."""
+        self._loop_thread = threading.get_ident()
+        if not DISK.is_busy(self._label):
+            self._label = f"reading {', '.join(map(str, self._watched)) or 'a file'}"
+            with suppress(TimeoutError):
+                DISK.call(self._label, self._check, timeout=timeout)
+
+
+_instances: WeakValueDictionary[int, Reloading[Any]] = WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def poll_files(timeout: float = POLL_WAIT_SECONDS) -> None:
+    """Check the files of every `Reloading` in threads, waiting `timeout` for each.
+
+    From the first call on, `get` answers the calling thread from memory, so call this every
+    POLL_SECONDS. `daemon.run` does.
+    """
+    for reloading in list(_instances.values()):
+        reloading._poll(timeout)
 
 
 def _is_passing(error: BaseException) -> bool:

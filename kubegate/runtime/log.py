@@ -11,16 +11,24 @@ import sys
 import time
 import traceback
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import gevent
+
+from kubegate.runtime.log_queue import QueuedHandler
 
 FORMATS = ("text", "json")
 LEVELS = ("debug", "info", "warning", "error")
 MAX_VALUE_LENGTH = 2000  # Room for any sentence of ours, and for a short traceback.
+FLUSH_SECONDS = 2.0  # How long an exiting daemon waits for the log's reader.
+DROP_WARNING_SECONDS = 600.0  # How long the status page mentions dropped lines.
 
 _BARE_WORD = re.compile(r"[\w.:/@,+\[\]-]+", re.ASCII)
+_STDERR = 2
+_DIRECT = "kubegate stderr"
 _logger = logging.getLogger("kubegate")
+_queue = QueuedHandler(_STDERR, lambda count: warning("log lines were dropped", count=count))
 
 
 def _plain(value: object) -> str | int | float | None:
@@ -62,11 +70,45 @@ class _Formatter(logging.Formatter):
 def configure(style: str = "text", level: str = "info") -> None:
     """Send every line of this process, a library's too, to standard error."""
     handler = logging.StreamHandler(sys.stderr)
+    handler.name = _DIRECT
     handler.setFormatter(_Formatter(as_json=style == "json"))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging.captureWarnings(True)
     logging.raiseExceptions = False  # A full disk under the log must not stop the traffic.
     _logger.setLevel(level.upper())
+
+
+@contextmanager
+def queued() -> Iterator[None]:
+    """Within the block, no line waits for the reader of standard error. Blocks may be nested."""
+    root = logging.getLogger()
+    direct = next((each for each in root.handlers if each.name == _DIRECT), None)
+    if direct is None:  # Queued already, or the program has set up logging in its own way.
+        yield
+        return
+    _queue.setFormatter(direct.formatter)
+    _queue.start()
+    root.addHandler(_queue)
+    root.removeHandler(direct)
+    try:
+        yield
+    finally:
+        if _queue.wait_written(FLUSH_SECONDS):  # Otherwise a direct write would hang.
+            root.addHandler(direct)
+            root.removeHandler(_queue)
+
+
+def dropped_lines() -> int:
+    """How many lines this process has lost because standard error did not take them."""
+    return _queue.dropped
+
+
+def drop_warning() -> str | None:
+    """A sentence for the status page, if lines were dropped lately."""
+    if time.monotonic() - _queue.last_drop_at > DROP_WARNING_SECONDS:
+        return None
+    return "log lines were dropped because standard error is not being read, or cannot be written"
 
 
 def _emit(level: int, event: str, fields: Mapping[str, object]) -> None:
@@ -95,8 +137,11 @@ def error(event: str, /, **fields: object) -> None:
 
 def _trace(failure: BaseException) -> str:
     """The error's type and where it arose. Its text is left out: it may quote a secret."""
-    frames = traceback.extract_tb(failure.__traceback__)[-8:]
-    places = [f"{frame.filename}:{frame.lineno} in {frame.name}" for frame in reversed(frames)]
+    frames = list(traceback.walk_tb(failure.__traceback__))[-8:]  # extract_tb would read the files.
+    places = [
+        f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
+        for frame, line in reversed(frames)
+    ]
     return " < ".join([type(failure).__name__, *places])
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from kubegate.runtime import log, threads
 from kubegate.runtime.tasks import at_work
 
 Value: TypeAlias = str | int | float | bool | None
@@ -67,3 +68,14 @@ class Status:
     """The ids of the daemon's further processes, each by a name that its replacement inherits."""
     greenlets: int = field(default_factory=at_work)
     """Tasks and jobs at work, in all of the daemon's processes."""
+    dropped_log_lines: int = field(default_factory=log.dropped_lines)
+    """In all of the daemon's processes."""
+
+
+def process_warnings() -> list[str]:
+    """What holds this process up: an unread log, a hung disk, or a name lookup with no answer."""
+    stalled = [
+        f"{label} has taken more than {threads.STALLED_SECONDS:g} s"
+        for label in threads.stalled_calls()
+    ]
+    return list(filter(None, [log.drop_warning(), *stalled]))

@@ -8,17 +8,16 @@ import stat
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import gevent
 import gevent.socket
-from gevent.threadpool import ThreadPool
 
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
 from kubegate.runtime.tasks import spawn_job
+from kubegate.runtime.threads import LOOKUPS, MAX_THREADS
 from kubegate.wire.address import HostPort
 
 Socket: TypeAlias = gevent.socket.socket
@@ -27,7 +26,7 @@ T = TypeVar("T")
 BACKLOG = 8192  # A whole fleet redials at once after a restart. The kernel caps it at somaxconn.
 ACCEPTS_PER_TURN = 16  # Each may cost a TLS handshake, and open connections must not wait long.
 ACCEPT_RETRY_SECONDS = 0.1
-MAX_LOOKUPS = 8
+MAX_LOOKUPS = MAX_THREADS
 
 # The kernel finds a vanished peer of a quiet connection within a minute. The probes also keep
 # the connection known to NAT devices and balancers, which forget it after some minutes.
@@ -78,18 +77,8 @@ def _tcp_socket(host: str) -> socket.socket:
     return sock
 
 
-@cache
-def _resolvers() -> ThreadPool:
-    """Threads of their own, so that stuck lookups hold up nothing but other lookups."""
-    return ThreadPool(MAX_LOOKUPS)
-
-
-def _look_up(host: str) -> list[str] | OSError:
-    """Returns its error, which gevent would report as a crash if it were raised in the thread."""
-    try:
-        found = socket.getaddrinfo(host.encode(), None, type=socket.SOCK_STREAM)
-    except OSError as error:
-        return error
+def _look_up(host: str) -> list[str]:
+    found = socket.getaddrinfo(host.encode(), None, type=socket.SOCK_STREAM)
     return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
 
@@ -97,9 +86,7 @@ def resolve(address: HostPort) -> list[HostPort]:
     """The numeric forms of an address, looked up afresh. The caller sets the deadline."""
     if address.ip is not None:
         return [address]
-    found = _resolvers().apply(_look_up, (address.host,))
-    if isinstance(found, OSError):
-        raise found
+    found = LOOKUPS.call(f"looking up {address.host}", _look_up, address.host, timeout=None)
     return [HostPort(host, address.port) for host in found]
 
 

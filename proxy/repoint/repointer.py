@@ -2,10 +2,11 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar, TypeVarTuple
 
 import gevent
 
@@ -16,6 +17,7 @@ from kubegate.runtime.documents import read_bytes
 from kubegate.runtime.errors import SettingError, describe
 from kubegate.runtime.files import try_lock
 from kubegate.runtime.tasks import wait_until
+from kubegate.runtime.threads import DISK
 from kubegate.wire.address import HostPort
 from proxy.balancer import SavedBalancer, is_proxy
 from proxy.repoint import kubelet
@@ -23,6 +25,9 @@ from proxy.repoint.decision import Decision, Outcome, Situation, decide, recent
 from proxy.repoint.edit import EditError, Endpoint
 from proxy.repoint.proof import Proofs
 from proxy.repoint.record import Record, RecordFile
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 # Every kubeadm certificate has this name, and none has 127.0.0.1 unless it was asked for.
 SERVER_NAME = "kubernetes"
@@ -69,7 +74,7 @@ class Repointer:
 
     def reconcile(self) -> Result:
         """Raises RepointError, or SettingError if the kubeconfig cannot be read."""
-        if (self.settings.kubeconfig.parent / "manifests/kube-apiserver.yaml").exists():
+        if _on_disk((self.settings.kubeconfig.parent / "manifests/kube-apiserver.yaml").exists):
             return Result(Outcome.CONTROL_PLANE)
         with self._round():
             files, decision, proofs = self._look()
@@ -109,7 +114,7 @@ class Repointer:
             raise RepointError(describe(error)) from error
 
     def _look(self) -> tuple[_Files, Decision, Proofs]:
-        files, proofs = self._read(), Proofs(self._credentials)
+        files, proofs = _on_disk(self._read), Proofs(self._credentials)
         return files, decide(files.situation, proofs.works, time.time()), proofs
 
     def _read(self) -> _Files:
@@ -146,7 +151,7 @@ class Repointer:
         )
         self._records.save(record)
         if content != files.data:
-            kubelet.replace(self.settings.kubeconfig, files.data, content)
+            _on_disk(kubelet.replace, self.settings.kubeconfig, files.data, content)
         record = replace(record, restarts=(*record.restarts, now))
         self._records.save(record)
         log.info("restarting the kubelet", server=target.server)
@@ -154,11 +159,16 @@ class Repointer:
         self._records.save(replace(record, pending=None))
 
 
+def _on_disk(work: Callable[[*Arguments], T], *args: *Arguments) -> T:
+    """Run a file operation off the event loop. A round can do nothing until the disk answers."""
+    return DISK.call("using the kubelet's kubeconfig", work, *args, timeout=None)
+
+
 @contextmanager
 def _locked(kubeconfig: Path) -> Iterator[None]:
     """Keep the service and a run by hand apart. The lock is the folder's: the file is replaced."""
     try:
-        folder = os.open(kubeconfig.parent, os.O_RDONLY)
+        folder = _on_disk(os.open, kubeconfig.parent, os.O_RDONLY)
     except OSError as error:
         raise SettingError(f"cannot read {kubeconfig}: {describe(error)}") from error
     try:

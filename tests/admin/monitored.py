@@ -31,17 +31,18 @@ def exercised_daemons():
         with pytest.raises(ConnectRefusedError):
             host.dial("unrouted.invalid:443")
 
-        kubeconfig = stack.authority.kubeconfig(
-            "repointed", worker.identity, f"https://{host.address}"
-        )
-        flags = ["--kubeconfig", kubeconfig, "--state-dir", stack.dir, "--restart-command", "true"]
-        repoint = Daemon(
-            stack.workspace,
-            "repoint",
-            ["repoint", *flags, "--proxy", worker.proxy_address],
-            HostPort(worker.ip, stack.workspace.free_port()),
-        )
-        yield host.daemons | worker.daemons | {"repoint": repoint.start().wait_ready()}, stack
+        repoint = repoint_daemon(stack).start().wait_ready()
+        yield host.daemons | worker.daemons | {"repoint": repoint}, stack
+
+
+def repoint_daemon(stack, *flags):
+    """A `kubegate repoint` for the first worker, on a kubeconfig of its own. Not yet started."""
+    worker, server = stack.workers[0], f"https://{stack.control_planes[0].address}"
+    kubeconfig = stack.authority.kubeconfig("repointed", worker.identity, server)
+    flags += ("--kubeconfig", kubeconfig, "--state-dir", stack.dir, "--restart-command", "true")
+    admin = HostPort(worker.ip, stack.workspace.free_port())
+    arguments = ["repoint", *flags, "--proxy", worker.proxy_address]
+    return Daemon(stack.workspace, "repoint", arguments, admin)
 
 
 def alert_rules():

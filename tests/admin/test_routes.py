@@ -130,7 +130,7 @@ def test_a_large_fleet_makes_a_small_page_with_trouble_first(daemon):
 def test_a_fault_in_the_status_is_logged_and_spares_the_health_checks(workspace):
     daemon = Specimen(workspace).says(timeline=[["too few fields"]]).start().wait_live()
     assert daemon.get("/status").status == 500
-    assert "unexpected error" in daemon.log()
+    eventually(lambda: "unexpected error" in daemon.log())
     assert daemon.get("/readyz").status == 200
 
 

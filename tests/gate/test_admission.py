@@ -178,8 +178,8 @@ def test_revocation_and_expiry_end_open_connections_and_no_others(r):
         assert is_closed(revoked)
         assert is_closed(expiring)
         assert (bystander.get("/version").status, bystander.connections) == (200, 1)
-    assert "revoked" in r.events("connection", subject="leaver")[0]["cause"]
-    assert "expired" in r.events("connection", subject="brief")[0]["cause"]
+    assert "revoked" in eventually(lambda: r.events("connection", subject="leaver"))[0]["cause"]
+    assert "expired" in eventually(lambda: r.events("connection", subject="brief"))[0]["cause"]
 
 
 def test_an_admission_lets_an_address_in_until_it_is_withdrawn(r):

@@ -115,7 +115,7 @@ def test_a_refused_credential_falls_back_step_by_step_and_raises_the_alarm(r):
     r.api.unauthorized = {"kubegate", ANONYMOUS}
     await_method(r, "tcp")
     r.await_probe(200)
-    assert r.events("the readiness check fell back", level="error", method="tcp")
+    eventually(lambda: r.events("the readiness check fell back", level="error", method="tcp"))
     r.api.freeze()
     r.await_probe(503)
     r.api.thaw()

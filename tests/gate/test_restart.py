@@ -116,7 +116,7 @@ def test_a_drain_has_an_end():
         sock = r.door(r.ticket("stayer"))
         assert r.gate.stop() == 0
         assert is_closed(sock)
-        assert r.events("connection", subject="stayer", cause="the gate stopped")
+        eventually(lambda: r.events("connection", subject="stayer", cause="the gate stopped"))
 
 
 def test_a_reload_refuses_nobody_and_a_failed_one_changes_nothing(tmp_path):

@@ -102,7 +102,7 @@ def test_an_optional_header_is_taken_and_grants_nothing():
         assert status(r.client(r.worker.ip)) == 403
         assert status(r.client(None, lambda _: b"")) == 403
         assert status(r.holder(r.ticket())) == 200
-        assert r.events("connection refused", source=f"{r.worker.ip} (unverified)")
+        eventually(lambda: r.events("connection refused", source=f"{r.worker.ip} (unverified)"))
 
 
 def test_it_listens_on_both_families():

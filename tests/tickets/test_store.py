@@ -120,7 +120,7 @@ def test_a_configmap_rolled_back_or_made_afresh_forgives_nobody(stack, api, star
 
 
 def test_a_change_that_comes_just_before_the_exit_is_saved(api, start, tmp_path, monkeypatch):
-    monkeypatch.setattr(PolicyStore, "_tend", lambda _: gevent.sleep(3600))
+    monkeypatch.setattr(PolicyStore, "_keep_saving", lambda _: gevent.sleep(3600))
     publish(api, POLICY)
     store = start()
     eventually(lambda: store.synced)

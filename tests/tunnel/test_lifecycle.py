@@ -183,7 +183,7 @@ def test_an_agent_notices_a_silent_tunnel_behind_full_buffers(cp, worker):
             connection.recv(1 << 20)
         with frozen(cp.tunnel):
             eventually(lambda: source.open_connections == 0)
-            assert "silent" in worker.agent.log()
+            eventually(lambda: "silent" in worker.agent.log())
 
 
 @pytest.mark.parametrize("saved", [True, False], ids=["saved state", "no state"])
