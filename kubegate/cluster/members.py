@@ -38,13 +38,9 @@ def members_of_endpoints(endpoints: object, port: int | None = None) -> tuple[Me
 class Members:
     """The control planes that a node dials, from the lists that they give it and from `--server`.
 
-<<<<<<< HEAD
     It learns at once and forgets slowly, so that an empty or stale list strands nobody. In between,
     a member may be retired: see `is_retired`. `fixed` addresses come from --server. They are always
     members, and are saved only if a list names them too.
-=======
-    `fixed` addresses come from --server: they are always members and are not saved.
->>>>>>> 37cd56e (Keep the event loop from waiting for a disk, a log reader or a lookup)
     """
 
     def __init__(
