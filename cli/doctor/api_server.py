@@ -18,11 +18,11 @@ from cli.setup.api_server import (
 )
 from kubegate.cluster import objects
 from kubegate.cluster.api import ApiError
-from kubegate.cluster.connect import is_valid_for
 from kubegate.cluster.identity import Credentials
 from kubegate.runtime.documents import parse_document, read_document
 from kubegate.runtime.errors import SettingError, describe
 from kubegate.runtime.words import some
+from kubegate.wire.certificates import is_valid_for
 
 _SETUP = "`kubegate setup control-plane --apply`"
 _CONFIG_MAPS = "/api/v1/namespaces/kube-system/configmaps"

@@ -10,18 +10,13 @@ from typing import cast
 from urllib.parse import unquote, urlsplit
 
 from cryptography import x509
-from service_identity import CertificateError, VerificationError
-from service_identity.cryptography import (
-    verify_certificate_hostname,
-    verify_certificate_ip_address,
-)
 
 from kubegate.cluster.http import HttpConnection, HttpError, Transport
 from kubegate.cluster.identity import NODES_GROUP, RELAYS_GROUP, Credentials, groups
 from kubegate.cluster.kubeconfig import Kubeconfig, url_address
 from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import HostPort
-from kubegate.wire.certificates import Material, client_context
+from kubegate.wire.certificates import Material, client_context, is_valid_for
 from kubegate.wire.sockets import Socket, deadline, dial
 from kubegate.wire.tls import TlsError, TlsSocket
 
@@ -32,18 +27,6 @@ CONNECT_TIMEOUT_SECONDS = 5.0
 
 class NoCredentialsError(OSError):
     """Nothing was dialled, because the files to do it with are not there yet."""
-
-
-def is_valid_for(certificate: x509.Certificate, host: str) -> bool:
-    by_name = HostPort(host, 0).ip is None
-    try:
-        if by_name:
-            verify_certificate_hostname(certificate, host.removesuffix("."))
-        else:
-            verify_certificate_ip_address(certificate, host)
-    except (CertificateError, VerificationError, ValueError, x509.DuplicateExtension):
-        return False
-    return True
 
 
 def check_control_plane(certificate: x509.Certificate | None) -> None:

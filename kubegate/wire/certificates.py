@@ -1,5 +1,6 @@
 """Certificates and keys, and the TLS contexts made from them."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -9,6 +10,13 @@ from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from OpenSSL import SSL, crypto
+
+from kubegate.wire.address import HostPort, parse_ip
+
+# Kubernetes issues and accepts both of these, and cryptography would warn of them on every use:
+# a CA with serial number 0 (kubeadm up to 1.27.3), and a node's common name beyond 64 characters.
+warnings.filterwarnings("ignore", "Parsed a serial number which wasn't positive")
+warnings.filterwarnings("ignore", "Attribute's length must be")
 
 # AES-128 first: it is the fastest where the processor has AES instructions.
 _TLS13_SUITES = b"TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384:TLS_CHACHA20_POLY1305_SHA256"
@@ -33,10 +41,10 @@ class Material:
     @classmethod
     def parse(cls, ca: bytes | None, cert: bytes | None = None, key: bytes | None = None) -> Self:
         """Read PEM. One text may hold both certificate and key. Raises ValueError."""
-        authorities = () if ca is None else _certificates(ca, "CA bundle")
+        authorities = () if ca is None else load_certificates(ca, "CA bundle")
         if cert is None:
             return cls(authorities)
-        chain = _certificates(cert, "certificate")
+        chain = load_certificates(cert, "certificate")
         try:
             private = load_pem_private_key(cert if key is None else key, password=None)
             matches = private.public_key() == chain[0].public_key()
@@ -51,7 +59,8 @@ class Material:
         return self.chain[0] if self.chain else None
 
 
-def _certificates(pem: bytes, what: str) -> list[x509.Certificate]:
+def load_certificates(pem: bytes, what: str = "certificate") -> list[x509.Certificate]:
+    """Parse every certificate in a PEM text. Raises ValueError, which calls the text `what`."""
     try:
         certificates = x509.load_pem_x509_certificates(pem)
     except (ValueError, x509.InvalidVersion):
@@ -59,6 +68,30 @@ def _certificates(pem: bytes, what: str) -> list[x509.Certificate]:
     if len(certificates) != pem.count(b"-----BEGIN CERTIFICATE-----"):
         raise ValueError(f"the {what} is cut short")
     return certificates
+
+
+def is_valid_for(certificate: x509.Certificate, host: str) -> bool:
+    """Whether a subject alternative name matches the host, by the rules of Go's crypto/x509.
+
+    Each name is judged alone, so one that RFC 6125 frowns on, such as `101`, spoils no other.
+    """
+    try:
+        names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    except (
+        ValueError,
+        x509.DuplicateExtension,
+        x509.ExtensionNotFound,
+        x509.UnsupportedGeneralNameType,
+    ):
+        return False
+    if (address := HostPort(host, 0).ip) is not None:
+        listed = (str(each) for each in names.get_values_for_type(x509.IPAddress))
+        return any("/" not in each and parse_ip(each) == address for each in listed)
+    name = host.lower().removesuffix(".")
+    first_label, _, parent = name.partition(".")
+    patterns = {name, f"*.{parent}"} if parent else {name}
+    listed = (each.lower() for each in names.get_values_for_type(x509.DNSName) if each.isascii())
+    return bool(first_label) and not patterns.isdisjoint(listed)
 
 
 @lru_cache(maxsize=16)  # A context is frozen once used, and costly enough to keep.
