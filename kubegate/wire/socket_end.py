@@ -87,11 +87,14 @@ class SocketEnd(End):
     # Reading
 
     def start(self) -> None:
+        self._deliver_early()
+        if not self.paused:
+            self.resume()
+
+    def _deliver_early(self) -> None:
         early, self._early = self._early, b""
         if early:
             self._deliver(early)
-        if not self.paused:
-            self.resume()
 
     def pause(self) -> None:
         self.paused = True
@@ -126,7 +129,8 @@ class SocketEnd(End):
     def _read_bulk(self) -> None:
         peer = self.peer
         roomy = SocketEnd.backlogged < BULK_BACKLOG_LIMIT
-        if roomy and type(self) is SocketEnd and type(peer) is SocketEnd:
+        # A second `join` unpauses us whatever the peer still holds, and splice would overtake that.
+        if roomy and type(self) is SocketEnd and type(peer) is SocketEnd and not peer._backlog:
             size = self._splice_to(peer)
         elif data := self._sock.recv(max(peer.room(), SMALL_READ) if roomy else SMALL_READ):
             size = len(data)
@@ -222,6 +226,8 @@ class SocketEnd(End):
 
     def _write_failed(self, error: OSError) -> None:
         """The other side may have answered before it closed, as with an upload that it refuses."""
+        if not (self.paused or self.closed):
+            self._deliver_early()
         if not (self.paused or self._eof_read or self.closed):
             self._eof_read = True
             with suppress(OSError):

@@ -163,10 +163,10 @@ class TlsEnd(SocketEnd):
         super().__init__(sock)
         self._connection, self._plain = connection, plain
 
-    def start(self) -> None:
+    def _deliver_early(self) -> None:
         plain, self._plain = self._plain, b""
-        self._deliver(b"", plain)  # Records may have come with the handshake.
-        super().start()
+        if not self._eof_read:
+            self._deliver(b"", plain)  # Records may have come with the handshake.
 
     def _deliver(self, data: bytes, plain: bytes = b"") -> None:
         connection, failure = self._connection, None
