@@ -9,7 +9,7 @@ from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import HostPort
 from proxy.balancer import is_proxy
 from proxy.health import FIRST_PROBATION
-from proxy.settings import Settings
+from proxy.settings import ProxySettings
 
 
 @click.command("proxy")
@@ -49,7 +49,7 @@ from proxy.settings import Settings
     "--silence-timeout",
     type=options.DURATION,
     default="1s",
-    help="How long a probe may go unanswered before clients are moved.",
+    help="How long a probe may go unanswered before its control plane counts as failing.",
 )
 @click.option(
     "--probation",
@@ -81,7 +81,7 @@ def command(admin: tuple[HostPort, ...], **given: Any) -> None:
       kubegate proxy
       kubegate proxy --balancer lb.example.com:6443 --ca-file ca.crt --ticket-file ticket
     """
-    settings = Settings(**given)
+    settings = ProxySettings(**given)
     _check(settings)
 
     from cli.daemon import serve
@@ -90,7 +90,7 @@ def command(admin: tuple[HostPort, ...], **given: Any) -> None:
     serve(ProxyDaemon(settings), admin)
 
 
-def _check(settings: Settings) -> None:
+def _check(settings: ProxySettings) -> None:
     listen = settings.listen
     if listen.ip is None or not listen.ip.is_loopback:
         raise SettingError(

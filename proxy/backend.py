@@ -1,9 +1,10 @@
-"""One place that clients can be sent to: a control plane, or the balancer."""
+"""A backend: a control plane or the balancer, to which clients can be sent."""
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import TypeVar
 
 import gevent
 from gevent.event import Event
@@ -12,10 +13,13 @@ from kubegate.link.connection import Link
 from kubegate.wire.address import HostPort
 from kubegate.wire.ends import End
 from kubegate.wire.socket_end import SocketEnd
-from kubegate.wire.sockets import begin_dial, deadline, dial_plain, resolve
+from kubegate.wire.sockets import begin_dial, dial_plain
 from proxy.balancer import is_proxy
-from proxy.health import ANSWERING, Health, State
-from proxy.settings import Settings
+from proxy.health import ANSWERING, BackendState, Health
+from proxy.resolver import CachingResolver
+from proxy.settings import ProxySettings
+
+T = TypeVar("T")
 
 # A gate sends every stream to its own API server, whatever this says.
 STREAM_AUTHORITY = "kubernetes:443"
@@ -24,10 +28,10 @@ SHORTEST_PAUSE = 0.1
 
 
 @dataclass(eq=False)
-class Path:
+class BackendPath:
     """How clients reach a backend: as streams of a gate's link, or without one over plain TCP.
 
-    It shares the backend's health until it is retired. From then on it has its own, so the clients
+    It shares the backend's health until it is detached. From then on it has its own, so the clients
     that remain on an old link are judged by that link and not by its successor.
     """
 
@@ -36,26 +40,40 @@ class Path:
     link: Link | None = None
 
     @property
-    def retired(self) -> bool:
+    def detached(self) -> bool:
         return self.health is not self.backend.health
 
-    def retire(self) -> None:
-        if not self.retired:
-            self.health = replace(self.health)
+    def detach(self) -> None:
+        """Stop sharing the backend's health."""
+        if not self.detached:
+            self.health = self.health.copy()
 
-    def report(self, state: State, detail: str = "") -> None:
-        if self.health.report(state, time.monotonic(), detail):
-            if self.health.state is State.RECOVERING:
-                self.backend.rouse()
+    def report(
+        self, state: BackendState, detail: str = "", *, waited: float = 0.0, down: bool = False
+    ) -> None:
+        """Pass an observation to `Health.report`, and announce a change."""
+        if self.health.report(state, time.monotonic(), detail, waited=waited, down=down):
+            if self.health.state is BackendState.RECOVERING:
+                self.backend.wake_if_idle()
             self.backend.on_change(self)
+
+    def report_dark(self, dark: bool) -> None:
+        """Take a DarkDetector's verdict. A host that returns still owes its probe an answer."""
+        detail = "its host acknowledges nothing" if dark else "a probe is overdue"
+        self.report(BackendState.SILENT, detail, down=dark)
 
 
 class Backend:
+    """One backend's address, health and load, and the pace of its probes.
+
+    Clients open connections through it. Its BackendMonitor reports to it and sleeps in it.
+    """
+
     def __init__(
         self,
         address: HostPort,
-        settings: Settings,
-        on_change: Callable[[Path], None],
+        settings: ProxySettings,
+        on_change: Callable[[BackendPath], None],
         *,
         is_balancer: bool = False,
     ) -> None:
@@ -63,16 +81,19 @@ class Backend:
         self.settings = settings
         self.name = ""
         self.health = Health(time.monotonic(), first_probation=settings.probation)
-        self.plain = Path(self, self.health)
-        self.path: Path | None = None
-        """The way in for new clients; None while no handshake has shown what is there."""
+        self.tcp_path = BackendPath(self, self.health)
+        self.path: BackendPath | None = None
+        """For new clients. None while no handshake has shown what is there. See `set_path`."""
+        self.unlisted = False
+        """Whether the cluster's Nodes no longer include it, as the pool last found."""
         self.clients = 0
-        self.awaiting = 0
+        self.pending = 0
         """Clients that have been offered to it and have no answer yet."""
-        self._is_numeric = address.ip is not None
         self.on_change = on_change
-        self._resting = False
-        self._prompted, self._contacted = Event(), Event()
+        self._is_numeric = address.ip is not None
+        self._resolver = CachingResolver(address)
+        self._idle = False
+        self._probe_requested, self._path_set = Event(), Event()
 
     def __str__(self) -> str:
         name = "balancer" if self.is_balancer else self.name
@@ -80,86 +101,111 @@ class Backend:
 
     @property
     def load(self) -> int:
-        return self.clients + self.awaiting
+        return self.clients + self.pending
 
-    # For clients
+    @property
+    def retired(self) -> bool:
+        """Whether it has left the cluster, so that its absence is nothing to report."""
+        return self.unlisted and self.health.state not in ANSWERING
 
-    def open_at_once(self) -> tuple[End, Path] | None:
+    # Connecting
+
+    def open_nowait(self) -> tuple[End, BackendPath] | None:
         """As `open`, if that can be done on the loop, which saves a greenlet. Raises OSError."""
-        if self.path is self.plain and self._is_numeric:
-            return SocketEnd(begin_dial(self.address)), self.plain
+        if self.path is self.tcp_path and self._is_numeric:
+            return SocketEnd(begin_dial(self.address)), self.tcp_path
         return None
 
-    def open(self, timeout: float) -> tuple[End, Path]:
-        """A way to the API server for one client. Raises OSError."""
+    def open(self, timeout: float) -> tuple[End, BackendPath]:
+        """Open a connection to the API server for one client. Raises OSError."""
         if self.path is None:
-            self.prompt()
-            self._contacted.wait(timeout)
+            self.probe_now()
+            self._path_set.wait(timeout)
         # Where our own handshake failed the client's may not, or will at least be told why.
-        path = self.path or self.plain
+        path = self.path or self.tcp_path
         if path.link is not None:
             return path.link.open(STREAM_AUTHORITY, timeout), path
-        self.ensure_not_ourselves(timeout)
-        return SocketEnd(dial_plain(self.address, timeout)), path
+        return SocketEnd(self.dial(dial_plain, timeout)), path
 
-    def rouse(self) -> None:
-        """Something now depends on the probes, so they may no longer take their time."""
-        if self._resting:
-            self.prompt()
+    def dial(self, connect: Callable[[HostPort, float], T], timeout: float) -> T:
+        """Call `connect` on each address, with its share of the time, until one raises nothing."""
+        *others, last = addresses = self.resolve(timeout)
+        share = timeout / len(addresses)
+        for address in others:
+            with suppress(OSError):
+                return connect(address, share)
+        return connect(last, share)
 
-    def prompt(self) -> None:
-        """Ask for a probe or a redial now, rather than at its time."""
-        self._prompted.set()
+    def resolve(self, timeout: float) -> list[HostPort]:
+        """Its numeric addresses. Raises OSError, also if one of them is the proxy's own."""
+        addresses = self._resolver.addresses(timeout)
+        if any(is_proxy(address, self.settings.listen) for address in addresses):
+            raise ConnectionError("it is this proxy's own address")
+        return addresses
 
-    def ensure_not_ourselves(self, timeout: float) -> None:
-        listen = self.settings.listen
-        if self.address.port == listen.port:
-            with deadline(timeout, "the name lookup"):
-                if any(is_proxy(found, listen) for found in resolve(self.address)):
-                    raise ConnectionError("it is this proxy's own address")
+    def set_path(self, path: BackendPath | None) -> None:
+        """Send new clients this way, and wake those that wait for an attempt to connect."""
+        self.path = path
+        waiting, self._path_set = self._path_set, Event()
+        waiting.set()
 
-    # For whoever keeps in contact with it
+    def withdraw_path(self, path: BackendPath | None) -> None:
+        """Send no more clients this way. They wait for the next attempt to connect."""
+        if self.path is path:
+            self.path = None
 
-    def report(self, state: State, detail: str = "") -> None:
-        self.plain.report(state, detail)
+    # Health
+
+    def report(self, state: BackendState, detail: str = "", *, down: bool = False) -> None:
+        """Record an observation of the backend itself, and not of an old link to it."""
+        self.tcp_path.report(state, detail, down=down)
 
     @contextmanager
     def expecting_answer(self, round_trips: int) -> Iterator[None]:
         """Report silence if the block takes too long, and let it go on waiting."""
-        patience = self.health.patience(self.settings.silence_timeout)
-        overdue = gevent.get_hub().loop.timer(round_trips * patience)
-        overdue.start(self._report_silence, update=True)
+        timeout = round_trips * self.health.probe_timeout(self.settings.silence_timeout)
+        overdue = gevent.get_hub().loop.timer(timeout)
+        overdue.start(self._report_silence, timeout, update=True)
         try:
             yield
         finally:
             overdue.stop()
 
-    def _report_silence(self) -> None:
+    def _report_silence(self, waited: float) -> None:
         if self.health.state in ANSWERING:
-            self.report(State.SILENT, "a probe is overdue")
+            self.tcp_path.report(BackendState.SILENT, "a probe is overdue", waited=waited)
 
-    def contacted(self, path: Path | None) -> None:
-        """An attempt to connect has ended, and this is now the way in."""
-        self.path = path
-        waiting, self._contacted = self._contacted, Event()
-        waiting.set()
+    # The pace of probes
 
-    def pause(self, seconds: float) -> bool:
-        """Sleep, and return whether a prompt cut that short."""
+    def probe_now(self) -> None:
+        """Ask for a probe or a redial now, rather than at its time."""
+        self._probe_requested.set()
+
+    def cancel_probe_now(self) -> None:
+        """Drop a request that has not been served yet."""
+        self._probe_requested.clear()
+
+    def wake_if_idle(self) -> None:
+        """End the longer wait of a backend without clients, since its probes matter again."""
+        if self._idle:
+            self.probe_now()
+
+    def sleep(self, seconds: float) -> bool:
+        """Sleep, and return whether `probe_now` cut that short."""
         earliest = time.monotonic() + min(seconds, SHORTEST_PAUSE)
-        prompted = self._prompted.wait(seconds)
-        if prompted:
+        requested = self._probe_requested.wait(seconds)
+        if requested:
             gevent.sleep(max(0.0, earliest - time.monotonic()))
-            self._prompted.clear()
-        return prompted
+            self._probe_requested.clear()
+        return requested
 
     def await_next_probe(self, idle_intervals: int) -> None:
         """Wait one probe interval while anything depends on the answer, and else this many."""
         interval = self.settings.probe_interval
-        if self.pause(interval) or self.clients or self.health.state is State.RECOVERING:
+        if self.sleep(interval) or self.clients or self.health.state is BackendState.RECOVERING:
             return
-        self._resting = True
+        self._idle = True
         try:
-            self.pause((idle_intervals - 1) * interval)
+            self.sleep((idle_intervals - 1) * interval)
         finally:
-            self._resting = False
+            self._idle = False

@@ -1,20 +1,37 @@
-"""Where a new client goes, and when a held one is sent away."""
+"""The proxy's decisions: where a new client goes, and when a held one is closed.
+
+A closed client reconnects, and a kubelet then lists everything again. A whole fleet doing that at
+once can overload the control planes that are left. So clients are closed at once only when their
+backend is down. Otherwise each waits out a grace, and then its own random share of a window.
+"""
 
 import math
 import random
 from collections.abc import Iterable, Sequence
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
-from proxy.health import SERVING, UNKNOWN, Health, State
+from proxy.health import GRACE, SERVING, SUSPECT, BackendState, Health
 
-# One failed or slow probe moves nobody. This also lets a fault that all servers share, such as an
-# etcd election, show on the others before any of them is taken for a better place.
-UNREADY_GRACE = 0.7
-# After an outage of all, the first to answer again is no witness until the rest had time to follow.
+# After the grace, a fleet leaves over this long: a third of it each second. With the wait for the
+# next probe, all have left within 6 s.
+MOVE_WINDOW = 3.0
+# After an outage of all, the first to answer again is no alternative until the rest could follow.
 REVIVAL_GRACE = 3.0
+# A slow backend is left only for one that has answered in time for this long.
+STEADY_SECONDS = 10.0
+# A connection that was opened just after a move stays until this long after that move. With one
+# more window, a kubelet that is unlucky twice still renews its 40 s lease.
+HOLD_DOWN = 10.0
+# An alternative must have answered a probe that was sent at most this long before the move.
+PROBE_FRESHNESS = 0.5
+# A backend must stay down this long after an alternative has answered. If our own network was at
+# fault and has just come back, both answer in that time.
+DOWN_CONFIRMATION = 0.1
 
 
 class Candidate(Protocol):
+    """What `choose` needs to know of a backend."""
+
     @property
     def health(self) -> Health: ...
 
@@ -25,19 +42,31 @@ class Candidate(Protocol):
     def load(self) -> int: ...
 
 
+class MoveSlot(NamedTuple):
+    """One client's place in a move."""
+
+    share: float = 0.0
+    """How far into the window it leaves, between 0 and 1."""
+    not_before: float = -math.inf
+    """When its hold-down ends."""
+
+
 C = TypeVar("C", bound=Candidate)
 
-_PREFERENCE = {state: rank for rank, state in enumerate(State)}
+_PREFERENCE = {state: rank for rank, state in enumerate(BackendState)}
+
+
+# New clients
 
 
 def choose(
     candidates: Sequence[C], rng: random.Random, awaited: Iterable[Candidate] = ()
 ) -> C | None:
-    """The best place for a new client: the healthiest, then the emptiest, then any.
+    """The best backend for a new client: the healthiest, then the emptiest, then any.
 
     The balancer comes after every control plane that serves and before those that do not.
     `awaited` have been asked and have not answered yet. While one of them is merely slow, the
-    client is not offered to a worse place that might be quicker.
+    client is not offered to a worse backend that might be quicker.
     """
     if any(other.health.state in SERVING for other in awaited):
         candidates = [c for c in candidates if c.health.state in SERVING and not c.is_balancer]
@@ -59,35 +88,76 @@ def worth_waiting(candidates: Sequence[Candidate]) -> bool:
     direct = (c for c in candidates if not c.is_balancer)
     if any(c.health.state in SERVING for c in direct):
         return False
-    return any(c.health.state is State.CONNECTING for c in candidates)
+    return any(c.health.state is BackendState.CONNECTING for c in candidates)
 
 
-def doubted(health: Health) -> bool:
-    return health.state not in SERVING and health.state not in UNKNOWN
+# Held clients
 
 
-def should_leave(health: Health, others: Iterable[Health]) -> bool:
-    """Whether this server's clients are better off elsewhere.
-
-    That takes a witness: a server that answered a probe *sent after* this one fell into doubt.
-    When the fault is ours (a stalled process, a congested or dead uplink) or everyone's, no witness
-    turns up before the suspect's own answer does, and nothing is closed.
-    """
-    return any(other.vouched_at >= witness_from(other, health) for other in others)
+def is_suspect(health: Health) -> bool:
+    """Whether something is known to be wrong with the backend."""
+    return health.state in SUSPECT
 
 
-def witness_from(other: Health, suspect: Health) -> float:
-    """From when a probe of `other` counts against `suspect`. Infinite if none can."""
+def window_start(other: Health, suspect: Health) -> float:
+    """When clients may begin to leave `suspect` for `other`. Infinite if `other` is no better."""
     # A slow or unready server still answers, so it is left only for one that is known to be better.
-    unready = suspect.state in (State.SLOW, State.UNREADY)
-    if not doubted(suspect) or other.state not in ({State.READY} if unready else SERVING):
+    answers = suspect.state in (BackendState.SLOW, BackendState.UNREADY)
+    if not is_suspect(suspect) or other.state not in ({BackendState.READY} if answers else SERVING):
         return math.inf
-    since = suspect.since + (UNREADY_GRACE if unready else 0.0)
-    if other.turned_at > suspect.turned_at and suspect.state is not State.STOPPING:
-        return max(since, other.turned_at + REVIVAL_GRACE)
-    return since
+    if suspect.state is BackendState.STOPPING:
+        return max(suspect.failing_since, other.serving_since)
+    start = suspect.failing_since + GRACE if suspect.down_since is None else suspect.down_since
+    start = max(start, other.serving_since)
+    if other.flipped_at > suspect.flipped_at:
+        start = max(start, other.flipped_at + REVIVAL_GRACE)
+    if answers:
+        start = max(start, other.trusted_since)
+    if suspect.state is BackendState.SLOW:
+        start = max(start, other.flipped_at + STEADY_SECONDS)
+    return start
 
 
-def leaves_at(health: Health, turn: float, move_within: float) -> float:
-    """When a client whose `turn` is between 0 and 1 goes. Only a shutdown leaves time to queue."""
-    return health.since + (turn * move_within if health.state is State.STOPPING else 0.0)
+def move_time(suspect: Health, other: Health, slot: MoveSlot, move_within: float) -> float:
+    """When the client in `slot` is due to leave `suspect` for `other`."""
+    start = window_start(other, suspect)
+    if suspect.down_since is not None:
+        return start
+    if suspect.state is BackendState.STOPPING:
+        return start + slot.share * move_within
+    return max(start, slot.not_before) + slot.share * MOVE_WINDOW
+
+
+def probe_needed_from(suspect: Health, due: float) -> float:
+    """From when a probe of an alternative counts toward a move that is due at `due`."""
+    if suspect.down_since is not None:
+        return due
+    return max(due - PROBE_FRESHNESS, suspect.failing_since)
+
+
+def should_move(
+    suspect: Health, others: Iterable[Health], slot: MoveSlot, move_within: float, now: float
+) -> bool:
+    """Whether the client in `slot` is to be closed now.
+
+    Its time must have come, and an alternative must have answered a fresh probe. When the fault is
+    ours (a stalled process, a congested or dead uplink) or everyone's, no such answer arrives
+    before the suspect's own does, and nothing is closed.
+    """
+
+    def is_better(other: Health) -> bool:
+        due = move_time(suspect, other, slot, move_within)
+        fresh = probe_needed_from(suspect, due)
+        if suspect.down_since is not None:
+            return other.answered_between(fresh, now - DOWN_CONFIRMATION)
+        return due <= now and other.probed_at >= fresh
+
+    return any(map(is_better, others))
+
+
+def should_probe(
+    suspect: Health, other: Health, slot: MoveSlot, move_within: float, now: float
+) -> bool:
+    """Whether the move of the client in `slot` waits for a fresh probe of `other`."""
+    fresh = probe_needed_from(suspect, move_time(suspect, other, slot, move_within))
+    return other.probed_at < fresh <= now

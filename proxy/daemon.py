@@ -10,29 +10,31 @@ from kubegate.runtime.errors import SettingError, describe
 from kubegate.runtime.status import Check, Row, Status, Timeline
 from kubegate.runtime.tasks import Tasks
 from kubegate.wire.sockets import Acceptor, listen_tcp
-from proxy.backend import Backend, Path
-from proxy.choice import doubted
-from proxy.clients import Clients
-from proxy.health import SERVING, State
-from proxy.metrics import Metrics
-from proxy.passport import Passport
-from proxy.pool import Pool
-from proxy.settings import Settings
+from proxy.backend import Backend, BackendPath
+from proxy.choice import is_suspect
+from proxy.clients import ClientTable
+from proxy.credentials import ProxyCredentials
+from proxy.health import SERVING, BackendState
+from proxy.metrics import ProxyCollector
+from proxy.pool import BackendPool
+from proxy.settings import ProxySettings
 
 
 class ProxyDaemon:
+    """Listens for clients, starts the backends' monitors, and reports status and metrics."""
+
     name = "proxy"
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ProxySettings) -> None:
         self._settings = settings
         self._timeline = Timeline()
-        self._changes: Counter[State] = Counter()
-        self._passport = Passport(settings)
-        self._pool = Pool(settings, self._passport, self._on_change)
-        self._clients = Clients(self._pool, settings.move_within, self._timeline)
+        self._changes: Counter[BackendState] = Counter()
+        self._credentials = ProxyCredentials(settings)
+        self._pool = BackendPool(settings, self._credentials, self._on_change)
+        self._clients = ClientTable(self._pool, settings.move_within, self._timeline)
         self._listener: Acceptor | None = None
         self.registry = CollectorRegistry()
-        self.registry.register(Metrics(self._clients, self._changes))
+        self.registry.register(ProxyCollector(self._clients, self._changes))
 
     def start(self, tasks: Tasks) -> None:
         listen = self._settings.listen
@@ -50,16 +52,16 @@ class ProxyDaemon:
         self._clients.drain(self._settings.drain_timeout)
 
     def checks(self) -> list[Check]:
-        backends = self._pool.backends
+        backends = [backend for backend in self._pool.backends if not backend.retired]
         if serving := [str(backend) for backend in backends if backend.health.state in SERVING]:
             return [Check("control-plane", True, f"serving: {', '.join(serving)}")]
-        why = "; ".join(map(_sentence, backends)) or self._why_none_is_known()
+        why = "; ".join(map(_describe_state, backends)) or self._why_none_is_known()
         return [Check("control-plane", False, why)]
 
     def status(self) -> Status:
         clients = self._clients
         backends = sorted(self._pool.backends, key=lambda b: (b.is_balancer, b.address))
-        direct = [backend for backend in backends if not backend.is_balancer]
+        direct = [backend for backend in backends if not (backend.is_balancer or backend.retired)]
         return Status(
             warnings=self._warnings(direct),
             figures={
@@ -72,17 +74,17 @@ class ProxyDaemon:
                 "relayed_bytes": clients.bytes_up + clients.bytes_down,
             },
             tables={"control_planes": [_row(backend) for backend in backends]},
-            certificates=self._passport.credentials.certificates("client"),
+            certificates=self._credentials.node.certificates("client"),
             timeline=list(self._timeline),
         )
 
-    def _on_change(self, path: Path) -> None:
-        self._clients.look_again()
-        if not path.retired:
+    def _on_change(self, path: BackendPath) -> None:
+        self._clients.sweep_soon()
+        if not (path.detached or path.backend.retired):
             health = path.health
             self._changes[health.state] += 1
-            self._timeline.add(_sentence(path.backend))
-            (log.warning if doubted(health) else log.info)(
+            self._timeline.add(_describe_state(path.backend))
+            (log.warning if is_suspect(health) else log.info)(
                 "control plane changed",
                 control_plane=path.backend,
                 state=health.state,
@@ -90,38 +92,41 @@ class ProxyDaemon:
             )
 
     def _why_none_is_known(self) -> str:
-        settings, credentials = self._settings, self._passport.credentials
+        settings, credentials = self._settings, self._credentials.node
         if credentials.kubeconfig() is None:
             return f"{credentials.problem}; before a join, give --balancer and --ca-file"
         return f"{settings.kubeconfig} names only this proxy; give --balancer or --server"
 
     def _warnings(self, direct: list[Backend]) -> list[str]:
-        credentials = self._passport.credentials
+        credentials = self._credentials.node
         # Before a join --ca-file stands in, and a missing kubeconfig is no fault.
         stood_in = self._settings.ca_file and credentials.kubeconfig_missing
-        problems = [None if stood_in else credentials.problem, self._passport.ticket_problem]
-        unwell = [b for b in direct if doubted(b.health) or b.health.state is State.UNVERIFIED]
-        warnings = [*filter(None, problems), *self._pool.problems, *map(_sentence, unwell)]
+        problems = [None if stood_in else credentials.problem, self._credentials.ticket_problem]
+        unwell = [
+            b for b in direct if is_suspect(b.health) or b.health.state is BackendState.UNVERIFIED
+        ]
+        warnings = [*filter(None, problems), *self._pool.problems, *map(_describe_state, unwell)]
         if [b.is_balancer for b in self._pool.backends if b.health.state in SERVING] == [True]:
             warnings.append("Only the balancer serves, so this node would not outlast its failure")
         return warnings
 
 
-def _sentence(backend: Backend) -> str:
+def _describe_state(backend: Backend) -> str:
     health = backend.health
     return f"{backend} is {health.state}" + (f": {health.detail}" if health.detail else "")
 
 
 def _row(backend: Backend) -> Row:
     health, path = backend.health, backend.path
+    well = not is_suspect(health) and health.state is not BackendState.CONNECTING
     return {
         "name": "balancer" if backend.is_balancer else backend.name or backend.address.host,
-        "ok": not doubted(health) and health.state is not State.CONNECTING,
-        "state": str(health.state),
+        "ok": well or backend.retired,
+        "state": "retired" if backend.retired else str(health.state),
         "since": time.time() - (time.monotonic() - health.since),
         "address": str(backend.address),
         "kind": None if path is None else "gate" if path.link else "API server",
         "connections": backend.clients,
-        "probe_seconds": health.slowness if path else None,
+        "probe_seconds": health.round_trip if path else None,
         "detail": health.detail,
     }

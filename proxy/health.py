@@ -1,7 +1,17 @@
-"""What the proxy believes about one control plane, as a function of reports and a clock."""
+"""A backend's state and its transitions, as a function of observations and a clock.
 
-from dataclasses import dataclass
+`Health.report` is the only writer. The new state is the observed one, with two exceptions:
+
+    observed   while                             becomes
+    READY      on probation after a failure      RECOVERING, until `trusted_at`
+    a failure  it was serving, or SLOW           that failure, and a probation begins
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from typing import Self
 
 from kubegate.link.messages import Overdue
 
@@ -9,13 +19,18 @@ from kubegate.link.messages import Overdue
 # with each further failure, so that one that flaps is left alone for longer and longer.
 FIRST_PROBATION, LONGEST_PROBATION = 2.0, 60.0
 # Failures further apart than this are not flapping.
-FORGIVEN_AFTER = 300.0
-# How much of a slow answer is remembered at the next one.
-SLOWNESS_KEPT = 0.9
+FAILURE_MEMORY = 300.0
+# Each answered probe multiplies the remembered round trip by this.
+ROUND_TRIP_DECAY = 0.9
+# A backend whose host is up keeps its clients this long after a probe that went wrong was sent.
+# That covers a pause of 2 s and the backlog that follows it.
+GRACE = 2.3
+# Probes come at most ten a second, and no decision looks back further than a second.
+REMEMBERED_PROBES = 16
 
 
-class State(StrEnum):
-    """From the most promising place for a client to the least."""
+class BackendState(StrEnum):
+    """What is known of a backend, from the most promising for a new client to the least."""
 
     READY = "ready"
     RECOVERING = "recovering"  # Ready, but on probation after a failure.
@@ -25,64 +40,122 @@ class State(StrEnum):
     UNREADY = "unready"
     CONNECTING = "connecting"  # Nothing is known yet.
     STANDBY = "standby"  # The balancer, while nothing needs it.
-    SILENT = "silent"  # A probe is overdue.
+    SILENT = "silent"  # A probe is overdue, and nothing else is answered either.
     REFUSED = "refused"  # A gate does not let this node in.
     UNREACHABLE = "unreachable"
 
 
-SERVING = frozenset({State.READY, State.RECOVERING, State.UNVERIFIED})
-ANSWERING = SERVING | {State.STOPPING, State.SLOW, State.UNREADY}
-UNKNOWN = frozenset({State.CONNECTING, State.STANDBY})
-_FAILURES = frozenset({State.UNREADY, State.REFUSED, State.UNREACHABLE})
+SERVING = frozenset({BackendState.READY, BackendState.RECOVERING, BackendState.UNVERIFIED})
+ANSWERING = SERVING | {BackendState.STOPPING, BackendState.SLOW, BackendState.UNREADY}
+UNKNOWN = frozenset({BackendState.CONNECTING, BackendState.STANDBY})
+SUSPECT = frozenset(BackendState) - SERVING - UNKNOWN
+_FAILURES = frozenset({BackendState.UNREADY, BackendState.REFUSED, BackendState.UNREACHABLE})
 
 OVERDUE = {
-    Overdue.SLOW: (State.SLOW, "the API server's /readyz is overdue"),
-    Overdue.SILENT: (State.SILENT, "the API server does not answer"),
+    Overdue.SLOW: (BackendState.SLOW, "the API server's /readyz is overdue"),
+    Overdue.SILENT: (BackendState.SILENT, "the API server does not answer"),
 }
 
 
 @dataclass
 class Health:
+    """One backend's state, with the history that decisions need. Times are monotonic."""
+
     since: float
-    state: State = State.CONNECTING
+    """When the state last changed."""
+    state: BackendState = BackendState.CONNECTING
     detail: str = ""
-    turned_at: float = float("-inf")
-    """When it last stopped serving, or began again."""
-    vouched_at: float = float("-inf")
+    flipped_at: float = -math.inf
+    """When it last went from serving to suspect, or back."""
+    probed_at: float = -math.inf
     """When the latest probe that was answered had been sent."""
-    slowness: float = 0.0
-    """The longest recent round trip, fading."""
+    round_trip: float = 0.0
+    """The longest recent round trip of a probe. It decays with each answer."""
     first_probation: float = FIRST_PROBATION
     _failures: int = 0
-    _failed_at: float = float("-inf")
+    _failed_at: float = -math.inf
     _on_probation: bool = False
+    failing_since: float = field(init=False)
+    """While suspect: when the trouble began, whichever suspect states it has passed through."""
+    down_since: float | None = None
+    """Since when its host has been dark or its port closed. None if a pause could explain it."""
+    serving_since: float = -math.inf
+    trusted_since: float = -math.inf
+    """When its last probation ended."""
+    _answers: deque[tuple[float, float]] = field(
+        default_factory=lambda: deque(maxlen=REMEMBERED_PROBES)
+    )
+    _previous: BackendState = BackendState.CONNECTING
 
-    def report(self, state: State, now: float, detail: str = "") -> bool:
-        """Take in what was observed, and return whether the state changed."""
-        if state in _FAILURES and (self.state in SERVING or self.state is State.SLOW):
-            self.distrust(now)
-        if state is State.READY and self._on_probation:
-            self._on_probation = self.state is not State.RECOVERING or now < self.trusted_at
-            state = State.RECOVERING if self._on_probation else State.READY
+    def __post_init__(self) -> None:
+        self.failing_since = self.since
+
+    def copy(self) -> Self:
+        twin = replace(self, _answers=self._answers.copy())
+        twin.failing_since = self.failing_since
+        return twin
+
+    def report(
+        self,
+        state: BackendState,
+        now: float,
+        detail: str = "",
+        *,
+        waited: float = 0.0,
+        down: bool = False,
+    ) -> bool:
+        """Take in an observed state, and return whether the state changed.
+
+        `waited` is the age of the probe that is overdue. `down` is as for `down_since`.
+        """
+        if state in _FAILURES and (self.state in SERVING or self.state is BackendState.SLOW):
+            self.count_failure(now)
+        if state is BackendState.READY and self._on_probation:
+            if self.state is BackendState.RECOVERING and now >= self.trusted_at:
+                self._on_probation, self.trusted_since = False, now
+            else:
+                state = BackendState.RECOVERING
         self.detail = detail
+        if not down or self.down_since is None:
+            self.down_since = now if down else None
         if state is self.state:
             return False
+        if state in SUSPECT and self.state not in SUSPECT and not self._resumes(state, now):
+            self.failing_since = now - min(waited, GRACE)
+        if state in SERVING and self.state not in SERVING:
+            self.serving_since = now
         if (state in SERVING) != (self.state in SERVING) and self.state not in UNKNOWN:
-            self.turned_at = now
-        self.state, self.since = state, now
+            self.flipped_at = now
+        self._previous, self.state, self.since = self.state, state, now
         return True
 
-    def answered(self, asked_at: float, now: float) -> None:
-        self.vouched_at = max(self.vouched_at, asked_at)
-        self.slowness = max(now - asked_at, self.slowness * SLOWNESS_KEPT)
+    def _resumes(self, state: BackendState, now: float) -> bool:
+        """Whether the same trouble goes on, after a few answers such as 429 that said nothing."""
+        brief = self.state is BackendState.UNVERIFIED and now - self.since < GRACE
+        return brief and state is self._previous and state in ANSWERING
 
-    def distrust(self, now: float) -> None:
-        """Count a failure. A late answer is not one until it has cost a client its connection."""
-        if now - self._failed_at > FORGIVEN_AFTER:
+    def answered(self, asked_at: float, now: float) -> None:
+        """Note that a probe was answered, whatever the answer said."""
+        self.probed_at = max(self.probed_at, asked_at)
+        self.round_trip = max(now - asked_at, self.round_trip * ROUND_TRIP_DECAY)
+        self._answers.append((asked_at, now))
+
+    def answered_between(self, start: float, end: float) -> bool:
+        """Whether a recent probe was both sent and answered within these times."""
+        return any(start <= asked_at and at <= end for asked_at, at in self._answers)
+
+    def count_failure(self, now: float) -> None:
+        """Begin a probation. A late answer counts only once it has cost a client its connection."""
+        if now - self._failed_at > FAILURE_MEMORY:
             self._failures = 0
         self._failures = min(self._failures + 1, 16)
         self._failed_at = now
         self._on_probation = True
+
+    @property
+    def failure_counted(self) -> bool:
+        """Whether the present trouble has already been counted as a failure."""
+        return self._failed_at >= self.failing_since
 
     @property
     def trusted_at(self) -> float:
@@ -90,6 +163,6 @@ class Health:
         doubled = min(self.first_probation * 2.0 ** (self._failures - 1), LONGEST_PROBATION)
         return self.since + max(self.first_probation, doubled)
 
-    def patience(self, least: float) -> float:
-        """How long a probe may go unanswered. A slow path earns up to twice the usual time."""
-        return min(max(least, 3 * self.slowness), 2 * least)
+    def probe_timeout(self, least: float) -> float:
+        """How long a probe may go unanswered: `least`, or up to twice that on a slow path."""
+        return min(max(least, 3 * self.round_trip), 2 * least)

@@ -5,16 +5,18 @@ from collections.abc import Iterator, Mapping
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from proxy.clients import FAILURES, Clients
-from proxy.health import SERVING, UNKNOWN, State
+from proxy.clients import FAILURES, ClientTable
+from proxy.health import SERVING, SUSPECT, BackendState
 
 _PREFIX = "kubegate_proxy_"
 # Members are bounded, so their addresses make a bounded label.
 _BACKEND = ["backend"]
 
 
-class Metrics(Collector):
-    def __init__(self, clients: Clients, changes: Mapping[State, int]) -> None:
+class ProxyCollector(Collector):
+    """Gives the `kubegate_proxy_` metrics."""
+
+    def __init__(self, clients: ClientTable, changes: Mapping[BackendState, int]) -> None:
         self._clients, self._changes = clients, changes
 
     def collect(self) -> Iterator[Metric]:
@@ -31,19 +33,19 @@ class Metrics(Collector):
             "retries",
             "Starts that a control plane failed, or that another one answered sooner.",
             "reason",
-            {reason: clients.passed[reason] for reason in ("failed", "slow")},
+            {reason: clients.retries[reason] for reason in ("failed", "slow")},
         )
         yield _counter(
             "moved_clients",
             "Connections that the proxy closed, by the state of their control plane.",
             "state",
-            {state: clients.moved[state] for state in State if state not in SERVING | UNKNOWN},
+            {state: clients.moved[state] for state in BackendState if state in SUSPECT},
         )
         yield _counter(
             "state_changes",
             "Changes of a backend's state, by the new state.",
             "state",
-            {state: self._changes[state] for state in State},
+            {state: self._changes[state] for state in BackendState},
         )
         yield _counter(
             "relayed_bytes",
@@ -53,7 +55,8 @@ class Metrics(Collector):
         )
 
     def _backends(self) -> Iterator[Metric]:
-        direct = [backend for backend in self._clients.backends if not backend.is_balancer]
+        backends = [backend for backend in self._clients.backends if not backend.retired]
+        direct = [backend for backend in backends if not backend.is_balancer]
         serving = sum(backend.health.state in SERVING for backend in direct)
         yield GaugeMetricFamily(f"{_PREFIX}control_planes", "Known control planes.", len(direct))
         yield GaugeMetricFamily(
@@ -68,12 +71,12 @@ class Metrics(Collector):
         slowness = GaugeMetricFamily(
             f"{_PREFIX}backend_probe_seconds", "A backend's slowest recent probe.", labels=_BACKEND
         )
-        for backend in self._clients.backends:
+        for backend in backends:
             label = f"balancer {backend.address}" if backend.is_balancer else str(backend.address)
-            for state in State:
+            for state in BackendState:
                 states.add_metric([label, state], backend.health.state is state)
             held.add_metric([label], backend.clients)
-            slowness.add_metric([label], backend.health.slowness)
+            slowness.add_metric([label], backend.health.round_trip)
         yield from (states, held, slowness)
 
 

@@ -1,4 +1,4 @@
-"""What the operator can tell the proxy."""
+"""The proxy's settings."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +7,9 @@ from kubegate.wire.address import HostPort
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class ProxySettings:
+    """One field for each flag of `kubegate proxy`, whose help describes it."""
+
     kubeconfig: Path
     state_dir: Path
     listen: HostPort

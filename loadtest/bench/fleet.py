@@ -25,7 +25,6 @@ from gevent.lock import Semaphore
 
 import cli.agent
 import cli.proxy
-import proxy.backend
 from agent.uplinks import Uplinks
 from kubegate.cluster import connect
 from kubegate.cluster.identity import Credentials
@@ -39,11 +38,11 @@ from kubegate.runtime.tasks import Tasks
 from kubegate.wire.address import HostPort
 from kubegate.wire.certificates import client_context
 from kubegate.wire.sockets import Socket, dial
-from proxy.backend import Backend
-from proxy.contact import Contact
-from proxy.health import State
-from proxy.passport import Passport
-from proxy.settings import Settings
+from proxy.backend import Backend, BackendPath
+from proxy.credentials import ProxyCredentials
+from proxy.health import BackendState
+from proxy.monitor import BackendMonitor
+from proxy.settings import ProxySettings
 
 # Loopback ranges that no workspace uses. Nothing listens in either.
 FIRST_ADDRESS = IPv4Address("127.0.128.1")
@@ -82,9 +81,9 @@ class Tally:
     def count_members(self, members: Iterable[Member]) -> None:
         self.messages += 1
 
-    def count_silence(self, path: proxy.backend.Path) -> None:
+    def count_silence(self, path: BackendPath) -> None:
         """A proxy moves its clients off a silent gate long before it gives up the link."""
-        self.silences += path.health.state is State.SILENT
+        self.silences += path.health.state is BackendState.SILENT
 
 
 class _OneServer(Members):
@@ -140,12 +139,17 @@ def _agents(server: HostPort, kubeconfigs: list[Path], tasks: Tasks, tally: Tall
 
 def _proxies(server: HostPort, kubeconfigs: list[Path], tasks: Tasks, tally: Tally) -> list[LinkOf]:
     defaults = _defaults(cli.proxy.command)
-    shared = Settings(**{field.name: defaults[field.name] for field in fields(Settings)})
+    shared = ProxySettings(**{field.name: defaults[field.name] for field in fields(ProxySettings)})
 
-    def start(settings: Settings) -> LinkOf:
-        backend, passport = Backend(server, settings, tally.count_silence), Passport(settings)
-        _loaded(passport.credentials, ALPN, "http/1.1")
-        tasks.spawn("contact", Contact(backend, passport, tally.count_members, lambda: True).run)
+    def start(settings: ProxySettings) -> LinkOf:
+        backend, credentials = (
+            Backend(server, settings, tally.count_silence),
+            ProxyCredentials(settings),
+        )
+        _loaded(credentials.node, ALPN, "http/1.1")
+        tasks.spawn(
+            "monitor", BackendMonitor(backend, credentials, tally.count_members, lambda: True).run
+        )
         return lambda: backend.path and backend.path.link
 
     return [start(replace(shared, kubeconfig=kubeconfig)) for kubeconfig in kubeconfigs]

@@ -1,5 +1,6 @@
 """Real kubelets and kube-proxy in the middle of a rollout: cp1 has a gate, the others are bare."""
 
+import signal
 import time
 from datetime import datetime
 from itertools import pairwise
@@ -11,6 +12,7 @@ from tests.lab import deploy, wait_for
 
 # Longer than the 50 s after which a node without heartbeats is NotReady.
 OUTAGE_SECONDS = 60
+MOVE_WITHIN = 5  # The default, within which the clients of a stopping gate are closed.
 HOMES = {"w1": "cp1", "w2": "cp2"}
 
 
@@ -28,6 +30,8 @@ def lab():
         kube_proxy="iptables",
         autostart_kubelets=False,
     ) as lab:
+        settle(lab)
+        lab.cluster.run_pod("web", "w1")
         yield lab
 
 
@@ -52,10 +56,24 @@ def rules(cluster, name):
     return cluster.host(name).run(["iptables-save"]).stdout
 
 
+def test_a_reload_of_the_gate_cuts_no_exec_no_watch_and_no_kubelet(lab):
+    cluster, worker, gate = lab.cluster, Worker(lab, "w1"), lab.daemon("gate", "cp1")
+    for other in ("lb", "cp2", "cp3"):  # So that the streams go through the gate.
+        cluster.partition("w1", other)
+    with worker.quiet_streams("web"):
+        cluster.heal()
+        worker.await_state("ready")
+        held = worker.row("cp1")["connections"]
+        gate.process.send_signal(signal.SIGHUP)
+        wait_for("the handover", lambda: "handed the ports over" in gate.log())
+        time.sleep(MOVE_WITHIN + 1)
+        assert worker.row("cp1")["connections"] >= held >= 4
+        worker.connect_to("cp1").close()
+    assert not worker.proxy.metric("kubegate_proxy_moved_clients_total")
+
+
 def test_nodes_outlast_the_balancer_and_the_control_plane_they_were_using(lab):
     cluster = lab.cluster
-    settle(lab)
-    cluster.run_pod("web", "w1")
     renewals = {name: {cluster.lease_renewed(name)} for name in HOMES}
     for name in ("lb", *HOMES.values()):
         cluster.blackhole(name)

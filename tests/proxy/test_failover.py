@@ -55,6 +55,16 @@ def test_a_frozen_control_plane_loses_its_clients_and_new_ones_do_not_notice(s):
     assert works(s.client_of(held.server))
 
 
+def test_a_short_pause_sends_new_clients_elsewhere_and_closes_none(s):
+    boot(s, "--silence-timeout", "300ms")
+    held = s.client()
+    with frozen(held.server):
+        s.await_state("silent", held.server)
+        assert s.client().server is not held.server
+    s.await_state("ready", held.server)
+    assert works(held)
+
+
 def test_an_api_server_that_freezes_alone_loses_its_clients(s):
     boot(s)
     held = s.client()
@@ -67,7 +77,7 @@ def test_an_api_server_that_freezes_alone_loses_its_clients(s):
 def test_a_hanging_readyz_is_told_from_silence_and_costs_the_server_its_clients(s):
     boot(s)
     held = s.client()
-    with setting(held.server.api, "readyz_delay", 4):
+    with setting(held.server.api, "readyz_delay", 9):
         s.await_state("slow", held.server)
         eventually(lambda: not works(held), "the proxy to close the client")
 

@@ -10,7 +10,7 @@ import pytest
 from demo.api_server import ApiServer
 from kubegate.cluster.http import Response
 from proxy.bare import read_readiness
-from proxy.health import State
+from proxy.health import BackendState
 from tests.proxy.scene import PATIENT, scene, setting, works
 from tests.support import eventually, frozen
 
@@ -116,15 +116,23 @@ def test_clients_leave_a_stopping_gate_and_return_to_its_successor(s):
     assert works(s.client_of(held.server))
 
 
-def test_clients_follow_an_upgrade_of_the_only_gate(s):
-    only, other = s.stack.control_planes
-    other.kill()
+def test_a_reload_moves_no_client_until_the_old_gate_is_about_to_exit(s):
+    gate = s.stack.control_planes[0].gate
+    gate.command += ["--handover-timeout", "8s"]
+    gate.restart().wait_ready()
     s.boot(*PATIENT, "--move-within", "0")
-    s.await_state("ready", only)
-    held = s.client()
-    os.kill(only.gate.pid, signal.SIGHUP)
-    eventually(lambda: s.client() and not works(held), "the move to the new gate")
-    assert works(s.client())
+    s.await_state("ready")
+    held = s.client_of(s.stack.control_planes[0])
+    os.kill(gate.pid, signal.SIGHUP)
+    eventually(lambda: "handed the ports over" in gate.log(), "the handover")
+    time.sleep(0.5)
+    assert works(held)
+    later = s.client_of(held.server)
+
+    s.await_moved("stopping")
+    assert not works(held)
+    assert works(later)
+    assert not s.proxy.metric("kubegate_proxy_state_changes_total", state="stopping")
     assert not s.proxy.metric("kubegate_proxy_clients_total", outcome="unreachable")
 
 
@@ -139,6 +147,27 @@ def test_the_last_gate_keeps_its_clients_while_it_drains(s):
     time.sleep(0.5)
     assert works(held)
     assert works(s.client())
+
+
+def test_a_retired_control_plane_causes_no_warning_and_is_still_dialled(s):
+    gone = s.stack.control_planes[1]
+    s.boot()
+    s.await_state("ready")
+    gone.kill()
+    s.stack.publish_endpoints(s.others(gone))
+    eventually(lambda: "is unreachable" in str(s.proxy.status()["warnings"]), "a warning")
+    assert s.proxy.metric("kubegate_proxy_control_planes") == 2
+
+    s.stack.store.delete("nodes", gone.name)
+    for _ in range(2):
+        s.await_state("retired", gone)
+        assert s.row(gone)["ok"]
+        assert s.proxy.status()["warnings"] == []
+        assert s.proxy.metric("kubegate_proxy_control_planes") == 1
+        eventually(lambda: '"retired"' in (s.state_dir / "proxy-members.json").read_text())
+        s.boot()
+    gone.start()
+    s.await_state("ready", gone)
 
 
 def test_a_mix_of_gates_and_bare_servers_follows_a_rollout(s):
@@ -158,14 +187,24 @@ def test_a_mix_of_gates_and_bare_servers_follows_a_rollout(s):
 @pytest.mark.parametrize(
     ("status", "body", "state", "words"),
     [
-        (200, b"ok", State.READY, ""),
-        (403, b'{"message": "kubegate: a ticket is needed"}', State.REFUSED, "ticket"),
-        (403, b'{"message": "forbidden"}', State.UNVERIFIED, "403"),
-        (401, b"\xff", State.UNVERIFIED, "401"),
-        (429, b"", State.UNVERIFIED, "429"),
-        (500, b"[+]ping ok\n[-]shutdown failed: reason withheld\n", State.STOPPING, "shutting"),
-        (500, b"[-]etcd failed: x\n[-]shutdown failed: x\n", State.UNREADY, "etcd, shutdown"),
-        (503, b"\xff", State.UNREADY, "503"),
+        (200, b"ok", BackendState.READY, ""),
+        (403, b'{"message": "kubegate: a ticket is needed"}', BackendState.REFUSED, "ticket"),
+        (403, b'{"message": "forbidden"}', BackendState.UNVERIFIED, "403"),
+        (401, b"\xff", BackendState.UNVERIFIED, "401"),
+        (429, b"", BackendState.UNVERIFIED, "429"),
+        (
+            500,
+            b"[+]ping ok\n[-]shutdown failed: reason withheld\n",
+            BackendState.STOPPING,
+            "shutting",
+        ),
+        (
+            500,
+            b"[-]etcd failed: x\n[-]shutdown failed: x\n",
+            BackendState.UNREADY,
+            "etcd, shutdown",
+        ),
+        (503, b"\xff", BackendState.UNREADY, "503"),
     ],
 )
 def test_what_an_answer_to_readyz_means(status, body, state, words):

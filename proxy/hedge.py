@@ -1,4 +1,4 @@
-"""A client's first moments, until some server answers it.
+"""The hedged connect, which finds a backend that answers a new client.
 
 An open port proves little: a frozen server's kernel accepts too, and so does a balancer with
 nothing behind it. So the client's first bytes, which are a ClientHello and ask for nothing, are
@@ -12,16 +12,17 @@ from typing import Any, Protocol
 
 import gevent
 
+from kubegate.runtime import log
 from kubegate.runtime.errors import describe
 from kubegate.runtime.tasks import Greenlet, spawn_job
 from kubegate.wire.ends import Bytes, End, join
-from proxy.backend import Backend, Path
+from proxy.backend import Backend, BackendPath
 from proxy.choice import choose, worth_waiting
 
 # How long one control plane has to itself, beyond its usual round trips (as in RFC 8305).
-HEAD_START = 0.25
+HEDGE_DELAY = 0.25
 # Go clients give a TLS handshake 10 s, and a silent client must be gone by then too.
-OPENING_TIMEOUT = 9.0
+CONNECT_TIMEOUT = 9.0
 # How long a client that arrives at boot waits to learn of a control plane that serves.
 BOOT_WAIT = 1.5
 BOOT_POLL = 0.05
@@ -31,52 +32,57 @@ MAX_REPEATED_BYTES = 16 << 10
 _rng = random.Random()
 
 
-class Owner(Protocol):
+class ConnectOwner(Protocol):
+    """Supplies a HedgedConnect's backends, and is told how it goes."""
+
     @property
     def backends(self) -> Sequence[Backend]: ...
 
-    def place(self, client: End, server: End, path: Path, answer: bytes) -> None:
+    def place(self, client: End, server: End, path: BackendPath, answer: bytes) -> None:
         """Join the two Ends. `answer` has been read from the server."""
 
     def passed_over(self, backend: Backend, cause: str | None) -> None:
         """A control plane failed a client for this cause, or without one was too slow for it."""
 
-    def opening_ended(self, failure: str | None, cause: str = "") -> None:
-        """Called once for each Opening. `failure` is one of a few fixed words."""
+    def connect_ended(self, failure: str | None, cause: str = "") -> None:
+        """Called once for each HedgedConnect. `failure` is one of a few fixed words."""
 
 
 class _Attempt(End):
-    """Stands in for the client towards one server."""
+    """One try at one backend. It is joined to the server's End in the client's place."""
 
-    __slots__ = ("_opening", "backend", "dial", "path")
+    __slots__ = ("_connect", "backend", "dial", "path")
 
-    def __init__(self, opening: "Opening", backend: Backend) -> None:
+    def __init__(self, connect: "HedgedConnect", backend: Backend) -> None:
         super().__init__()
-        self._opening, self.backend = opening, backend
+        self._connect, self.backend = connect, backend
         self.dial: Greenlet | None = None
-        self.path: Path | None = None
+        self.path: BackendPath | None = None
         """Set once there is an End for the server, which is then `peer`."""
 
     def write(self, data: Bytes) -> None:
         if not self.closed:
-            self._opening.settle(self, data)
+            self._connect.commit(self, data)
 
     def write_eof(self) -> None:
         self.abort("it closed the connection without an answer")
 
-    def step_aside(self) -> None:
+    def detach(self) -> None:
         """Close, and leave the server's End open."""
         self._close(None)
 
     def _release(self, cause: str | None) -> None:
-        self.backend.awaiting -= 1
+        self.backend.pending -= 1
         if self.dial is not None:
             self.dial.kill(block=False)
-        self._opening.lose(self, cause)
+        self._connect.attempt_closed(self, cause)
 
 
-class Opening(End):
-    """Stands in for the server towards the client. Closed once the client is placed or gone."""
+class HedgedConnect(End):
+    """One client's connect. It is joined to the client's End until a backend answers.
+
+    It closes once the client has been placed, has left, or has been given up on.
+    """
 
     __slots__ = (
         "_attempts",
@@ -90,7 +96,7 @@ class Opening(End):
         "_tried",
     )
 
-    def __init__(self, owner: Owner) -> None:
+    def __init__(self, owner: ConnectOwner) -> None:
         super().__init__()
         self._owner = owner
         self._began = time.monotonic()
@@ -101,6 +107,7 @@ class Opening(End):
         self._timer: Any = None
 
     def begin(self, client: End) -> None:
+        """Take the client over, and offer it to the first backend."""
         join(client, self)
         self._try_another()
 
@@ -111,39 +118,40 @@ class Opening(End):
         for attempt in list(self._attempts):
             if attempt.path is not None:
                 attempt.peer.write(data)
-        self._settle_if_unrepeatable()
+        self._commit_if_unrepeatable()
 
     def write_eof(self) -> None:
         self._eof = True
         if self._sent:
-            self._settle_if_unrepeatable()
+            self._commit_if_unrepeatable()
         else:
             self.abort("the client left")
 
-    def _settle_if_unrepeatable(self) -> None:
+    def _commit_if_unrepeatable(self) -> None:
         if self.closed or not (self._eof or len(self._sent) > MAX_REPEATED_BYTES):
             return
         if connected := next((a for a in self._attempts if a.path is not None), None):
-            self.settle(connected, b"")
+            self.commit(connected, b"")
         else:
             self.peer.pause()
 
     # From the servers
 
-    def settle(self, attempt: _Attempt, answer: Bytes) -> None:
-        """Step out from between the client and this server."""
+    def commit(self, attempt: _Attempt, answer: Bytes) -> None:
+        """Give the client to this attempt's server, and drop the other attempts."""
         assert attempt.path
         client, server = self.peer, attempt.peer
         for overtaken in self._attempts[: self._attempts.index(attempt)]:
             self._owner.passed_over(overtaken.backend, None)
         self._attempts.remove(attempt)
-        attempt.step_aside()
+        attempt.detach()
         self._close(None)
         self._owner.place(client, server, attempt.path, bytes(answer))
         if self._eof:
             server.write_eof()
 
-    def lose(self, attempt: _Attempt, cause: str | None) -> None:
+    def attempt_closed(self, attempt: _Attempt, cause: str | None) -> None:
+        """Note that an attempt has closed, and if it failed try the next backend."""
         if cause is None or self.closed:
             return
         self._attempts.remove(attempt)
@@ -164,22 +172,22 @@ class Opening(End):
         backend = choose(untried, _rng, [attempt.backend for attempt in self._attempts])
         if backend is None:
             if self._attempts:
-                self._after(HEAD_START, self._on_slow)
+                self._after(HEDGE_DELAY, self._on_slow)
             else:
                 self._give_up("unreachable", self._cause)
             return None
         attempt = _Attempt(self, backend)
-        backend.awaiting += 1
+        backend.pending += 1
         self._tried.append(backend)
         self._attempts.append(attempt)
-        self._after(HEAD_START + 3 * min(backend.health.slowness, 0.5), self._on_slow)
+        self._after(HEDGE_DELAY + 3 * min(backend.health.round_trip, 0.5), self._on_slow)
         return attempt
 
     def _try_another(self) -> None:
         if (attempt := self._next_attempt()) is None:
             return
         try:
-            opened = attempt.backend.open_at_once()
+            opened = attempt.backend.open_nowait()
         except OSError as error:
             attempt.abort(describe(error))
             return
@@ -190,7 +198,7 @@ class Opening(End):
 
     def _dial(self, attempt: _Attempt) -> None:
         try:
-            opened = attempt.backend.open(OPENING_TIMEOUT)
+            opened = attempt.backend.open(CONNECT_TIMEOUT)
         except OSError as error:
             attempt.dial = None
             attempt.abort(describe(error))
@@ -198,29 +206,37 @@ class Opening(End):
             attempt.dial = None
             self._offer(attempt, *opened)
 
-    def _offer(self, attempt: _Attempt, server: End, path: Path) -> None:
+    def _offer(self, attempt: _Attempt, server: End, path: BackendPath) -> None:
         attempt.path = path
         join(server, attempt, reply=self._sent)
-        self._settle_if_unrepeatable()
+        self._commit_if_unrepeatable()
 
     def _on_slow(self) -> None:
         waits_for_client = not self._sent and any(a.path is not None for a in self._attempts)
-        if time.monotonic() > self._began + OPENING_TIMEOUT:
+        if time.monotonic() > self._began + CONNECT_TIMEOUT:
             if waits_for_client:
                 self._give_up("silent", "the client sent nothing")
             else:
-                self._give_up("timeout", f"no control plane answered in {OPENING_TIMEOUT:g} s")
+                self._give_up("timeout", f"no control plane answered in {CONNECT_TIMEOUT:g} s")
         elif waits_for_client:
-            self._after(HEAD_START, self._on_slow)
+            self._after(HEDGE_DELAY, self._on_slow)
         else:
             for attempt in self._attempts:
-                attempt.backend.prompt()
+                attempt.backend.probe_now()
             self._try_another()
 
     def _after(self, seconds: float, step: Callable[[], None]) -> None:
         self._stop_timer()
         self._timer = gevent.get_hub().loop.timer(seconds)
-        self._timer.start(step)
+        self._timer.start(self._run_step, step)
+
+    def _run_step(self, step: Callable[[], None]) -> None:
+        """Run a timer's step. An exception on the loop would end the process, not this client."""
+        try:
+            step()
+        except Exception as failure:
+            log.defect("hedged connect", failure)
+            self._give_up("unreachable", "internal error")
 
     def _stop_timer(self) -> None:
         if self._timer is not None:
@@ -238,4 +254,4 @@ class Opening(End):
         attempts, self._attempts = self._attempts, []
         for attempt in attempts:
             attempt.abort(cause or "another control plane answered first")
-        self._owner.opening_ended(cause and self._failure, cause or "")
+        self._owner.connect_ended(cause and self._failure, cause or "")
