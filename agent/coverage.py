@@ -1,4 +1,4 @@
-"""Which addresses are worth dialling, given the tunnels already held. No I/O.
+"""Decides which addresses to dial, given the tunnels that the agent is linked to. No I/O.
 
 An address need not lead to the tunnel that it names: it may be a balancer before all of them, or
 another name for one. So a tunnel says who it is, and the agent remembers where each address led.
@@ -11,7 +11,7 @@ from kubegate.wire.address import HostPort
 
 
 @dataclass(frozen=True, slots=True)
-class Identity:
+class TunnelId:
     """A tunnel as its hello describes it."""
 
     name: str
@@ -20,20 +20,23 @@ class Identity:
 
 @dataclass(frozen=True)
 class Coverage:
-    held: Mapping[Identity, Collection[HostPort]]
+    """Which addresses the agent's links cover at one moment."""
+
+    linked: Mapping[TunnelId, Collection[HostPort]]
     """The tunnels with a link that takes streams, and the addresses that each calls its own."""
-    led_to: Mapping[HostPort, Identity]
-    """Who last answered at each address."""
+    last_reached: Mapping[HostPort, TunnelId]
+    """Which tunnel last answered at each address."""
 
-    def holder(self, address: HostPort) -> Identity | None:
-        """The held tunnel that this address stands for."""
-        owners = (tunnel for tunnel, own in self.held.items() if address in own)
-        reached = self.led_to.get(address)
-        return next(owners, reached if reached in self.held else None)
+    def tunnel_at(self, address: HostPort) -> TunnelId | None:
+        """The linked tunnel that owns this address, or else the one that it last led to."""
+        owners = (tunnel for tunnel, own in self.linked.items() if address in own)
+        reached = self.last_reached.get(address)
+        return next(owners, reached if reached in self.linked else None)
 
-    def wants(self, address: HostPort, members: Iterable[HostPort]) -> bool:
-        holder = self.holder(address)
-        if holder is None:
+    def should_dial(self, address: HostPort, members: Iterable[HostPort]) -> bool:
+        """Whether dialling `address` could link us to one of `members` that we lack."""
+        tunnel = self.tunnel_at(address)
+        if tunnel is None:
             return True
-        may_be_a_balancer = address not in self.held[holder]
-        return may_be_a_balancer and any(self.holder(member) is None for member in members)
+        may_be_a_balancer = address not in self.linked[tunnel]
+        return may_be_a_balancer and any(self.tunnel_at(member) is None for member in members)

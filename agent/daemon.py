@@ -1,4 +1,4 @@
-"""`kubegate agent`: the parts put together."""
+"""`kubegate agent`: wires its parts together, and reports their state."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,11 +7,10 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from agent.carrier import PREFIX, Carrier
 from agent.node_ports import NodePorts
 from agent.settings import Settings
-from agent.uplink import Uplink
-from agent.uplinks import Uplinks, credential_problem
+from agent.target_dialer import PREFIX, TargetDialer
+from agent.tunnel_links import LinkState, TunnelLink, TunnelLinks, credential_problem
 from kubegate.cluster.api import Api, ApiError
 from kubegate.cluster.identity import Credentials, node_name, relay_name
 from kubegate.cluster.members import ENDPOINTS_PATH, Members, members_of_endpoints
@@ -24,13 +23,15 @@ from kubegate.runtime.status import Check, Row, Status
 from kubegate.runtime.tasks import Tasks, wait_until
 
 MEMBERS_FILE = "agent-members.json"
-AGE_SECONDS = 10.0
+MAINTAIN_SECONDS = 2.0
 # The API server is asked only while no tunnel answers: often if none is known, else ever less so.
 FIRST_DISCOVERY_SECONDS = (0.25, 2.0)
 DISCOVERY_SECONDS = (2.0, 30.0)
 
 
 class Agent(Collector):
+    """The daemon that links this node to every tunnel, and dials what they ask for."""
+
     name = "agent"
 
     def __init__(self, settings: Settings) -> None:
@@ -38,82 +39,86 @@ class Agent(Collector):
         self._settings = settings
         self._credentials = Credentials(settings.kubeconfig)
         self._api = Api(self._credentials)
-        self._carrier = Carrier(settings, self.registry)
+        self._dialer = TargetDialer(settings, self.registry)
         node_ports = NodePorts(self._api, lambda: node_name(self._credentials.certificate()))
         members = Members(
             settings.state_dir / MEMBERS_FILE,
             settings.servers,
-            on_change=lambda: self._uplinks.follow_members(),
+            on_change=lambda: self._links.follow_members(),
         )
-        self._uplinks: Uplinks = Uplinks(
+        self._links: TunnelLinks = TunnelLinks(
             self._credentials,
             members,
             agent_keepalive(settings.silence),
-            serve=self._carrier.serve,
+            serve=self._dialer.serve,
             declares_port=node_ports.declares,
         )
         self._discovery_problem: str | None = None
         self.registry.register(self)
 
     def start(self, tasks: Tasks) -> None:
-        self._uplinks.start(tasks)
+        self._links.start(tasks)
         tasks.spawn("discovery", self._discover)
-        tasks.every("forget members", AGE_SECONDS, self._uplinks.age_members)
+        tasks.every("maintain links", MAINTAIN_SECONDS, self._links.maintain)
 
     def drain(self) -> None:
-        carrier = self._carrier
-        carrier.stopping = True
-        self._uplinks.drain()
-        wait_until(lambda: not (len(carrier.traffic) or carrier.pending), self._settings.grace)
-        close_links((uplink.link for uplink in self._uplinks.open), "the agent stopped")
+        dialer = self._dialer
+        dialer.stop()
+        self._links.drain()
+        wait_until(lambda: not (len(dialer.traffic) or dialer.pending), self._settings.grace)
+        close_links((each.peer.link for each in self._links.open), "the agent stopped")
 
     def checks(self) -> Sequence[Check]:
-        problem, linked = credential_problem(self._credentials), bool(self._uplinks.held())
+        problem, linked = credential_problem(self._credentials), bool(self._links.linked())
         return [
             Check("certificate", problem is None, problem or ""),
             Check("link", linked, "" if linked else self._why_no_link()),
         ]
 
     def status(self) -> Status:
-        uplinks, certificate = self._uplinks, self._credentials.certificate()
+        links, certificate = self._links, self._credentials.certificate()
         missing = [self._missing_row(member) for member in self._missing()]
+        retired = [
+            self._retired_row(m) for m in self._unlinked() if links.members.is_retired(m.address)
+        ]
         warnings = [f"no link to {row['tunnel']}: {row['detail']}" for row in missing]
-        problems = (self._credentials.problem, uplinks.members.problem)
+        problems = (self._credentials.problem, links.members.problem)
         relay = relay_name(certificate)
         return Status(
             warnings=[*warnings, *filter(None, problems)],
             figures={
                 **({"relay": relay} if relay else {"node": node_name(certificate)}),
-                "links": len(uplinks.held()),
+                "links": len(links.linked()),
                 "tunnels_missing": len(missing),
-                "streams": len(self._carrier.traffic),
-                "pending_dials": self._carrier.pending,
+                "streams": len(self._dialer.traffic),
+                "pending_dials": self._dialer.pending,
             },
-            tables={"tunnels": [*missing, *map(_link_row, sorted(uplinks.open, key=str))]},
+            tables={"tunnels": [*missing, *map(_link_row, sorted(links.open, key=str)), *retired]},
             certificates=self._credentials.certificates("client"),
-            timeline=list(uplinks.timeline),
+            timeline=list(links.timeline),
         )
 
     def collect(self) -> Iterator[Metric]:
-        held, missing = len(self._uplinks.held()), len(self._missing())
-        yield GaugeMetricFamily(f"{PREFIX}_links", "Tunnels that it holds a link to.", held)
+        linked, missing = len(self._links.linked()), len(self._missing())
+        yield GaugeMetricFamily(f"{PREFIX}_links", "Tunnels that it holds a link to.", linked)
         yield GaugeMetricFamily(f"{PREFIX}_tunnels_missing", "Known tunnels with no link.", missing)
         dials = CounterMetricFamily(
             f"{PREFIX}_link_attempts", "Dials to tunnels.", labels=["result"]
         )
-        for result, count in self._uplinks.results.items():
+        for result, count in self._links.results.items():
             dials.add_metric([result], count)
         yield dials
 
     def _discover(self) -> None:
+        """While the agent has no link, learn the control planes from the API server."""
         eager, patient = Backoff(*FIRST_DISCOVERY_SECONDS), Backoff(*DISCOVERY_SECONDS)
         while True:
-            if self._uplinks.held():
+            if self._links.linked():
                 patient.reset()
                 gevent.sleep(DISCOVERY_SECONDS[0])
             else:
                 self._ask_for_members()
-                gevent.sleep((patient if self._uplinks.attempts else eager).next())
+                gevent.sleep((patient if self._links.dial_states else eager).next())
 
     def _ask_for_members(self) -> None:
         kubeconfig = self._credentials.kubeconfig()
@@ -128,39 +133,48 @@ class Agent(Collector):
             return
         self._discovery_problem = None
         members = members_of_endpoints(endpoints, self._settings.tunnel_port)
-        self._uplinks.members.learn(kubeconfig.address, members)
+        self._links.members.learn(kubeconfig.address, members)
+
+    def _unlinked(self) -> list[Member]:
+        coverage, dialled = self._links.coverage(), self._links.dial_states
+        members = (member for member in self._links.members.all() if member.address in dialled)
+        return [member for member in members if coverage.tunnel_at(member.address) is None]
 
     def _missing(self) -> list[Member]:
-        coverage, attempts = self._uplinks.coverage(), self._uplinks.attempts
-        members = (member for member in self._uplinks.members.all() if member.address in attempts)
-        return [member for member in members if coverage.holder(member.address) is None]
+        """The members that should have a link and have none."""
+        return [m for m in self._unlinked() if not self._links.members.is_retired(m.address)]
 
     def _why_no_link(self) -> str:
-        if self._uplinks.attempts:
+        if self._links.dial_states:
             return "no tunnel answers"
         cause = f" ({self._discovery_problem})" if self._discovery_problem else ""
         return f"no control plane is known yet{cause}; --server names one"
 
     def _missing_row(self, member: Member) -> Row:
-        attempts = self._uplinks.attempts[member.address]
+        dial = self._links.dial_states[member.address]
         return {
             "tunnel": str(member.address),
             "ok": False,
-            "state": "unreachable" if attempts.problem else "dialling",
-            "since": attempts.since,
+            "state": "unreachable" if dial.problem else "dialling",
+            "since": dial.since,
             "round_trip_seconds": None,
             "streams": 0,
-            "detail": attempts.problem or "not answered yet",
+            "detail": dial.problem or "not answered yet",
         }
 
+    def _retired_row(self, member: Member) -> Row:
+        detail = "no control plane lists it any more"
+        return {**self._missing_row(member), "ok": True, "state": "retired", "detail": detail}
 
-def _link_row(uplink: Uplink) -> Row:
+
+def _link_row(link: TunnelLink) -> Row:
+    peer = link.peer
     return {
-        "tunnel": str(uplink),
-        "ok": not uplink.draining,
-        "state": "draining" if uplink.draining else "linked",
-        "since": uplink.since,
-        "round_trip_seconds": uplink.link.round_trip,
-        "streams": uplink.link.stream_count,
-        "detail": f"{uplink.hello.name}, release {uplink.hello.release}",
+        "tunnel": str(link),
+        "ok": link.state is LinkState.LINKED,
+        "state": link.state.value,
+        "since": link.since,
+        "round_trip_seconds": peer.link.round_trip,
+        "streams": peer.link.stream_count,
+        "detail": f"{peer.hello.name}, release {peer.hello.release}",
     }

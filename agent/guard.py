@@ -25,7 +25,7 @@ _RESERVED = tuple(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rules:
+class DialRules:
     """The agent's flags that say what it may dial."""
 
     node_ip: IPAddress | None = None
@@ -37,10 +37,10 @@ class Rules:
 
 
 @dataclass(frozen=True, slots=True)
-class Host:
+class HostFacts:
     """What the guard knows about the place where it runs."""
 
-    is_relay: bool
+    is_relay_agent: bool
     link_address: IPAddress
     """The host's own end of the link that the dial came by."""
     is_local: Callable[[IPAddress], bool]
@@ -48,13 +48,13 @@ class Host:
     """Whether a hostNetwork pod here declares the port. Called only when that decides."""
 
 
-def permit(route: DialRoute, target: HostPort, rules: Rules, host: Host) -> HostPort:
+def permit(route: DialRoute, target: HostPort, rules: DialRules, host: HostFacts) -> HostPort:
     """The address to connect to for this dial. Raises DeniedError."""
     if route is DialRoute.SERVICE:
         return _service(target, rules, host)
     if route is DialRoute.POD:
         return _pod(target, rules, host)
-    if host.is_relay:
+    if host.is_relay_agent:
         return _other_node(target, rules)
     if rules.kubelet and (route is DialRoute.KUBELET or target.port == rules.kubelet.port):
         return rules.kubelet
@@ -64,7 +64,7 @@ def permit(route: DialRoute, target: HostPort, rules: Rules, host: Host) -> Host
     return own
 
 
-def _service(target: HostPort, rules: Rules, host: Host) -> HostPort:
+def _service(target: HostPort, rules: DialRules, host: HostFacts) -> HostPort:
     address = _check_range(target, rules.service_cidrs, "--service-cidr")
     # kube-proxy's IPVS mode puts every ClusterIP on the host, so being local says nothing.
     if address in (host.link_address, rules.node_ip):
@@ -72,7 +72,7 @@ def _service(target: HostPort, rules: Rules, host: Host) -> HostPort:
     return target
 
 
-def _pod(target: HostPort, rules: Rules, host: Host) -> HostPort:
+def _pod(target: HostPort, rules: DialRules, host: HostFacts) -> HostPort:
     address = _check_range(target, rules.pod_cidrs, "--pod-cidr")
     # The CNI's gateway lies in the pod range, yet leads to every port of the host.
     if not address.is_loopback and host.is_local(address):
@@ -80,8 +80,8 @@ def _pod(target: HostPort, rules: Rules, host: Host) -> HostPort:
     return target
 
 
-def _other_node(target: HostPort, rules: Rules) -> HostPort:
-    """A node may call any address and port its kubelet, so a relay does not take its word."""
+def _other_node(target: HostPort, rules: DialRules) -> HostPort:
+    """Check a relay agent's dial to a node, whose Node may list any address and kubelet port."""
     _check_range(target, rules.node_cidrs, "--node-cidr")
     if target.port != DEFAULT_KUBELET_PORT and target.port not in rules.node_ports:
         raise _forbidden(
@@ -91,8 +91,8 @@ def _other_node(target: HostPort, rules: Rules) -> HostPort:
     return target
 
 
-def _own_address(target: HostPort, rules: Rules, host: Host) -> IPAddress:
-    """A dial for this node stays on this host, even if the Node lists a NAT's address."""
+def _own_address(target: HostPort, rules: DialRules, host: HostFacts) -> IPAddress:
+    """Where to dial this node: always on this host, even if the Node lists a NAT's address."""
     asked = target.ip
     if asked is not None and _reserved(asked) is None and host.is_local(asked):
         return asked
@@ -102,8 +102,8 @@ def _own_address(target: HostPort, rules: Rules, host: Host) -> IPAddress:
     return host.link_address
 
 
-def _check_node_port(port: int, rules: Rules, host: Host) -> None:
-    if port not in rules.node_ports and (host.is_relay or not host.declares_port(port)):
+def _check_node_port(port: int, rules: DialRules, host: HostFacts) -> None:
+    if port not in rules.node_ports and (host.is_relay_agent or not host.declares_port(port)):
         raise _forbidden(
             f"port {port} is refused: no hostNetwork pod on the node declares it; add it to the"
             f" pod's ports, or allow it with kubegate agent --node-port {port}"
@@ -121,7 +121,7 @@ def _check_range(target: HostPort, ranges: tuple[IPNetwork, ...], flag: str) -> 
 
 
 def _check_not_reserved(address: IPAddress, ranges: Iterable[IPNetwork], flag: str) -> None:
-    """A range names a reserved address only if it lies inside that block: 0.0.0.0/0 does not."""
+    """Refuse a reserved address, unless a range inside its block allows it. 0.0.0.0/0 does not."""
     if reserved := _reserved(address):
         block, kind = reserved
         if not any(address in named and named.prefixlen >= block.prefixlen for named in ranges):

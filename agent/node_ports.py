@@ -1,6 +1,6 @@
-"""The ports that this node's hostNetwork pods declare, asked for when a dial needs them.
+"""The ports that this node's hostNetwork pods declare, listed when a dial needs them.
 
-A watch from each of 5,000 nodes would cost the API server more than these rare questions do.
+A watch from each of 5,000 nodes would cost the API server more than these rare requests do.
 """
 
 from collections.abc import Callable, Iterable
@@ -17,11 +17,12 @@ from kubegate.wire.sockets import deadline
 
 FRESH_SECONDS = 5.0  # A port stays open this long after its pod has gone.
 STALE_SECONDS = 600.0  # The same while the API server cannot be asked.
-ASK_EVERY_SECONDS = 0.5
-ASK_TIMEOUT_SECONDS = 3.0
+MIN_LIST_INTERVAL_SECONDS = 0.5
+LIST_TIMEOUT_SECONDS = 3.0
 
 
 def declared_ports(pods: Iterable[Object]) -> frozenset[int]:
+    """The TCP ports of the hostNetwork pods that have not finished."""
     ports = (
         objects.port(entry, "containerPort")
         for pod in pods
@@ -36,20 +37,25 @@ def declared_ports(pods: Iterable[Object]) -> frozenset[int]:
 
 
 class NodePorts:
+    """A short-lived cache of the declared ports. Concurrent dials share one request."""
+
     def __init__(self, api: Api, node: Callable[[], str | None]) -> None:
         self._api, self._node = api, node
         self._ports: frozenset[int] = frozenset()
         self._problem: str | None = None
-        self._asked_at = self._answered_at = self._settled_at = float("-inf")
-        self._asking = Semaphore()
+        self._asked_at = self._answered_at = self._finished_at = float("-inf")
+        self._listing = Semaphore()
 
     def declares(self, port: int) -> bool:
-        """A "no" always rests on a question asked after this call began. Raises DeniedError."""
+        """Whether a pod declares the port. A "no" never comes from the cache.
+
+        Raises DeniedError if the API server gives no answer and the cache has no "yes".
+        """
         began = monotonic()
-        if port not in self._ports or began - self._settled_at > FRESH_SECONDS:
-            with self._asking:
+        if port not in self._ports or began - self._finished_at > FRESH_SECONDS:
+            with self._listing:
                 if self._asked_at < began:
-                    self._ask()
+                    self._list_pods()
         if self._problem is None:
             return port in self._ports
         if port in self._ports and began - self._answered_at < STALE_SECONDS:
@@ -60,12 +66,12 @@ class NodePorts:
             f" with kubegate agent --node-port {port} it need not",
         )
 
-    def _ask(self) -> None:
-        gevent.sleep(max(0, self._asked_at + ASK_EVERY_SECONDS - monotonic()))
+    def _list_pods(self) -> None:
+        gevent.sleep(max(0, self._asked_at + MIN_LIST_INTERVAL_SECONDS - monotonic()))
         asked_at = monotonic()
         query = {"fieldSelector": f"spec.nodeName={self._node()}"}
         try:
-            with deadline(ASK_TIMEOUT_SECONDS):
+            with deadline(LIST_TIMEOUT_SECONDS):
                 self._ports = declared_ports(self._api.list("/api/v1/pods", query))
             self._problem, self._answered_at = None, asked_at
         except TimeoutError:
@@ -73,4 +79,4 @@ class NodePorts:
         except ApiError as error:
             self._problem = str(error)
         # Set last: if this dial is abandoned midway, the next in line must ask again.
-        self._asked_at, self._settled_at = asked_at, monotonic()
+        self._asked_at, self._finished_at = asked_at, monotonic()

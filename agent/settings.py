@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from agent.guard import Rules
+from agent.guard import DialRules
 from kubegate.wire.address import HostPort
 
 
@@ -13,7 +13,7 @@ class Settings:
     state_dir: Path
     servers: tuple[HostPort, ...]
     tunnel_port: int
-    rules: Rules
+    rules: DialRules
     dial_timeout: float
     silence: float
     grace: float

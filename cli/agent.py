@@ -87,11 +87,11 @@ def command(
       kubegate agent --server tunnels.example.com:8180 --node-port 9100
     """
     from agent.daemon import Agent
-    from agent.guard import Rules
+    from agent.guard import DialRules
     from agent.settings import Settings
     from cli.daemon import serve
 
-    rules = Rules(
+    rules = DialRules(
         node_ip=node_ip,
         kubelet=kubelet,
         node_ports=frozenset(node_ports),

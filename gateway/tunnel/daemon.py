@@ -1,14 +1,14 @@
-"""`kubegate tunnel`: the parts put together."""
+"""`kubegate tunnel`: wires its parts together, and reports their state."""
 
 from collections.abc import Sequence
 
 from gateway.tunnel import report
+from gateway.tunnel.agent_registry import AgentRegistry
+from gateway.tunnel.agent_server import AgentServer
 from gateway.tunnel.dialer import Dialer
 from gateway.tunnel.egress import Egress
-from gateway.tunnel.fleet import Fleet
 from gateway.tunnel.metrics import PREFIX, Metrics
 from gateway.tunnel.port import Port
-from gateway.tunnel.reception import Reception
 from gateway.tunnel.settings import Settings
 from kubegate.cluster.api import Api
 from kubegate.cluster.identity import Credentials
@@ -26,6 +26,8 @@ SWEEP_SECONDS = 0.5
 
 
 class Tunnel:
+    """The daemon that carries one API server's dials over the links of the agents."""
+
     name = "tunnel"
 
     def __init__(self, settings: Settings, port: Port) -> None:
@@ -37,15 +39,15 @@ class Tunnel:
         api = Api(self._client, settings.api_server)
         self._topology = Topology(settings.bounds)
         self._survey = Survey(api, self._topology, settings.state_dir / TOPOLOGY_FILE)
-        self._roster = MemberWatcher(
+        self._member_watcher = MemberWatcher(
             api, self._topology, settings.address, settings.address.port, self._members_changed
         )
-        self._fleet = Fleet(self._topology, self._survey)
-        self._reception = Reception(
-            settings, self._serving, self._fleet, self._roster, self._metrics
+        self._agents = AgentRegistry(self._topology, self._survey)
+        self._agent_server = AgentServer(
+            settings, self._serving, self._agents, self._member_watcher, self._metrics
         )
         self._dialer = Dialer(
-            self._topology, self._survey, self._fleet, self._metrics, settings.agent_wait
+            self._topology, self._survey, self._agents, self._metrics, settings.agent_wait
         )
         self._traffic = Traffic(PREFIX)
         self._egress = Egress(settings.socket, self._dialer, self._traffic)
@@ -54,22 +56,22 @@ class Tunnel:
 
     def start(self, tasks: Tasks) -> None:
         self._survey.start(tasks)
-        self._roster.start(tasks)
+        self._member_watcher.start(tasks)
         self._egress.take_over()
         self._keep_listening()
         tasks.every("listeners", SWEEP_SECONDS, self._keep_listening)
         tasks.every("egress sweep", SWEEP_SECONDS, self._egress.sweep)
 
     def drain(self) -> None:
-        """Free the port at once, so that a successor can take the agents' new links."""
-        self._dialer.stopping = True
+        """Stop taking work, and let open streams finish. The port goes first, for a successor."""
+        self._dialer.stop()
         self._port.close()
         self._egress.hand_over()
-        self._reception.drain()
+        self._agent_server.drain()
         self._survey.save()
         wait_until(lambda: not self._busy(), self._settings.grace)
         self._egress.close()
-        close_links((agent.link for agent in self._fleet), "the tunnel stopped")
+        close_links((agent.link for agent in self._agents), "the tunnel stopped")
 
     def checks(self) -> Sequence[Check]:
         material = self._serving.material()
@@ -83,26 +85,30 @@ class Tunnel:
         ]
 
     def status(self) -> Status:
-        topology, fleet = self._topology, self._fleet
+        topology, agents = self._topology, self._agents
         problems = (self._serving.problem, self._client.problem)
         return Status(
             warnings=[
                 *dict.fromkeys(filter(None, problems)),
                 *self._survey.warnings(),
-                *report.warnings(topology, fleet),
+                *report.warnings(topology, agents),
             ],
             figures={
                 "nodes": len(topology.nodes),
-                "nodes_without_agent": len(report.unserved_nodes(topology, fleet)),
-                "links": len(fleet),
+                "nodes_without_agent": len(report.unserved_nodes(topology, agents)),
+                "links": len(agents),
                 "streams": len(self._traffic),
                 "pending_dials": self._dialer.pending,
                 "pod_ranges": len(topology.pod_ranges()),
                 "service_ranges": len(topology.service_ranges()),
             },
             tables={
-                "nodes": report.node_rows(topology, fleet),
-                **({"relays": report.relay_rows(fleet)} if self._settings.accept_relays else {}),
+                "nodes": report.node_rows(topology, agents),
+                **(
+                    {"relays": report.relay_agent_rows(agents)}
+                    if self._settings.accept_relays
+                    else {}
+                ),
                 "failed_dials": list(self._dialer.recent_failures),
             },
             certificates=[
@@ -113,29 +119,29 @@ class Tunnel:
         )
 
     def _register_gauges(self) -> None:
-        gauge, topology, fleet = self._metrics.gauge, self._topology, self._fleet
+        gauge, topology, agents = self._metrics.gauge, self._topology, self._agents
         self.registry.register(self._traffic)
-        gauge("links", "Links to agents and relays.", lambda: len(fleet))
+        gauge("links", "Links to agents and relays.", lambda: len(agents))
         gauge("pending_dials", "Dials that have no answer yet.", lambda: self._dialer.pending)
         gauge("nodes", "Nodes in the cluster.", lambda: len(topology.nodes))
         gauge(
             "nodes_without_agent",
             "Nodes whose kubelet no agent or relay reaches.",
-            lambda: len(report.unserved_nodes(topology, fleet)),
+            lambda: len(report.unserved_nodes(topology, agents)),
         )
 
     def _busy(self) -> bool:
         return bool(len(self._traffic) or self._dialer.pending or self._egress.busy())
 
     def _keep_listening(self) -> None:
-        """The port comes first: a second tunnel without it must not take the socket."""
+        """Take the agents' port, and only then the socket, which a running tunnel must not lose."""
         if self._dialer.stopping:
             return
-        self._port.keep_serving(self._reception.serve)
+        self._port.keep_serving(self._agent_server.serve)
         if self._port.problem is None:
             self._egress.keep_listening()
 
     def _members_changed(self, members: tuple[Member, ...]) -> None:
         listed = ", ".join(str(member.address) for member in members)
         self._timeline.add(f"The tunnels are now {listed}")
-        self._reception.push_members()
+        self._agent_server.push_members()

@@ -9,10 +9,10 @@ from time import monotonic
 import gevent
 
 from gateway.tunnel import failures
-from gateway.tunnel.failures import Cause, DialError
-from gateway.tunnel.fleet import Agent, Fleet
+from gateway.tunnel.agent_registry import AgentLink, AgentRegistry
+from gateway.tunnel.failures import DialError, DialFailure
 from gateway.tunnel.metrics import Metrics
-from gateway.tunnel.routing import Plan, plan_by_links, plan_dial
+from gateway.tunnel.routing import DialPlan, plan_by_links, plan_dial
 from kubegate.cluster.survey import Survey
 from kubegate.cluster.topology import Topology
 from kubegate.link.connection import LinkClosedError, StreamRefusedError
@@ -26,37 +26,50 @@ from kubegate.wire.connect import printable
 
 # A GRPC dial is given up after 30 s, and the user should get our sentence rather than that.
 DIAL_SECONDS = 25.0
-OUTWAIT_SECONDS = 20.0  # The longest wait for a stopping agent's successor. The rest is to dial.
+RESTART_WAIT_SECONDS = 20.0  # The longest wait for an agent to restart. The rest is to dial.
 MAX_ATTEMPTS = 4
 MAX_PENDING_DIALS = 4096  # An API server handles 600 requests at a time by default.
 RECENT_FAILURES = 50
-LOOK_AGAIN_SECONDS = (0.02, 0.2)
-LOOKS_PER_SECOND = 2000  # By all waiting dials together, or they would starve the links they await.
+POLL_SECONDS = (0.02, 0.2)
+POLLS_PER_SECOND = 2000  # By all waiting dials together, or they would starve the new links.
 
-# A link that is on its way may cure these.
-_PASSING = (Cause.NO_AGENT, Cause.DISPUTED, Cause.UNAVAILABLE)
+# Failures that a new link may cure, so a dial waits for one.
+_TRANSIENT = (DialFailure.NO_AGENT, DialFailure.DISPUTED, DialFailure.UNAVAILABLE)
 
 
 @dataclass(slots=True)
 class _Dial:
+    """The progress of one dial."""
+
     began: float
-    outwaited: float = 0.0
-    """Time spent behind a stopping agent, which does not count against --agent-wait."""
-    plan: Plan | None = None
-    tried: dict[Agent, DialError] = field(default_factory=dict)
+    restart_wait: float = 0.0
+    """Time spent waiting for an agent to restart, which does not count against --agent-wait."""
+    plan: DialPlan | None = None
+    tried: dict[AgentLink, DialError] = field(default_factory=dict)
 
 
 class Dialer:
+    """Makes the API server's dials for both egress modes, and counts them."""
+
     def __init__(
-        self, topology: Topology, survey: Survey, fleet: Fleet, metrics: Metrics, agent_wait: float
+        self,
+        topology: Topology,
+        survey: Survey,
+        agents: AgentRegistry,
+        metrics: Metrics,
+        agent_wait: float,
     ) -> None:
         self.pending = 0
         self.stopping = False
         self.recent_failures: deque[Row] = deque(maxlen=RECENT_FAILURES)
-        self._topology, self._survey, self._fleet = topology, survey, fleet
+        self._topology, self._survey, self._agents = topology, survey, agents
         self._metrics, self._agent_wait = metrics, agent_wait
         self._dials = cache(metrics.dials.labels)
         self._failures = log.Summary("dial failed")
+
+    def stop(self) -> None:
+        """Fail every dial from now on, those that wait for an agent too."""
+        self.stopping = True
 
     def dial(self, authority: str, mode: str) -> Stream:
         """A stream to the target, or DialError. Killing the caller cancels the dial."""
@@ -85,47 +98,49 @@ class Dialer:
                 return _open(agent, plan, dial.began + DIAL_SECONDS - monotonic())
             except DialError as error:
                 dial.tried[agent] = error
-                if len(dial.tried) >= MAX_ATTEMPTS or not self._worth_another(plan, agent, error):
+                if len(dial.tried) >= MAX_ATTEMPTS or not self._should_retry(plan, agent, error):
                     raise
 
-    def _await_agent(self, target: HostPort, dial: _Dial) -> tuple[Plan, Agent]:
-        # Looking again beats being woken: a returning fleet would wake every dial 5,000 times.
-        pauses = Backoff(*LOOK_AGAIN_SECONDS)
+    def _await_agent(self, target: HostPort, dial: _Dial) -> tuple[DialPlan, AgentLink]:
+        # This polls, because a wake-up for each new link would run every dial 5,000 times.
+        pauses = Backoff(*POLL_SECONDS)
         while not self.stopping:
             try:
                 dial.plan = self._plan(target)
-                return dial.plan, self._fleet.choose(dial.plan, dial.tried)
+                return dial.plan, self._agents.choose(dial.plan, dial.tried)
             except DialError as error:
-                # What a linked agent answered says more than that no other is left.
+                # An agent's own refusal tells the user more than "no agent is left".
                 answers = (answer for agent, answer in dial.tried.items() if agent.usable)
                 failure = next(answers, error)
-                if failure.cause not in _PASSING or not self._may_wait(dial):
+                if failure.cause not in _TRANSIENT or not self._may_wait(dial):
                     raise failure from None
-            gevent.sleep(max(pauses.next(), self.pending / LOOKS_PER_SECOND))
+            gevent.sleep(max(pauses.next(), self.pending / POLLS_PER_SECOND))
         raise failures.stopping()
 
     def _may_wait(self, dial: _Dial) -> bool:
         waited = monotonic() - dial.began
-        if dial.plan and self._fleet.expects_successor(dial.plan):
-            dial.outwaited = min(waited, OUTWAIT_SECONDS - self._agent_wait)
-        return waited < max(dial.outwaited, 0) + self._agent_wait
+        if dial.plan and self._agents.expects_successor(dial.plan):
+            dial.restart_wait = min(waited, RESTART_WAIT_SECONDS - self._agent_wait)
+        return waited < max(dial.restart_wait, 0) + self._agent_wait
 
-    def _plan(self, target: HostPort) -> Plan:
+    def _plan(self, target: HostPort) -> DialPlan:
         try:
-            return plan_dial(target, self._topology, self._fleet.sources)
+            return plan_dial(target, self._topology, self._agents.sources)
         except DialError as error:
-            if self._survey.complete or error.cause is not Cause.NOT_ROUTED:
+            if self._survey.complete or error.cause is not DialFailure.NOT_ROUTED:
                 raise
         if self._survey.synced:
-            raise failures.cluster_unread(target)
-        return plan_by_links(target, self._fleet.sources)
+            raise failures.cluster_not_listed(target)
+        return plan_by_links(target, self._agents.sources)
 
-    def _worth_another(self, plan: Plan, agent: Agent, error: DialError) -> bool:
-        """Whether the fault may be the agent's. An answer from the target itself is final."""
-        stood_in = agent.is_relay or agent.name != plan.node
-        if error.cause is Cause.TIMED_OUT:
-            return stood_in and plan.node is not None and bool(self._fleet.agent_of(plan.node))
-        return error.cause is Cause.UNAVAILABLE or (error.cause is Cause.NO_ROUTE and stood_in)
+    def _should_retry(self, plan: DialPlan, agent: AgentLink, error: DialError) -> bool:
+        """Whether another agent might succeed. An answer from the target itself is final."""
+        is_fallback = agent.is_relay_agent or agent.name != plan.node
+        if error.cause is DialFailure.TIMED_OUT:
+            return is_fallback and plan.node is not None and bool(self._agents.agent_of(plan.node))
+        return error.cause is DialFailure.UNAVAILABLE or (
+            error.cause is DialFailure.NO_ROUTE and is_fallback
+        )
 
     def _record(self, authority: str, error: DialError) -> None:
         target = printable(authority)
@@ -142,7 +157,7 @@ def _parse_target(authority: str) -> HostPort:
         raise failures.malformed(f"the target {error}") from None
 
 
-def _open(agent: Agent, plan: Plan, timeout: float) -> Stream:
+def _open(agent: AgentLink, plan: DialPlan, timeout: float) -> Stream:
     try:
         return agent.link.open(str(plan.target), max(timeout, 0), {ROUTE_HEADER: plan.route.value})
     except StreamRefusedError as refusal:

@@ -15,7 +15,7 @@ from kubegate.wire.address import HostPort
 _NAMES_SHOWN = 3
 
 
-class Cause(StrEnum):
+class DialFailure(StrEnum):
     """The `result` label of a failed dial."""
 
     MALFORMED = "malformed"
@@ -30,21 +30,23 @@ class Cause(StrEnum):
 
 
 _STATUSES = {
-    Cause.MALFORMED: 400,
-    Cause.NOT_ROUTED: 403,
-    Cause.DISPUTED: 403,
-    Cause.FORBIDDEN: 403,
-    Cause.NOT_LISTENING: 502,
-    Cause.NO_ROUTE: 502,
-    Cause.NO_AGENT: 503,
-    Cause.UNAVAILABLE: 503,
-    Cause.TIMED_OUT: 504,
+    DialFailure.MALFORMED: 400,
+    DialFailure.NOT_ROUTED: 403,
+    DialFailure.DISPUTED: 403,
+    DialFailure.FORBIDDEN: 403,
+    DialFailure.NOT_LISTENING: 502,
+    DialFailure.NO_ROUTE: 502,
+    DialFailure.NO_AGENT: 503,
+    DialFailure.UNAVAILABLE: 503,
+    DialFailure.TIMED_OUT: 504,
 }
-_DENIALS: dict[int, Cause] = {denial: Cause[denial.name] for denial in Denial}
+_DENIALS: dict[int, DialFailure] = {denial: DialFailure[denial.name] for denial in Denial}
 
 
 class DialError(Exception):
-    def __init__(self, cause: Cause, sentence: str, node: str | None = None) -> None:
+    """A failed dial. Its message is what kubectl shows."""
+
+    def __init__(self, cause: DialFailure, sentence: str, node: str | None = None) -> None:
         super().__init__(f"kubegate: {sentence}")
         self.cause, self.node = cause, node
 
@@ -55,12 +57,12 @@ class DialError(Exception):
 
 
 def malformed(problem: str) -> DialError:
-    return DialError(Cause.MALFORMED, problem)
+    return DialError(DialFailure.MALFORMED, problem)
 
 
 def unknown_name(target: HostPort) -> DialError:
     return DialError(
-        Cause.NOT_ROUTED,
+        DialFailure.NOT_ROUTED,
         f"{target} is refused: no Node has that name, and the tunnel resolves no other;"
         " give a webhook outside the cluster as a url, not as an ExternalName Service",
     )
@@ -68,15 +70,15 @@ def unknown_name(target: HostPort) -> DialError:
 
 def outside(target: HostPort) -> DialError:
     return DialError(
-        Cause.NOT_ROUTED,
+        DialFailure.NOT_ROUTED,
         f"{target} is refused: it is no Node's address and in no pod or Service range;"
         " if it should be, see --pod-cidr, --service-cidr and --node-cidr of kubegate tunnel",
     )
 
 
-def cluster_unread(target: HostPort) -> DialError:
+def cluster_not_listed(target: HostPort) -> DialError:
     return DialError(
-        Cause.UNAVAILABLE,
+        DialFailure.UNAVAILABLE,
         f"{target} has no route yet: the tunnel has not been able to list the cluster's Nodes"
         " and ranges; see kubegate status on the control plane",
     )
@@ -84,7 +86,7 @@ def cluster_unread(target: HostPort) -> DialError:
 
 def disputed_name(target: HostPort, claimants: Set[str]) -> DialError:
     return DialError(
-        Cause.DISPUTED,
+        DialFailure.DISPUTED,
         f"{target} is refused: nodes {_some(claimants)} claim the same hostname;"
         " correct or delete the Node that is wrong",
     )
@@ -92,15 +94,15 @@ def disputed_name(target: HostPort, claimants: Set[str]) -> DialError:
 
 def disputed_address(target: HostPort, claimants: Set[str]) -> DialError:
     return DialError(
-        Cause.DISPUTED,
+        DialFailure.DISPUTED,
         f"{target} is refused: nodes {_some(claimants)} claim the same address, and their links"
         " do not show whose it is; correct or delete the Node that is wrong",
     )
 
 
-def no_impartial_agent(target: HostPort, claimants: Set[str]) -> DialError:
+def only_claimants_linked(target: HostPort, claimants: Set[str]) -> DialError:
     return DialError(
-        Cause.DISPUTED,
+        DialFailure.DISPUTED,
         f"{target} is refused: the claims of {_some(claimants)} to it are in conflict, and no"
         " other node has an agent; correct or delete the Node that is wrong",
     )
@@ -110,7 +112,7 @@ def no_agent(node: str, since: float, cause: str | None, now: float) -> DialErro
     """`cause` is why the node's last link ended, or None if this tunnel never had one."""
     moment = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(since))
     return DialError(
-        Cause.NO_AGENT,
+        DialFailure.NO_AGENT,
         f"node {node} has had no agent since {moment}, {_span(now - since)} ago"
         f" ({cause or 'when this tunnel started'}); check kubegate agent on {node}",
         node,
@@ -119,34 +121,41 @@ def no_agent(node: str, since: float, cause: str | None, now: float) -> DialErro
 
 def no_agent_at_all(target: HostPort) -> DialError:
     return DialError(
-        Cause.NO_AGENT, f"no agent is linked to carry {target}; check kubegate agent on the nodes"
+        DialFailure.NO_AGENT,
+        f"no agent is linked to carry {target}; check kubegate agent on the nodes",
     )
 
 
-def denied(carrier: str, node: str | None, status: int, reason: str) -> DialError:
-    """An agent's own answer. `carrier` is "node NAME" or "relay NAME"."""
-    errand = f", dialling for node {node}" if node and carrier != f"node {node}" else ""
-    return DialError(_DENIALS.get(status, Cause.UNAVAILABLE), f"{carrier}{errand}: {reason}", node)
-
-
-def link_failed(carrier: str, node: str | None, target: HostPort, cause: str) -> DialError:
+def denied(agent: str, node: str | None, status: int, reason: str) -> DialError:
+    """An agent's own answer. `agent` is "node NAME" or "relay NAME"."""
+    behalf = f", dialling for node {node}" if node and agent != f"node {node}" else ""
     return DialError(
-        Cause.UNAVAILABLE, f"the link to {carrier} failed while dialling {target}: {cause}", node
+        _DENIALS.get(status, DialFailure.UNAVAILABLE), f"{agent}{behalf}: {reason}", node
     )
 
 
-def unanswered(carrier: str, node: str | None, target: HostPort) -> DialError:
+def link_failed(agent: str, node: str | None, target: HostPort, cause: str) -> DialError:
     return DialError(
-        Cause.TIMED_OUT, f"timed out waiting for the agent of {carrier} to dial {target}", node
+        DialFailure.UNAVAILABLE,
+        f"the link to {agent} failed while dialling {target}: {cause}",
+        node,
+    )
+
+
+def unanswered(agent: str, node: str | None, target: HostPort) -> DialError:
+    return DialError(
+        DialFailure.TIMED_OUT, f"timed out waiting for the agent of {agent} to dial {target}", node
     )
 
 
 def overloaded(limit: int) -> DialError:
-    return DialError(Cause.UNAVAILABLE, f"the tunnel already has {limit} dials under way")
+    return DialError(DialFailure.UNAVAILABLE, f"the tunnel already has {limit} dials under way")
 
 
 def stopping() -> DialError:
-    return DialError(Cause.UNAVAILABLE, "the tunnel on this control plane is stopping; try again")
+    return DialError(
+        DialFailure.UNAVAILABLE, "the tunnel on this control plane is stopping; try again"
+    )
 
 
 def _some(names: Set[str]) -> str:

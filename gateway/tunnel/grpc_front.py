@@ -16,7 +16,7 @@ from gateway.tunnel import failures
 from gateway.tunnel.connect_front import LAST_WORDS_SECONDS
 from gateway.tunnel.dialer import Dialer
 from gateway.tunnel.failures import DialError
-from gateway.tunnel.packets import Kind, Packet, PacketError, PacketParser, encode
+from gateway.tunnel.packets import Packet, PacketError, PacketParser, PacketType, encode
 from kubegate.link.connection import Link
 from kubegate.link.stream import Stream
 from kubegate.runtime import log
@@ -30,7 +30,7 @@ MODE = "grpc"
 METHOD = "/ProxyService/Proxy"
 IDLE_SECONDS = 4.0  # For a connection with no call, and then for a call with no dial.
 
-_UNIMPLEMENTED = "12"
+_OK, _UNIMPLEMENTED = "0", "12"  # gRPC's status codes.
 _connection_ids = count(1)  # The API server drops packets whose id is 0.
 _bad_packets = log.Summary("bad packet from the API server")
 
@@ -64,13 +64,12 @@ class GrpcFront:
                 call.abort("it made no dial")
 
     def _answer(self, stream: Stream) -> None:
-        stream.accept({"content-type": "application/grpc"})
-        if stream.headers.get(":path") != METHOD:
-            stream.trailers = {"grpc-status": _UNIMPLEMENTED}
+        status = _OK if stream.headers.get(":path") == METHOD else _UNIMPLEMENTED
+        stream.accept({"content-type": "application/grpc"}, trailers={"grpc-status": status})
+        if status != _OK:
             stream.write_eof()
             stream.abort("unknown method")
             return
-        stream.trailers = {"grpc-status": "0"}
         call = _Call(self._dialer, self._traffic)
         join(stream, call)
         if call.state is _State.NEW:
@@ -119,7 +118,7 @@ class _Call(End):
     def resume(self) -> None:
         self.paused = False
         if self._connection is not None:
-            self._connection.peer.resume()
+            self._connection.resume_target()
 
     def end(self, last: Packet | None) -> None:
         if self.state is not _State.ENDED:
@@ -132,18 +131,18 @@ class _Call(End):
     def _on_packet(self, packet: Packet) -> None:
         connection = self._connection
         if connection is not None and packet.connection_id == connection.id:
-            if packet.kind is Kind.DATA:
+            if packet.kind is PacketType.DATA:
                 connection.forward(packet.data)
-            elif packet.kind is Kind.CLOSE_REQUEST:
+            elif packet.kind is PacketType.CLOSE_REQUEST:
                 self._hang_up()
-        elif packet.kind is Kind.DIAL_REQUEST and self.state is _State.NEW:
+        elif packet.kind is PacketType.DIAL_REQUEST and self.state is _State.NEW:
             self.state = _State.DIALLING
             self._dialling = spawn_job("dial", self._dial, packet)
-        elif packet.kind is Kind.DIAL_CANCEL:
+        elif packet.kind is PacketType.DIAL_CANCEL:
             self._hang_up()
 
     def _dial(self, request: Packet) -> None:
-        answer = Packet(Kind.DIAL_RESPONSE, dial_id=request.dial_id)
+        answer = Packet(PacketType.DIAL_RESPONSE, dial_id=request.dial_id)
         try:
             if request.protocol != "tcp":
                 raise failures.malformed("the tunnel carries only tcp")
@@ -152,13 +151,14 @@ class _Call(End):
             answer.error, self._dialling = str(error), None
             self.end(answer)
             return
+        connection = _Connection(self, next(_connection_ids))
+        if self.state is _State.DIALLING:
+            answer.connection_id, self._dialling = connection.id, None
+            self.peer.write(encode(answer))  # This may pause the call, or end it.
         if self.state is not _State.DIALLING:
             stream.abort("the dial was cancelled")
             return
-        connection = _Connection(self, next(_connection_ids))
-        self.state, self._dialling, self._connection = _State.OPEN, None, connection
-        answer.connection_id = connection.id
-        self.peer.write(encode(answer))
+        self.state, self._connection = _State.OPEN, connection
         self._traffic.carry(connection, stream)
         if stream.closed:
             connection.abort("closed while connecting")
@@ -168,7 +168,7 @@ class _Call(End):
         if connection is None:
             self.end(None)
         else:
-            self.end(Packet(Kind.CLOSE_RESPONSE, connection_id=connection.id))
+            self.end(Packet(PacketType.CLOSE_RESPONSE, connection_id=connection.id))
             connection.finish()
 
     def _let_go(self) -> None:
@@ -209,6 +209,11 @@ class _Connection(End):
             if not self._call.paused:
                 self.peer.resume()
 
+    def resume_target(self) -> None:
+        """Read from the target again, unless its first bytes are still held back."""
+        if not self._held:
+            self.peer.resume()
+
     def finish(self) -> None:
         """Pass the end of input on, and give the target a moment to take the rest and close."""
         if not (self._finished or self.closed):
@@ -222,14 +227,14 @@ class _Connection(End):
             self.abort("the API server closed the connection")
         elif self.received:
             self._call.peer.write(
-                encode(Packet(Kind.DATA, connection_id=self.id, data=bytes(data)))
+                encode(Packet(PacketType.DATA, connection_id=self.id, data=bytes(data)))
             )
         else:
             self._held = data
             self.peer.pause()
 
     def write_eof(self) -> None:
-        self._call.end(Packet(Kind.CLOSE_RESPONSE, connection_id=self.id))
+        self._call.end(Packet(PacketType.CLOSE_RESPONSE, connection_id=self.id))
         self._target_ended = True
         self.finish()
         if not self.paused:
@@ -250,4 +255,4 @@ class _Connection(End):
     def _release(self, cause: str | None) -> None:
         self._last_words.stop()
         error = f"kubegate: {cause}" if cause else ""
-        self._call.end(Packet(Kind.CLOSE_RESPONSE, connection_id=self.id, error=error))
+        self._call.end(Packet(PacketType.CLOSE_RESPONSE, connection_id=self.id, error=error))

@@ -22,7 +22,7 @@ class PacketError(ValueError):
     """The peer sent something that is not a packet."""
 
 
-class Kind(IntEnum):
+class PacketType(IntEnum):
     DIAL_REQUEST = 0
     DIAL_RESPONSE = 1
     CLOSE_REQUEST = 2
@@ -36,7 +36,7 @@ class Kind(IntEnum):
 class Packet:
     """One packet of any kind. Fields that its kind lacks keep their defaults."""
 
-    kind: Kind
+    kind: PacketType
     protocol: str = ""
     address: str = ""
     dial_id: int = 0
@@ -56,13 +56,13 @@ _FIELD_TYPES = {
 }
 # For each kind: the number of its payload in the envelope, and the payload's fields from 1 up.
 _PAYLOADS = {
-    Kind.DIAL_REQUEST: (2, ("protocol", "address", "dial_id")),
-    Kind.DIAL_RESPONSE: (3, ("error", "connection_id", "dial_id")),
-    Kind.DATA: (4, ("connection_id", "error", "data")),
-    Kind.CLOSE_REQUEST: (5, ("connection_id",)),
-    Kind.CLOSE_RESPONSE: (6, ("error", "connection_id")),
-    Kind.DIAL_CANCEL: (7, ("dial_id",)),
-    Kind.DRAIN: (8, ()),
+    PacketType.DIAL_REQUEST: (2, ("protocol", "address", "dial_id")),
+    PacketType.DIAL_RESPONSE: (3, ("error", "connection_id", "dial_id")),
+    PacketType.DATA: (4, ("connection_id", "error", "data")),
+    PacketType.CLOSE_REQUEST: (5, ("connection_id",)),
+    PacketType.CLOSE_RESPONSE: (6, ("error", "connection_id")),
+    PacketType.DIAL_CANCEL: (7, ("dial_id",)),
+    PacketType.DRAIN: (8, ()),
 }
 _LAYOUTS = {kind.value: (kind, kind.name.lower(), names) for kind, (_, names) in _PAYLOADS.items()}
 

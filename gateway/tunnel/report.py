@@ -1,32 +1,35 @@
 """The tables and warnings of the tunnel's status page."""
 
-from gateway.tunnel.fleet import Agent, Fleet
+from gateway.tunnel.agent_registry import AgentLink, AgentRegistry
 from kubegate.cluster.topology import Topology
 from kubegate.runtime.status import Row
 from kubegate.runtime.words import some
 
 
-def unserved_nodes(topology: Topology, fleet: Fleet) -> list[str]:
-    """The Nodes whose kubelet no agent or relay would reach now."""
-    if any(relay.usable for relay in fleet.relays()):
+def unserved_nodes(topology: Topology, agents: AgentRegistry) -> list[str]:
+    """The Nodes whose kubelet neither their own agent nor a relay agent would reach now."""
+    if any(relay.usable for relay in agents.relay_agents()):
         return []
-    return [name for name in topology.nodes if fleet.agent_of(name) is None]
+    return [name for name in topology.nodes if agents.agent_of(name) is None]
 
 
-def node_rows(topology: Topology, fleet: Fleet) -> list[Row]:
+def node_rows(topology: Topology, agents: AgentRegistry) -> list[Row]:
     """Every Node and every linked agent, those in trouble first."""
-    relayed = any(relay.usable for relay in fleet.relays())
-    rows = [_node_row(name, topology, fleet, relayed) for name in {*topology.nodes, *fleet.names()}]
+    has_relay_agent = any(relay.usable for relay in agents.relay_agents())
+    rows = [
+        _node_row(name, topology, agents, has_relay_agent)
+        for name in {*topology.nodes, *agents.names()}
+    ]
     return sorted(rows, key=lambda row: (row["ok"], row["node"]))
 
 
-def relay_rows(fleet: Fleet) -> list[Row]:
-    return [{"relay": relay.name, **_link_cells(relay)} for relay in fleet.relays()]
+def relay_agent_rows(agents: AgentRegistry) -> list[Row]:
+    return [{"relay": relay.name, **_link_cells(relay)} for relay in agents.relay_agents()]
 
 
-def warnings(topology: Topology, fleet: Fleet) -> list[str]:
+def warnings(topology: Topology, agents: AgentRegistry) -> list[str]:
     found = []
-    if missing := sorted(unserved_nodes(topology, fleet)):
+    if missing := sorted(unserved_nodes(topology, agents)):
         found.append(
             f"{len(missing)} of {len(topology.nodes)} nodes have no agent: {some(missing)}"
         )
@@ -35,16 +38,16 @@ def warnings(topology: Topology, fleet: Fleet) -> list[str]:
     return found
 
 
-def _node_row(name: str, topology: Topology, fleet: Fleet, relayed: bool) -> Row:
-    links = fleet.links_of(name)
+def _node_row(name: str, topology: Topology, agents: AgentRegistry, has_relay_agent: bool) -> Row:
+    links = agents.links_of(name)
     if links:
-        row = {"node": name, **_link_cells(fleet.agent_of(name) or links[-1])}
+        row = {"node": name, **_link_cells(agents.agent_of(name) or links[-1])}
         return row if name in topology.nodes else row | {"state": "no such Node", "ok": False}
-    absence = fleet.absence_of(name)
+    absence = agents.absence_of(name)
     return {
         "node": name,
-        "ok": relayed,
-        "state": "by relay" if relayed else "no agent",
+        "ok": has_relay_agent,
+        "state": "by relay" if has_relay_agent else "no agent",
         "since": absence.since,
         "source": None,
         "round_trip_seconds": None,
@@ -53,7 +56,7 @@ def _node_row(name: str, topology: Topology, fleet: Fleet, relayed: bool) -> Row
     }
 
 
-def _link_cells(agent: Agent) -> Row:
+def _link_cells(agent: AgentLink) -> Row:
     return {
         "ok": agent.usable,
         "state": "linked" if agent.usable else "draining",

@@ -10,14 +10,16 @@ from kubegate.wire.address import HostPort, IPAddress
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class DialPlan:
+    """What a target is, and which agents may dial it."""
+
     route: DialRoute
     target: HostPort
     """What the agent is asked for. A node's name has become its address, if it has one."""
     node: str | None = None
     """The node that the target is on, where that is beyond dispute."""
-    shunned: Set[str] = frozenset()
-    """Nodes whose claim to the target is in doubt. Claiming it must not win them its traffic."""
+    excluded: Set[str] = frozenset()
+    """Nodes that must not carry the dial, because their claim to the target is in doubt."""
 
     @property
     def any_agent(self) -> bool:
@@ -25,7 +27,7 @@ class Plan:
         return self.route in (DialRoute.POD, DialRoute.SERVICE)
 
 
-def plan_dial(target: HostPort, topology: Topology, sources: Mapping[str, IPAddress]) -> Plan:
+def plan_dial(target: HostPort, topology: Topology, sources: Mapping[str, IPAddress]) -> DialPlan:
     """DialRoute a target, or raise DialError. `sources` has where each node's link comes from."""
     address = target.ip
     if address is None:
@@ -43,7 +45,7 @@ def plan_dial(target: HostPort, topology: Topology, sources: Mapping[str, IPAddr
     return _to_node(target, topology.nodes[next(iter(claimants))])
 
 
-def plan_by_links(target: HostPort, sources: Mapping[str, IPAddress]) -> Plan:
+def plan_by_links(target: HostPort, sources: Mapping[str, IPAddress]) -> DialPlan:
     """DialRoute by what links alone prove, for a tunnel that cannot list the Nodes yet."""
     address = target.ip
     if address is None:
@@ -51,11 +53,11 @@ def plan_by_links(target: HostPort, sources: Mapping[str, IPAddress]) -> Plan:
     else:
         names = [name for name, source in sources.items() if source == address]
     if len(names) != 1:
-        raise failures.cluster_unread(target)
+        raise failures.cluster_not_listed(target)
     return _to_node(target, Node(names[0]))
 
 
-def _by_name(target: HostPort, topology: Topology) -> Plan:
+def _by_name(target: HostPort, topology: Topology) -> DialPlan:
     claimants = topology.named(target.host)
     if len(claimants) > 1:
         raise failures.disputed_name(target, claimants)
@@ -67,15 +69,15 @@ def _by_name(target: HostPort, topology: Topology) -> Plan:
     return _to_node(target, node)
 
 
-def _to_node(target: HostPort, node: Node) -> Plan:
+def _to_node(target: HostPort, node: Node) -> DialPlan:
     route = DialRoute.KUBELET if target.port == node.kubelet_port else DialRoute.NODE
-    return Plan(route, target, node.name)
+    return DialPlan(route, target, node.name)
 
 
-def _by_range(target: HostPort, address: IPAddress, topology: Topology) -> Plan | None:
+def _by_range(target: HostPort, address: IPAddress, topology: Topology) -> DialPlan | None:
     claimants = frozenset(topology.claimants(address))
     if topology.is_service(address):
-        return Plan(DialRoute.SERVICE, target, shunned=claimants)
+        return DialPlan(DialRoute.SERVICE, target, excluded=claimants)
     pods = topology.pod_range(address)
     if pods is None:
         return None
@@ -83,5 +85,5 @@ def _by_range(target: HostPort, address: IPAddress, topology: Topology) -> Plan 
     # pod's address. Nothing tells which, so a third carries the dial and the network decides.
     maybe_a_kubelet = any(topology.nodes[name].kubelet_port == target.port for name in claimants)
     if pods.owner not in topology.nodes or maybe_a_kubelet:
-        return Plan(DialRoute.POD, target, shunned=claimants | pods.claimants)
-    return Plan(DialRoute.POD, target, pods.owner, claimants - {pods.owner})
+        return DialPlan(DialRoute.POD, target, excluded=claimants | pods.claimants)
+    return DialPlan(DialRoute.POD, target, pods.owner, claimants - {pods.owner})

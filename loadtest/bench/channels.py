@@ -9,7 +9,7 @@ from typing import Protocol
 import hpack
 
 from demo.client import TIMEOUT
-from gateway.tunnel.packets import Kind, Packet, PacketParser, encode
+from gateway.tunnel.packets import Packet, PacketParser, PacketType, encode
 from kubegate.wire.address import HostPort
 
 _SCRATCH = memoryview(bytearray(1 << 20))
@@ -94,18 +94,20 @@ class Grpc:
         self._unparsed = b""
         self._uncredited = 0
         self._id = 0
-        request = Packet(Kind.DIAL_REQUEST, protocol="tcp", address=str(target), dial_id=id(self))
+        request = Packet(
+            PacketType.DIAL_REQUEST, protocol="tcp", address=str(target), dial_id=id(self)
+        )
         self.sock.sendall(_OPENING + _frame(_DATA, 0, 1, encode(request)))
         while not self._id:
             self.receive()
 
     def send(self, data: bytes) -> None:
-        self._send(Packet(Kind.DATA, connection_id=self._id, data=data))
+        self._send(Packet(PacketType.DATA, connection_id=self._id, data=data))
 
     def receive(self) -> int:
         count = 0
         for packet in self._parser.feed(self._read_stream()):
-            if packet.error or packet.kind is Kind.CLOSE_RESPONSE:
+            if packet.error or packet.kind is PacketType.CLOSE_RESPONSE:
                 raise ConnectionError(packet.error or "the target closed the connection")
             self._id = packet.connection_id
             count += len(packet.data)
@@ -117,7 +119,7 @@ class Grpc:
 
     def close(self) -> None:
         with self.sock:
-            self._send(Packet(Kind.CLOSE_REQUEST, connection_id=self._id))
+            self._send(Packet(PacketType.CLOSE_REQUEST, connection_id=self._id))
 
     def _send(self, packet: Packet) -> None:
         self.sock.sendall(_frame(_DATA, 0, 1, encode(packet)))

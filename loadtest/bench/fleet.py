@@ -25,7 +25,7 @@ from gevent.lock import Semaphore
 
 import cli.agent
 import cli.proxy
-from agent.uplinks import Uplinks
+from agent.tunnel_links import TunnelLinks
 from kubegate.cluster import connect
 from kubegate.cluster.identity import Credentials
 from kubegate.cluster.members import Members
@@ -121,18 +121,18 @@ def _defaults(command: click.Command) -> dict[str, Any]:
 
 def _agents(server: HostPort, kubeconfigs: list[Path], tasks: Tasks, tally: Tally) -> list[LinkOf]:
     members = _OneServer(server, kubeconfigs[0].parent, tally)
-    pace = agent_keepalive(_defaults(cli.agent.command)["silence"])
+    keepalive = agent_keepalive(_defaults(cli.agent.command)["silence"])
 
     def start(credentials: Credentials) -> LinkOf:
-        uplinks = Uplinks(
+        links = TunnelLinks(
             credentials,
             members,
-            pace,
+            keepalive,
             serve=lambda stream, host: stream.refuse(503, "this node is simulated"),
             declares_port=lambda port: False,
         )
-        uplinks.start(tasks)
-        return lambda: next(iter(uplinks.open), None)
+        links.start(tasks)
+        return lambda: next(iter(links.open), None)
 
     return [start(_loaded(Credentials(kubeconfig), ALPN)) for kubeconfig in kubeconfigs]
 

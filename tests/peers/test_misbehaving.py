@@ -10,8 +10,8 @@ from demo import objects
 from demo.client import TIMEOUT
 from demo.serving import hang_up, in_thread
 from demo.stack import Stack
-from gateway.tunnel.fleet import MAX_LINKS_PER_NODE
-from gateway.tunnel.reception import MAX_GREETINGS
+from gateway.tunnel.agent_registry import MAX_LINKS_PER_NODE
+from gateway.tunnel.agent_server import MAX_AWAITING_HELLO
 from kubegate.link.flow import MAX_STREAM_WINDOW
 from kubegate.link.frames import DATA, pack, window_update
 from tests.peers.victims import CARRIED, CONTROL, NODE, Agent, Gate, Proxy, Tunnel
@@ -167,7 +167,7 @@ def test_one_node_holds_few_links(tunnel):
 
 def test_one_node_cannot_pile_up_links_that_never_say_hello(tunnel):
     with ExitStack() as mutes:
-        for _ in range(2 * MAX_GREETINGS):
+        for _ in range(2 * MAX_AWAITING_HELLO):
             mutes.enter_context(tunnel.handshake())
         eventually(
             lambda: tunnel.daemon.metric("kubegate_tunnel_links_refused_total", reason="too_many")

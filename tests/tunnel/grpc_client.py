@@ -7,7 +7,7 @@ from h2 import events
 from h2.connection import H2Connection
 
 from demo.client import TIMEOUT
-from gateway.tunnel.packets import Kind, Packet, PacketParser, encode
+from gateway.tunnel.packets import Packet, PacketParser, PacketType, encode
 
 DIAL_ID = 7
 
@@ -91,12 +91,12 @@ class GrpcCall:
         return self.packets.popleft() if self.packets else None
 
     def request(self, target, protocol="tcp"):
-        self.send_raw(encode(Packet(Kind.DIAL_REQUEST, protocol, str(target), DIAL_ID)))
+        self.send_raw(encode(Packet(PacketType.DIAL_REQUEST, protocol, str(target), DIAL_ID)))
 
     def dial(self, target, protocol="tcp"):
         self.request(target, protocol)
         answer = self.next_packet()
-        assert (answer.kind, answer.dial_id) == (Kind.DIAL_RESPONSE, DIAL_ID)
+        assert (answer.kind, answer.dial_id) == (PacketType.DIAL_RESPONSE, DIAL_ID)
         if answer.error:
             self.channel.sock.close()
             raise ConnectionError(answer.error)
@@ -107,20 +107,20 @@ class GrpcCall:
     def sendall(self, data):
         for start in range(0, len(data), 32768):
             piece = data[start : start + 32768]
-            self.send_raw(encode(Packet(Kind.DATA, connection_id=self.id, data=piece)))
+            self.send_raw(encode(Packet(PacketType.DATA, connection_id=self.id, data=piece)))
 
     def recv(self, size):
         if not (self._unread or self.farewell):
             packet = self.next_packet()
             assert packet.connection_id == self.id
-            if packet.kind is Kind.DATA:
+            if packet.kind is PacketType.DATA:
                 assert packet.data, "the API server would read an empty packet as the end"
                 self._unread = packet.data
             else:
-                assert packet.kind is Kind.CLOSE_RESPONSE
+                assert packet.kind is PacketType.CLOSE_RESPONSE
                 self.farewell = packet
         data, self._unread = self._unread[:size], self._unread[size:]
         return data
 
     def request_close(self):
-        self.send_raw(encode(Packet(Kind.CLOSE_REQUEST, connection_id=self.id)))
+        self.send_raw(encode(Packet(PacketType.CLOSE_REQUEST, connection_id=self.id)))

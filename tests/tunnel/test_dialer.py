@@ -7,9 +7,9 @@ import gevent
 import pytest
 
 from gateway.tunnel import dialer as dialling
+from gateway.tunnel.agent_registry import AgentLink, AgentRegistry
 from gateway.tunnel.dialer import MAX_ATTEMPTS, MAX_PENDING_DIALS, Dialer
-from gateway.tunnel.failures import Cause, DialError
-from gateway.tunnel.fleet import Agent, Fleet
+from gateway.tunnel.failures import DialError, DialFailure
 from gateway.tunnel.metrics import Metrics
 from kubegate.cluster.topology import Node, Topology
 from kubegate.link.connection import StreamRefusedError
@@ -37,7 +37,7 @@ class ScriptedLink:
         return self.name
 
 
-class Scene:
+class Tunnel:
     def __init__(self, agent_wait):
         self.topology = Topology()
         for number in range(1, 7):
@@ -45,12 +45,13 @@ class Scene:
             self.topology.set_node(f"w{number}", Node(f"w{number}", pod_ranges=pods))
         self.topology.set_service_ranges("main", (ip_network("10.96.0.0/16"),))
         self.survey = SimpleNamespace(known=True, synced=True, complete=True)
-        self.fleet = Fleet(self.topology, self.survey)
-        self.dialer = Dialer(self.topology, self.survey, self.fleet, Metrics(), agent_wait)
+        self.agents = AgentRegistry(self.topology, self.survey)
+        self.dialer = Dialer(self.topology, self.survey, self.agents, Metrics(), agent_wait)
 
-    def link(self, name, denial=None):
-        agent = Agent(name, False, ip_address("10.0.0.1"), ScriptedLink(name, denial), None, "")
-        self.fleet.add(agent)
+    def link(self, name, denial=None, source="10.0.0.1", **fields):
+        link = ScriptedLink(name, denial)
+        agent = AgentLink(name, False, ip_address(source), link, None, "", **fields)
+        self.agents.add(agent)
         return agent
 
     def dial(self, target):
@@ -63,17 +64,17 @@ class Scene:
 
 
 def test_no_route_moves_a_dial_on_to_the_next_agent():
-    scene = Scene(agent_wait=0)
-    lost = scene.link("w2", Denial.NO_ROUTE)
-    scene.link("w3")
-    assert scene.dial(SERVICE) == "w3"
+    tunnel = Tunnel(agent_wait=0)
+    lost = tunnel.link("w2", Denial.NO_ROUTE)
+    tunnel.link("w3")
+    assert tunnel.dial(SERVICE) == "w3"
     assert lost.link.asked == 1
 
 
 def test_no_route_is_tried_on_a_few_agents_only():
-    scene = Scene(agent_wait=0)
-    agents = [scene.link(name, Denial.NO_ROUTE) for name in scene.topology.nodes]
-    assert scene.dial(SERVICE) is Cause.NO_ROUTE
+    tunnel = Tunnel(agent_wait=0)
+    agents = [tunnel.link(name, Denial.NO_ROUTE) for name in tunnel.topology.nodes]
+    assert tunnel.dial(SERVICE) is DialFailure.NO_ROUTE
     assert sum(agent.link.asked for agent in agents) == MAX_ATTEMPTS < len(agents)
 
 
@@ -82,50 +83,60 @@ def test_no_route_is_tried_on_a_few_agents_only():
     [(POD, Denial.NO_ROUTE), (SERVICE, Denial.NOT_LISTENING), (SERVICE, Denial.FORBIDDEN)],
 )
 def test_an_answer_about_the_target_is_final(target, denial):
-    scene = Scene(agent_wait=0)
-    scene.link("w1", denial)
-    scene.link("w2")
-    assert scene.dial(target) is Cause[denial.name]
+    tunnel = Tunnel(agent_wait=0)
+    tunnel.link("w1", denial)
+    tunnel.link("w2")
+    assert tunnel.dial(target) is DialFailure[denial.name]
 
 
 @pytest.mark.parametrize("target", [KUBELET, SERVICE])
-def test_a_dial_outwaits_an_agent_that_announced_its_stop(target):
-    scene = Scene(agent_wait=0.05)
-    old = scene.link("w1")
-    scene.fleet.withdraw(old, "stopped")
-    dial = gevent.spawn(scene.dial, target)
+def test_a_dial_waits_longer_for_an_agent_that_announced_its_stop(target):
+    tunnel = Tunnel(agent_wait=0.05)
+    old = tunnel.link("w1")
+    tunnel.agents.withdraw(old, "stopped")
+    dial = gevent.spawn(tunnel.dial, target)
     gevent.sleep(0.5)
-    scene.fleet.remove(old, "stopped")
-    scene.link("w1")
+    tunnel.agents.remove(old, "stopped")
+    tunnel.link("w1")
     assert (dial.get(), old.link.asked) == ("w1", 0)
 
 
+def test_the_old_machine_of_a_node_that_was_registered_again_gets_no_dial():
+    tunnel = Tunnel(agent_wait=0)
+    new = tunnel.link("w1", source="10.0.0.2", issued_at=200)
+    old = tunnel.link("w1", source="10.0.0.1", issued_at=100)
+    assert tunnel.dial(KUBELET) == "w1"
+    assert (new.link.asked, old.link.asked, tunnel.agents.sources["w1"]) == (1, 0, new.source)
+    tunnel.agents.remove(new, "it was switched off")
+    assert tunnel.agents.sources["w1"] == old.source
+
+
 def test_a_stop_that_never_ends_is_not_waited_for_forever(monkeypatch):
-    monkeypatch.setattr(dialling, "OUTWAIT_SECONDS", 0.2)
-    scene = Scene(agent_wait=0.05)
-    scene.fleet.withdraw(scene.link("w1"), "stopped")
-    assert scene.dial(KUBELET) is Cause.NO_AGENT
+    monkeypatch.setattr(dialling, "RESTART_WAIT_SECONDS", 0.2)
+    tunnel = Tunnel(agent_wait=0.05)
+    tunnel.agents.withdraw(tunnel.link("w1"), "stopped")
+    assert tunnel.dial(KUBELET) is DialFailure.NO_AGENT
 
 
 def test_a_dial_waits_for_ranges_that_are_listed_after_the_nodes():
-    scene = Scene(agent_wait=PATIENCE)
-    scene.link("w1")
-    scene.survey.complete = False
-    dial = gevent.spawn(scene.dial, "10.97.0.9:443")
+    tunnel = Tunnel(agent_wait=PATIENCE)
+    tunnel.link("w1")
+    tunnel.survey.complete = False
+    dial = gevent.spawn(tunnel.dial, "10.97.0.9:443")
     gevent.sleep(0)
-    scene.topology.set_service_ranges("late", (ip_network("10.97.0.0/16"),))
+    tunnel.topology.set_service_ranges("late", (ip_network("10.97.0.0/16"),))
     assert dial.get() == "w1"
 
 
 def test_dials_beyond_the_cap_are_refused_until_others_end():
-    scene = Scene(agent_wait=600)
-    scene.link("w2")
-    waiting = [gevent.spawn(scene.dialer.dial, KUBELET, "grpc") for _ in range(MAX_PENDING_DIALS)]
+    tunnel = Tunnel(agent_wait=600)
+    tunnel.link("w2")
+    waiting = [gevent.spawn(tunnel.dialer.dial, KUBELET, "grpc") for _ in range(MAX_PENDING_DIALS)]
     try:
-        while scene.dialer.pending < MAX_PENDING_DIALS:
+        while tunnel.dialer.pending < MAX_PENDING_DIALS:
             gevent.sleep(0)
         with pytest.raises(DialError, match=f"already has {MAX_PENDING_DIALS} dials"):
-            scene.dialer.dial(SERVICE, "grpc")
+            tunnel.dialer.dial(SERVICE, "grpc")
     finally:
         gevent.killall(waiting)
-    assert (scene.dialer.pending, scene.dial(SERVICE)) == (0, "w2")
+    assert (tunnel.dialer.pending, tunnel.dial(SERVICE)) == (0, "w2")

@@ -10,11 +10,12 @@ from contextlib import suppress
 from queue import Queue
 
 import pytest
+from h2.settings import SettingCodes
 
 from demo import objects
 from demo.client import TIMEOUT, ConnectRefusedError
 from demo.stack import Stack
-from gateway.tunnel.packets import Kind, Packet, encode
+from gateway.tunnel.packets import Packet, PacketType, encode
 from tests.noise import CONNECTIONS, make_noise, unscathed
 from tests.support import (
     assert_echoes,
@@ -316,7 +317,7 @@ class TestGrpc:
         with echo_server(worker.pod_ip(1)) as target, grpc(target.address) as call:
             assert_echoes(call)
             call.request_close()
-            assert call.next_packet() == Packet(Kind.CLOSE_RESPONSE, connection_id=call.id)
+            assert call.next_packet() == Packet(PacketType.CLOSE_RESPONSE, connection_id=call.id)
             assert call.next_packet() is None
             assert call.trailers == {b"grpc-status": b"0"}
             eventually(lambda: target.open_connections == 0)
@@ -331,9 +332,29 @@ class TestGrpc:
     def test_a_cancelled_dial_gets_no_answer(self, cp, worker):
         with black_hole(worker.pod_ip(3)) as hole, GrpcChannel(cp.socket) as channel:
             call = channel.call()
-            request = Packet(Kind.DIAL_REQUEST, "tcp", str(hole), DIAL_ID)
-            call.send_raw(encode(request) + encode(Packet(Kind.DIAL_CANCEL, dial_id=DIAL_ID)))
+            request = Packet(PacketType.DIAL_REQUEST, "tcp", str(hole), DIAL_ID)
+            call.send_raw(encode(request) + encode(Packet(PacketType.DIAL_CANCEL, dial_id=DIAL_ID)))
             assert call.next_packet() is None
+
+    def test_nothing_is_lost_when_the_answer_waits_for_a_window(self, cp, worker):
+        def speak_first(connection):
+            connection.sendall(BULK[:200_000])
+            read_to_end(connection)
+
+        def carried():
+            return cp.tunnel.metric("kubegate_tunnel_bytes_total", direction="from_target")
+
+        before = carried()
+        with server(speak_first, worker.pod_ip(1)) as target, GrpcChannel(cp.socket) as channel:
+            channel.h2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: 0})
+            call = channel.call()
+            call.request(target.address)
+            eventually(lambda: carried() > before)
+            channel.h2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: 65535})
+            channel.flush()
+            call.id = call.next_packet().connection_id
+            call.sendall(b"?")
+            assert (read_exactly(call, 200_000) == BULK[:200_000]) is True
 
     def test_only_tcp_is_carried(self, cp, worker):
         with pytest.raises(ConnectionError, match="only tcp"):

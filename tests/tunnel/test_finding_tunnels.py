@@ -4,7 +4,8 @@ from datetime import timedelta
 
 import pytest
 
-from agent.coverage import Coverage, Identity
+from agent.coverage import Coverage, TunnelId
+from agent.daemon import MEMBERS_FILE
 from demo.balancer import Backend, Balancer
 from demo.daemon import Daemon
 from demo.stack import Stack
@@ -13,15 +14,17 @@ from tests.support import assert_echoes, echo_server, eventually
 from tests.tunnel.helpers import PARTS, assert_is_kubelet, await_state, refusal
 
 A, B, BALANCER = (HostPort(host, 8180) for host in ("10.0.0.1", "10.0.0.2", "lb.example"))
-FIRST, SECOND = Identity("cp1", A), Identity("cp2", B)
+FIRST, SECOND = TunnelId("cp1", A), TunnelId("cp2", B)
 
 
-def wanted(held, led_to):
-    coverage = Coverage({tunnel: {tunnel.address} for tunnel in held}, led_to)
-    return [address for address in (A, B, BALANCER) if coverage.wants(address, (A, B, BALANCER))]
+def wanted(linked, last_reached):
+    coverage = Coverage({tunnel: {tunnel.address} for tunnel in linked}, last_reached)
+    return [
+        address for address in (A, B, BALANCER) if coverage.should_dial(address, (A, B, BALANCER))
+    ]
 
 
-def test_an_address_is_dialled_until_its_tunnel_is_held():
+def test_an_address_is_dialled_until_its_tunnel_is_linked():
     assert wanted([], {}) == [A, B, BALANCER]
     assert wanted([FIRST], {A: FIRST}) == [B, BALANCER]
 
@@ -41,6 +44,54 @@ def extra_agent(stack, identity, *flags):
     return Daemon(stack.workspace, name, [*arguments, *stack.plan.ranges], admin).start()
 
 
+def tunnel_states(agent):
+    return {row["tunnel"]: row["state"] for row in agent.status()["tables"]["tunnels"]}
+
+
+def test_a_dead_control_plane_is_reported_until_its_node_is_deleted():
+    with Stack(control_planes=2, workers=0, parts=PARTS) as stack:
+        kept, gone = stack.control_planes
+        agent, address = kept.agent, str(gone.tunnel_address)
+        await_state(gone, "linked", kept)
+        gone.kill()
+        stack.publish_endpoints([kept])
+        eventually(lambda: tunnel_states(agent)[address] == "unreachable")
+        assert agent.metric("kubegate_agent_tunnels_missing") == 1
+
+        stack.store.delete("nodes", gone.name)
+        eventually(lambda: tunnel_states(agent)[address] == "retired")
+        eventually(lambda: "retired" in (kept.state_dir("agent") / MEMBERS_FILE).read_text())
+        agent.stop()
+        earlier = len(agent.log())
+        agent.start().wait_ready()
+        assert agent.status()["warnings"] == []
+        assert agent.metric("kubegate_agent_tunnels_missing") == 0
+        assert agent.metric("kubegate_agent_link_attempts_total", result="failed") == 0
+        assert address not in agent.log()[earlier:]
+
+        stack.store.put(gone.node)
+        eventually(lambda: tunnel_states(agent)[address] == "unreachable")
+        gone.start()
+        await_state(gone, "linked", kept)
+
+
+def test_an_agent_follows_its_host_into_another_cluster():
+    with (
+        Stack(control_planes=1, workers=1, parts=["tunnel"]) as left,
+        Stack(control_planes=1, workers=1, parts=["tunnel"]) as joined,
+    ):
+        old, new = left.control_planes[0], joined.control_planes[0]
+        kubeconfig = left.workers[0].kubeconfig
+        flags = ["--kubeconfig", kubeconfig, "--server", old.tunnel_address]
+        flags += ["--tunnel-port", new.tunnel_address.port]
+        agent = extra_agent(left, left.workers[0].identity, *flags)
+        await_state(old, "linked", left.workers[0])
+        joined.workers[0].kubeconfig.replace(kubeconfig)
+        await_state(new, "linked", joined.workers[0])
+        await_state(old, "no agent", left.workers[0])
+        eventually(lambda: tunnel_states(agent)[str(old.tunnel_address)] == "retired")
+
+
 def test_a_new_control_plane_is_linked_before_it_is_in_the_endpoints():
     with Stack(control_planes=1, workers=0, parts=PARTS) as stack:
         (first,) = stack.control_planes
@@ -52,7 +103,7 @@ def test_a_new_control_plane_is_linked_before_it_is_in_the_endpoints():
         assert stack.store.get("endpoints", "kubernetes", "default") == endpoints
 
 
-def test_an_announced_tunnel_is_held_though_the_cluster_does_not_list_it():
+def test_an_announced_tunnel_is_linked_though_the_cluster_does_not_list_it():
     with Stack(control_planes=2, workers=0, parts=["tunnel"], autostart=False) as stack:
         listed, unlisted = stack.control_planes
         stack.publish_endpoints([listed])

@@ -4,8 +4,8 @@ from ipaddress import ip_address, ip_network
 
 import pytest
 
-from agent.guard import Host, Rules, permit
-from agent.host import is_local
+from agent.guard import DialRules, HostFacts, permit
+from agent.local_address import is_local
 from kubegate.link.dials import Denial, DeniedError, DialRoute
 from kubegate.wire.address import HostPort
 
@@ -21,8 +21,8 @@ def networks(*texts):
 
 
 def decide(route, target, *, relay=False, link="192.168.0.1", declared=(), **rules):
-    host = Host(relay, ip_address(link), lambda ip: str(ip) in LOCAL, declared.__contains__)
-    return str(permit(route, HostPort.parse(target), Rules(**rules), host))
+    host = HostFacts(relay, ip_address(link), lambda ip: str(ip) in LOCAL, declared.__contains__)
+    return str(permit(route, HostPort.parse(target), DialRules(**rules), host))
 
 
 def refusal(*args, **kwargs):

@@ -25,7 +25,15 @@ from tests.support import (
     server,
     stopped,
 )
-from tests.tunnel.helpers import PARTS, assert_is_kubelet, await_links, await_state, dials, refusal
+from tests.tunnel.helpers import (
+    PARTS,
+    assert_is_kubelet,
+    await_links,
+    await_state,
+    dials,
+    refusal,
+    states,
+)
 
 PATIENT = ["--grace=60s", "--silence=5s"]
 
@@ -210,6 +218,32 @@ def test_a_deleted_node_carries_nothing(stack, cp, worker):
         assert (dials(cp.agent, route="service"), dials(worker.agent, route="service")) == (0, 1)
     finally:
         stack.store.put(cp.node)
+
+
+def test_a_node_is_reached_after_it_is_deleted_and_registered_again(stack, cp, worker, pod):
+    with cp.dial(pod.address) as connection:
+        stack.store.delete("nodes", worker.name)
+        await_state(cp, "no such Node", worker)
+        assert "no Node has that name" in refusal(cp.dial, f"{worker.name}:10250")
+        stack.authority.node(worker.name)
+        stack.store.put(worker.node)
+        await_state(cp, "linked", worker)
+        assert_is_kubelet(stack, cp.dial(worker.kubelet.address), worker)
+        assert_echoes(connection)
+
+
+def test_an_agent_links_again_when_its_host_joins_under_another_name(stack, cp, worker, pod):
+    def join_as(name):
+        stack.authority.issue(f"node-{worker.name}", f"system:node:{name}", groups=["system:nodes"])
+
+    with cp.dial(pod.address) as connection:
+        join_as("renamed")
+        eventually(lambda: "renamed" in states(cp))
+        await_state(cp, "draining", worker)
+        assert_echoes(connection)
+    await_state(cp, "no agent", worker)
+    join_as(worker.name)
+    eventually(lambda: states(cp) == {cp.name: "linked", worker.name: "linked"})
 
 
 def test_the_grace_time_ends_streams_that_outlast_it(cp, worker, pod):

@@ -30,8 +30,8 @@ class Pods:
 
 
 @pytest.fixture(autouse=True)
-def _brisk(monkeypatch):
-    monkeypatch.setattr(node_ports, "ASK_EVERY_SECONDS", 0.01)
+def _short_interval(monkeypatch):
+    monkeypatch.setattr(node_ports, "MIN_LIST_INTERVAL_SECONDS", 0.01)
 
 
 def test_only_tcp_ports_of_living_host_network_pods_count():

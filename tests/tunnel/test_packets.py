@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from gateway.tunnel.egress import parse_opening
 from gateway.tunnel.packets import (
     MAX_MESSAGE_BYTES,
-    Kind,
     Packet,
     PacketError,
     PacketParser,
+    PacketType,
     encode,
 )
 from kubegate.link.frames import PREFACE
@@ -21,14 +21,16 @@ seeded = settings(derandomize=True, deadline=None, database=None, max_examples=1
 ids = st.integers(0, 2**63 - 1)
 packets = st.one_of(
     st.builds(
-        Packet, st.just(Kind.DIAL_REQUEST), protocol=st.text(), address=st.text(), dial_id=ids
+        Packet, st.just(PacketType.DIAL_REQUEST), protocol=st.text(), address=st.text(), dial_id=ids
     ),
-    st.builds(Packet, st.just(Kind.DIAL_RESPONSE), error=st.text(), connection_id=ids, dial_id=ids),
-    st.builds(Packet, st.just(Kind.DATA), connection_id=ids, data=st.binary()),
-    st.builds(Packet, st.just(Kind.CLOSE_REQUEST), connection_id=ids),
-    st.builds(Packet, st.just(Kind.CLOSE_RESPONSE), error=st.text(), connection_id=ids),
-    st.builds(Packet, st.just(Kind.DIAL_CANCEL), dial_id=ids),
-    st.just(Packet(Kind.DRAIN)),
+    st.builds(
+        Packet, st.just(PacketType.DIAL_RESPONSE), error=st.text(), connection_id=ids, dial_id=ids
+    ),
+    st.builds(Packet, st.just(PacketType.DATA), connection_id=ids, data=st.binary()),
+    st.builds(Packet, st.just(PacketType.CLOSE_REQUEST), connection_id=ids),
+    st.builds(Packet, st.just(PacketType.CLOSE_RESPONSE), error=st.text(), connection_id=ids),
+    st.builds(Packet, st.just(PacketType.DIAL_CANCEL), dial_id=ids),
+    st.just(Packet(PacketType.DRAIN)),
 )
 
 
@@ -52,14 +54,14 @@ def bytewise(data):
     ("packet", "wire"),
     [
         (
-            Packet(Kind.DIAL_REQUEST, protocol="tcp", address="a:1", dial_id=7),
+            Packet(PacketType.DIAL_REQUEST, protocol="tcp", address="a:1", dial_id=7),
             "12 0c 0a 03 74 63 70 12 03 61 3a 31 18 07",
         ),
-        (Packet(Kind.DIAL_RESPONSE, connection_id=1, dial_id=7), "08 01 1a 04 10 01 18 07"),
-        (Packet(Kind.DATA, connection_id=1, data=b"hi"), "08 04 22 06 08 01 1a 02 68 69"),
-        (Packet(Kind.CLOSE_REQUEST, connection_id=1), "08 02 2a 02 08 01"),
-        (Packet(Kind.CLOSE_RESPONSE, connection_id=1), "08 03 32 02 10 01"),
-        (Packet(Kind.DIAL_CANCEL, dial_id=7), "08 05 3a 02 08 07"),
+        (Packet(PacketType.DIAL_RESPONSE, connection_id=1, dial_id=7), "08 01 1a 04 10 01 18 07"),
+        (Packet(PacketType.DATA, connection_id=1, data=b"hi"), "08 04 22 06 08 01 1a 02 68 69"),
+        (Packet(PacketType.CLOSE_REQUEST, connection_id=1), "08 02 2a 02 08 01"),
+        (Packet(PacketType.CLOSE_RESPONSE, connection_id=1), "08 03 32 02 10 01"),
+        (Packet(PacketType.DIAL_CANCEL, dial_id=7), "08 05 3a 02 08 07"),
     ],
 )
 def test_known_bytes(packet, wire):
@@ -97,7 +99,9 @@ def test_the_first_bytes_tell_the_mode_however_they_arrive(start, rest):
 
 
 def test_a_kind_from_a_later_release_is_skipped():
-    assert parse([framed(b"\x08\x63"), encode(Packet(Kind.DRAIN))]) == [Packet(Kind.DRAIN)]
+    assert parse([framed(b"\x08\x63"), encode(Packet(PacketType.DRAIN))]) == [
+        Packet(PacketType.DRAIN)
+    ]
 
 
 def test_an_oversized_message_is_refused_before_it_is_buffered():

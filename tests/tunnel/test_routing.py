@@ -5,8 +5,8 @@ from ipaddress import ip_address, ip_network
 import pytest
 
 from gateway.tunnel import failures
-from gateway.tunnel.failures import Cause, DialError
-from gateway.tunnel.routing import Plan, plan_by_links, plan_dial
+from gateway.tunnel.failures import DialError, DialFailure
+from gateway.tunnel.routing import DialPlan, plan_by_links, plan_dial
 from kubegate.cluster.topology import Bounds, Node, Topology
 from kubegate.link.dials import DialRoute
 from kubegate.wire.address import HostPort
@@ -59,7 +59,7 @@ def refusal(topology, target, **sources):
 )
 def test_the_table(topology, target, route, node):
     planned = plan(topology, target)
-    assert (planned.route, planned.node, planned.shunned) == (route, node, set())
+    assert (planned.route, planned.node, planned.excluded) == (route, node, set())
 
 
 def test_the_cnis_ranges_outrank_the_unused_ones_in_the_nodes(topology):
@@ -71,7 +71,9 @@ def test_the_cnis_ranges_outrank_the_unused_ones_in_the_nodes(topology):
 
 
 def test_a_name_becomes_the_nodes_first_address(topology):
-    assert plan(topology, "w1:10250") == Plan(DialRoute.KUBELET, HostPort("10.0.0.1", 10250), "w1")
+    assert plan(topology, "w1:10250") == DialPlan(
+        DialRoute.KUBELET, HostPort("10.0.0.1", 10250), "w1"
+    )
 
 
 @pytest.mark.parametrize(
@@ -79,7 +81,7 @@ def test_a_name_becomes_the_nodes_first_address(topology):
 )
 def test_any_other_address_is_refused_with_the_flags_that_would_change_it(topology, host):
     refused = refusal(topology, f"{host}:80")
-    assert (refused.cause, refused.status) == (Cause.NOT_ROUTED, 403)
+    assert (refused.cause, refused.status) == (DialFailure.NOT_ROUTED, 403)
     assert f"{host}:80" in str(refused)
     assert "--pod-cidr" in str(refused)
 
@@ -93,14 +95,14 @@ def test_routes_follow_the_cluster(topology):
     add(topology, "w3", "10.0.0.3", pods=["10.244.3.0/24"])
     assert plan(topology, "10.244.3.1:80").node == "w3"
     topology.set_node("w3", None)
-    assert refusal(topology, "10.244.3.1:80").cause is Cause.NOT_ROUTED
-    assert refusal(topology, "w3:10250", w3="10.0.0.3").cause is Cause.NOT_ROUTED
+    assert refusal(topology, "10.244.3.1:80").cause is DialFailure.NOT_ROUTED
+    assert refusal(topology, "w3:10250", w3="10.0.0.3").cause is DialFailure.NOT_ROUTED
 
 
 def test_a_range_that_outlives_its_node_is_kept_from_that_nodes_agent(topology):
     topology.set_cni_ranges("deleted", (ip_network("10.244.7.0/24"),))
     planned = plan(topology, "10.244.7.1:80")
-    assert (planned.node, planned.shunned) == (None, {"deleted"})
+    assert (planned.node, planned.excluded) == (None, {"deleted"})
 
 
 def test_links_alone_route_to_nodes_and_nowhere_else():
@@ -113,7 +115,7 @@ def test_links_alone_route_to_nodes_and_nowhere_else():
 
 def test_a_range_given_by_flag_goes_to_any_agent():
     topology = Topology(Bounds(pod_cidrs=(ip_network("172.20.0.0/16"),)))
-    assert plan(topology, "172.20.1.1:80") == Plan(DialRoute.POD, HostPort("172.20.1.1", 80))
+    assert plan(topology, "172.20.1.1:80") == DialPlan(DialRoute.POD, HostPort("172.20.1.1", 80))
 
 
 def test_claiming_a_nodes_name_takes_nothing(topology):
@@ -137,7 +139,7 @@ def test_a_shared_address_belongs_to_the_node_whose_link_comes_from_it(topology)
 )
 def test_a_shared_address_is_nobodys_without_that_proof(topology, sources):
     add(topology, "liar", "10.0.0.1")
-    assert refusal(topology, "10.0.0.1:10250", **sources).cause is Cause.DISPUTED
+    assert refusal(topology, "10.0.0.1:10250", **sources).cause is DialFailure.DISPUTED
 
 
 @pytest.mark.parametrize(
@@ -147,7 +149,7 @@ def test_a_shared_address_is_nobodys_without_that_proof(topology, sources):
 def test_claiming_a_pods_or_a_services_address_takes_nothing(topology, address, route, node):
     add(topology, "liar", address)
     planned = plan(topology, f"{address}:443", liar="10.0.0.9")
-    assert (planned.route, planned.node, planned.shunned) == (route, node, {"liar"})
+    assert (planned.route, planned.node, planned.excluded) == (route, node, {"liar"})
 
 
 @pytest.mark.parametrize("claim", ["10.244.1.0/24", "10.244.1.0/28", "10.244.0.0/16"])
@@ -155,7 +157,7 @@ def test_claiming_a_pods_range_takes_nothing(topology, claim):
     add(topology, "liar", "10.0.0.9", pods=[claim])
     planned = plan(topology, "10.244.1.5:80")
     assert planned.node is None
-    assert "liar" in planned.shunned
+    assert "liar" in planned.excluded
 
 
 def test_putting_a_range_around_a_kubelet_takes_nothing(topology):
@@ -163,7 +165,7 @@ def test_putting_a_range_around_a_kubelet_takes_nothing(topology):
     assert plan(topology, "10.0.0.1:10250", w1="10.0.0.1").node == "w1"
     behind_nat = plan(topology, "10.0.0.1:10250", w1="192.0.2.1")
     assert behind_nat.node is None
-    assert "liar" in behind_nat.shunned
+    assert "liar" in behind_nat.excluded
 
 
 def test_no_agent_says_since_when_and_why():

@@ -1,6 +1,12 @@
 """Old names of the link, the tunnel and the agent."""
 
 MODULES: dict[str, list[str]] = {
+    "gateway.tunnel.fleet": ["gateway.tunnel.agent_registry"],
+    "gateway.tunnel.reception": ["gateway.tunnel.agent_server"],
+    "agent.carrier": ["agent.target_dialer"],
+    "agent.host": ["agent.local_address"],
+    "agent.uplink": ["agent.tunnel_links"],
+    "agent.uplinks": ["agent.tunnel_links"],
     "kubegate.cluster.control": ["kubegate.link.control"],
     "kubegate.cluster.dials": ["kubegate.link.dials"],
     "kubegate.cluster.messages": ["kubegate.link.messages"],
@@ -18,6 +24,30 @@ MODULES: dict[str, list[str]] = {
 }
 
 NAMES: dict[str, str] = {
+    "gateway.tunnel.fleet:Agent": "gateway.tunnel.agent_registry:AgentLink",
+    "gateway.tunnel.fleet:Fleet": "gateway.tunnel.agent_registry:AgentRegistry",
+    "gateway.tunnel.reception:Reception": "gateway.tunnel.agent_server:AgentServer",
+    "gateway.tunnel.reception:MAX_GREETINGS": "gateway.tunnel.agent_server:MAX_AWAITING_HELLO",
+    "gateway.tunnel.routing:Plan": "gateway.tunnel.routing:DialPlan",
+    "gateway.tunnel.packets:Kind": "gateway.tunnel.packets:PacketType",
+    "gateway.tunnel.dialer:OUTWAIT_SECONDS": "gateway.tunnel.dialer:RESTART_WAIT_SECONDS",
+    "gateway.tunnel.dialer:LOOK_AGAIN_SECONDS": "gateway.tunnel.dialer:POLL_SECONDS",
+    "gateway.tunnel.dialer:LOOKS_PER_SECOND": "gateway.tunnel.dialer:POLLS_PER_SECOND",
+    "gateway.tunnel.report:relay_rows": "gateway.tunnel.report:relay_agent_rows",
+    "gateway.tunnel.failures:no_impartial_agent": "gateway.tunnel.failures:only_claimants_linked",
+    "gateway.tunnel.failures:cluster_unread": "gateway.tunnel.failures:cluster_not_listed",
+    "gateway.tunnel.failures:Cause": "gateway.tunnel.failures:DialFailure",
+    "agent.carrier:Carrier": "agent.target_dialer:TargetDialer",
+    "agent.carrier:explain": "agent.target_dialer:denial_for",
+    "agent.coverage:Identity": "agent.coverage:TunnelId",
+    "agent.daemon:AGE_SECONDS": "agent.daemon:MAINTAIN_SECONDS",
+    "agent.guard:Host": "agent.guard:HostFacts",
+    "agent.guard:Rules": "agent.guard:DialRules",
+    "agent.node_ports:ASK_EVERY_SECONDS": "agent.node_ports:MIN_LIST_INTERVAL_SECONDS",
+    "agent.node_ports:ASK_TIMEOUT_SECONDS": "agent.node_ports:LIST_TIMEOUT_SECONDS",
+    "agent.uplink:Uplink": "kubegate.compat.adapters.link:Uplink",
+    "agent.uplinks:Attempts": "agent.tunnel_links:DialState",
+    "agent.uplinks:Uplinks": "agent.tunnel_links:TunnelLinks",
     "kubegate.cluster.control:Control": "kubegate.link.control:ControlStream",
     "kubegate.cluster.dials:Route": "kubegate.link.dials:DialRoute",
     "kubegate.cluster.dials:agent_pace": "kubegate.link.dials:agent_keepalive",
@@ -47,6 +77,24 @@ NAMES: dict[str, str] = {
 }
 
 MEMBERS: dict[str, dict[str, str]] = {
+    "gateway.tunnel.agent_registry:AgentLink": {"is_relay": "is_relay_agent"},
+    "gateway.tunnel.agent_registry:AgentRegistry": {"relays": "relay_agents"},
+    "gateway.tunnel.routing:DialPlan": {"shunned": "excluded"},
+    "agent.coverage:Coverage": {
+        "held": "linked",
+        "holder": "tunnel_at",
+        "led_to": "last_reached",
+        "wants": "should_dial",
+    },
+    "agent.guard:HostFacts": {"is_relay": "is_relay_agent"},
+    "agent.tunnel_links:TunnelLink": {
+        "control": "peer.control",
+        "draining": "kubegate.compat.adapters.link:draining",
+        "hello": "peer.hello",
+        "identity": "tunnel",
+        "link": "peer.link",
+    },
+    "agent.tunnel_links:TunnelLinks": {"attempts": "dial_states", "held": "linked"},
     "kubegate.link.connection:Link": {"held": "buffered", "trust": "lift_preauth_limit"},
     "kubegate.link.flow:WindowBudget": {"measured": "note_round_trip"},
     "kubegate.link.h2_state:H2State": {"first_credit": "initial_window"},
@@ -62,6 +110,17 @@ MEMBERS: dict[str, dict[str, str]] = {
 }
 
 ARGUMENTS: dict[str, dict[str, str | None]] = {
+    "gateway.tunnel.agent_server:AgentServer": {"fleet": "registry", "roster": "member_watcher"},
+    "gateway.tunnel.agent_server:AgentServer.serve": {"peer": "address"},
+    "gateway.tunnel.dialer:Dialer": {"fleet": "agents"},
+    "gateway.tunnel.failures:denied": {"carrier": "agent"},
+    "gateway.tunnel.failures:link_failed": {"carrier": "agent"},
+    "gateway.tunnel.failures:unanswered": {"carrier": "agent"},
+    "gateway.tunnel.report:unserved_nodes": {"fleet": "agents"},
+    "gateway.tunnel.report:node_rows": {"fleet": "agents"},
+    "gateway.tunnel.report:relay_agent_rows": {"fleet": "agents"},
+    "gateway.tunnel.report:warnings": {"fleet": "agents"},
+    "agent.tunnel_links:TunnelLinks": {"pace": "keepalive"},
     "kubegate.link.connection:Link": {"on_trial": "preauth", "pace": "keepalive"},
     "kubegate.link.flow:ReceiveWindow": {"growth": "budget"},
     "kubegate.link.h2_state:H2State": {"outlet": "sender"},

@@ -1,4 +1,4 @@
-"""A tunnel's request for a connection: checked by the guard, dialled, and then carried."""
+"""Serves a tunnel's stream: checks its target with the guard, dials it, and joins the two."""
 
 import errno
 import socket
@@ -6,7 +6,7 @@ from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from agent.guard import Host, permit
+from agent.guard import HostFacts, permit
 from agent.settings import Settings
 from kubegate.link.dials import ROUTE_HEADER, Denial, DeniedError, DialRoute
 from kubegate.link.stream import Stream
@@ -23,8 +23,11 @@ _ROUTES = {route.value: route for route in DialRoute}
 _UNREACHABLE = (errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EACCES, errno.EPERM)
 
 
-def explain(error: OSError, address: HostPort, timeout: float) -> DeniedError:
-    """Never says "connection refused": kubectl would replace such a text with a hint of its own."""
+def denial_for(error: OSError, address: HostPort, timeout: float) -> DeniedError:
+    """Turn a failed connect into the agent's answer.
+
+    It never says "connection refused": kubectl would replace such a text with a hint of its own.
+    """
     if isinstance(error, ConnectionRefusedError):
         return DeniedError(Denial.NOT_LISTENING, f"nothing is listening on {address}")
     if isinstance(error, TimeoutError):
@@ -37,7 +40,9 @@ def explain(error: OSError, address: HostPort, timeout: float) -> DeniedError:
     return DeniedError(denial, f"cannot connect to {address}: {describe(error)}")
 
 
-class Carrier:
+class TargetDialer:
+    """Connects the streams of all tunnels to their targets, and counts them."""
+
     def __init__(self, settings: Settings, registry: CollectorRegistry) -> None:
         self.pending = 0
         self.stopping = False
@@ -52,7 +57,11 @@ class Carrier:
         pending.set_function(lambda: self.pending)
         registry.register(self.traffic)
 
-    def serve(self, stream: Stream, host: Host) -> None:
+    def stop(self) -> None:
+        """Refuse every stream from now on."""
+        self.stopping = True
+
+    def serve(self, stream: Stream, host: HostFacts) -> None:
         """Answer the stream. The link kills this greenlet if the dial is abandoned."""
         route, result = _ROUTES.get(stream.headers.get(ROUTE_HEADER, "")), "abandoned"
         self.pending += 1
@@ -70,7 +79,7 @@ class Carrier:
             self.pending -= 1
             self._dials(route or "none", result).inc()
 
-    def _connect(self, route: DialRoute | None, authority: str, host: Host) -> socket.socket:
+    def _connect(self, route: DialRoute | None, authority: str, host: HostFacts) -> socket.socket:
         if self.stopping:
             raise DeniedError(Denial.UNAVAILABLE, "the agent is stopping")
         if route is None:
@@ -83,4 +92,4 @@ class Carrier:
             address = permit(route, target, self._rules, host)
             return dial_plain(address, self._timeout)
         except OSError as error:
-            raise explain(error, address, self._timeout) from None
+            raise denial_for(error, address, self._timeout) from None

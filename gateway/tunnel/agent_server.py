@@ -1,0 +1,192 @@
+"""Serves the agents' port: authenticates each connection, and runs its link until it ends."""
+
+import logging
+import socket
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from gateway.tunnel.agent_registry import AgentLink, AgentRegistry
+from gateway.tunnel.metrics import Metrics
+from gateway.tunnel.settings import Settings
+from kubegate.cluster.identity import Credentials, node_name, relay_name
+from kubegate.cluster.member_watcher import MemberWatcher
+from kubegate.link.connection import ALPN
+from kubegate.link.dials import tunnel_keepalive
+from kubegate.link.handshake import Peer, PeerLeftError, send_hello, send_refusal
+from kubegate.link.messages import MAX_MEMBERS, Draining, Hello, Member, MemberList, Message, Role
+from kubegate.runtime import log
+from kubegate.runtime.errors import describe
+from kubegate.wire.address import IPAddress, parse_ip
+from kubegate.wire.certificates import server_context
+from kubegate.wire.lobby import Lobby, party_of
+from kubegate.wire.sockets import Socket
+from kubegate.wire.tls import TlsSocket
+
+# No source has a lower bound: after a restart a whole fleet may come from one balancer's address.
+MAX_HANDSHAKES = 2048
+HANDSHAKE_SECONDS = 8.0
+HELLO_SECONDS = 8.0
+MAX_AWAITING_HELLO = 64  # Connections with one name that are past TLS and still owe their hello.
+
+
+class _NotAdmittedError(ConnectionError):
+    """A connection became no link. `reason` is a metric label, and the message is for people."""
+
+    def __init__(self, reason: str, sentence: str) -> None:
+        super().__init__(sentence)
+        self.reason = reason
+
+
+class AgentServer:
+    """Turns connections into entries of the registry, and sends the agents control messages."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        credentials: Credentials,
+        registry: AgentRegistry,
+        member_watcher: MemberWatcher,
+        metrics: Metrics,
+    ) -> None:
+        self._settings, self._credentials = settings, credentials
+        self._registry, self._member_watcher, self._metrics = registry, member_watcher, metrics
+        self._lobby = Lobby(MAX_HANDSHAKES, HANDSHAKE_SECONDS)
+        self._awaiting_hello: Counter[str] = Counter()
+        self._draining = False
+        self._refusals = log.Summary("link refused")
+        self._arrivals = log.Summary("agent linked", level=logging.INFO, burst=100)
+        self._departures = log.Summary("agent lost", burst=100)
+
+    def members(self) -> Sequence[Member]:
+        """The tunnels that agents are told of: those of --announce, and the cluster's."""
+        announced = {address: Member(address) for address in self._settings.also_announce}
+        listed = {member.address: member for member in self._member_watcher.members}
+        return list((announced | listed).values())[:MAX_MEMBERS]
+
+    def push_members(self) -> None:
+        self._broadcast(MemberList(tuple(self.members())))
+
+    def drain(self) -> None:
+        self._draining = True
+        self._broadcast(Draining())
+
+    def serve(self, sock: Socket, address: Any) -> None:
+        """Handle one accepted connection, for as long as its link lasts."""
+        source = parse_ip(address[0])
+        try:
+            agent, peer = self._admit(sock, source)
+        except PeerLeftError:
+            pass  # An agent leaves when it finds that it has a link to this tunnel already.
+        except _NotAdmittedError as refusal:
+            self._metrics.links_refused.labels(refusal.reason).inc()
+            self._refusals.add(refusal.reason, source=source, error=str(refusal))
+        else:
+            self._run(agent, peer)
+
+    def _broadcast(self, message: Message) -> None:
+        for agent in self._registry:
+            agent.control.send(message)
+
+    def _admit(self, sock: Socket, source: IPAddress) -> tuple[AgentLink, Peer]:
+        tls = self._accept_tls(sock, source)
+        certificate = tls.peer_certificate
+        node, relay = node_name(certificate), relay_name(certificate)
+        name = node or relay or ""
+        with self._hello_slot(name):
+            if refusal := self._refusal_of(node, relay):
+                with suppress(OSError):
+                    send_refusal(tls.into_end(), str(refusal), timeout=HELLO_SECONDS)
+                raise refusal
+            peer = self._exchange_hellos(tls)
+        assert certificate is not None
+        agent = AgentLink(
+            name,
+            node is None,
+            source,
+            peer.link,
+            peer.control,
+            peer.hello.release,
+            issued_at=certificate.not_valid_before_utc.timestamp(),
+        )
+        return agent, peer
+
+    def _accept_tls(self, sock: Socket, source: IPAddress) -> TlsSocket:
+        material = self._credentials.material()
+        if material is None or not (material.chain and material.authorities):
+            raise _NotAdmittedError("no_certificate", self._credentials.problem or "no CA")
+        context = server_context(material, (ALPN,), client_certificate="required")
+        tls = TlsSocket(sock, context, server_side=True)
+        try:
+            with self._lobby.seat(party_of(source), sock):
+                tls.handshake()
+        except OSError as error:
+            raise _NotAdmittedError("handshake", describe(error)) from None
+        if tls.alpn != ALPN:
+            raise _NotAdmittedError("protocol", f"the peer does not speak {ALPN}")
+        return tls
+
+    @contextmanager
+    def _hello_slot(self, name: str) -> Iterator[None]:
+        """Count the block against the MAX_AWAITING_HELLO of this name."""
+        if self._awaiting_hello[name] >= MAX_AWAITING_HELLO:
+            sentence = f"{name} is opening {MAX_AWAITING_HELLO} links already"
+            raise _NotAdmittedError("too_many", sentence)
+        self._awaiting_hello[name] += 1
+        try:
+            yield
+        finally:
+            self._awaiting_hello[name] -= 1
+            if not self._awaiting_hello[name]:
+                del self._awaiting_hello[name]
+
+    def _refusal_of(self, node: str | None, relay: str | None) -> _NotAdmittedError | None:
+        """Why a certificate with these names gets no link, or None if it does."""
+        if relay and not self._settings.accept_relays:
+            sentence = "this tunnel takes no relays; start kubegate tunnel with --accept-relays"
+            return _NotAdmittedError("relay", sentence)
+        if not (node or relay):
+            sentence = "the certificate is neither a kubelet's (O=system:nodes) nor a relay's"
+            return _NotAdmittedError("identity", sentence)
+        return None
+
+    def _exchange_hellos(self, tls: TlsSocket) -> Peer:
+        hello = Hello(
+            socket.gethostname(),
+            Role.TUNNEL,
+            self._settings.address,
+            addresses=self._member_watcher.own_addresses(),
+            links=len(self._registry),
+        )
+        keepalive = tunnel_keepalive(self._settings.silence)
+        try:
+            return send_hello(
+                tls.into_end(), hello, expect=Role.AGENT, keepalive=keepalive, timeout=HELLO_SECONDS
+            )
+        except PeerLeftError:
+            raise
+        except OSError as error:
+            raise _NotAdmittedError("hello", describe(error)) from None
+
+    def _run(self, agent: AgentLink, peer: Peer) -> None:
+        kind = "relay" if agent.is_relay_agent else "node"
+        self._registry.add(agent)
+        try:
+            self._metrics.links_opened.inc()
+            self._arrivals.add(kind, name=agent.name, source=agent.source)
+            peer.control.send(MemberList(tuple(self.members())))
+            if self._draining:
+                peer.control.send(Draining())
+            peer.receive_until_closed(partial(self._on_message, agent))
+        finally:
+            peer.link.close("internal error")
+            cause = peer.link.cause
+            if not self._draining:
+                self._departures.add(kind, name=agent.name, cause=cause, stopped=agent.draining)
+            self._registry.remove(agent, f"its link ended: {cause}")
+
+    def _on_message(self, agent: AgentLink, message: Message) -> None:
+        if isinstance(message, Draining):
+            self._registry.withdraw(agent, "the agent was stopped")
