@@ -264,7 +264,7 @@ tests:
           - exp_labels: {instance: bad, severity: warning}
             exp_annotations:
               summary: The agent at bad has no link to 1 of the tunnels.
-              action: Its page says which, and why. A removed control plane is forgotten after an hour.
+              action: Its page says which, and why. If that control plane is gone for good, delete its Node.
   - name: KubeGateProxyHasNoSpare
     interval: 1m
     input_series:

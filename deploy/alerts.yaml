@@ -146,7 +146,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The agent at {{ $labels.instance }} has no link to {{ $value }} of the tunnels."
-          action: Its page says which, and why. A removed control plane is forgotten after an hour.
+          action: Its page says which, and why. If that control plane is gone for good, delete its Node.
 
   - name: kubegate-proxy
     rules:

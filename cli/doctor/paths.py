@@ -144,14 +144,15 @@ def _as_kubectl_would(host: Host, node: str) -> Result:
 def from_agent(host: Host) -> Iterator[Result]:
     if (agent := host.parts.get("agent")) is None:
         return
-    yield from _each(partial(_to_tunnel, host), agent.table("tunnels"))
+    tunnels = [row for row in agent.table("tunnels") if row["state"] != "retired"]
+    yield from _each(partial(_to_tunnel, host), tunnels)
     if name := node_name(agent.credentials.certificate()):
         kubelet = agent.settings["kubelet"] or _kubelet_of(host, agent, name)
         yield walk(_port(host, "the kubelet", kubelet, "`systemctl status kubelet`"))
 
 
 def _to_tunnel(host: Host, row: dict[str, object]) -> Result:
-    if row["state"] in ("linked", "draining"):
+    if row["state"] not in ("dialling", "unreachable"):
         return ok(f"this host > the tunnel at {row['tunnel']}")
     address = HostPort.parse(str(row["tunnel"]))
     return walk(
