@@ -6,17 +6,20 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 # The tests start hundreds of daemons, and each would compile the whole source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test test-cluster lint loadtest bench chaos fuzz
+.PHONY: demo docs test test-cluster test-pythons lint loadtest bench chaos fuzz
 
 demo: $(VENV)/.runtime
 	@$(BIN)/kubegate demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --ignore=tests/cluster --numprocesses=4 --dist=loadfile $(ARGS)
+	$(BIN)/pytest --ignore=tests/cluster --ignore=tests/pythons --numprocesses=4 --dist=loadfile $(ARGS)
 
 test-cluster: $(VENV)/.dev
 	tests/lab/setup
 	$(BIN)/pytest tests/cluster --numprocesses=3 --dist=loadfile --no-loadscope-reorder $(ARGS)
+
+test-pythons: $(VENV)/.dev
+	$(BIN)/pytest tests/pythons $(ARGS)
 
 loadtest: $(VENV)/.dev
 	$(BIN)/python -m loadtest.scenarios $(ARGS)

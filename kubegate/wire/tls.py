@@ -22,6 +22,7 @@ BIO_SIZE = 4 * RECORD_SIZE  # A memory BIO never shrinks, so it is given this mu
 
 # What the kernel may hold unsent. More would only queue ahead of a small, urgent message.
 UNSENT_LIMIT = 256 << 10
+_TCP_NOTSENT_LOWAT = 25  # From linux/tcp.h. Some builds of Python, such as conda-forge's, lack it.
 
 _CODES = SSL.X509VerificationCodes
 _VERIFY_FAILURES = {
@@ -159,7 +160,7 @@ class TlsEnd(SocketEnd):
 
     def __init__(self, sock: Socket, connection: SSL.Connection, plain: bytes) -> None:
         with suppress(OSError):  # Not TCP, or reset already.
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_LIMIT)
+            sock.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, UNSENT_LIMIT)
         super().__init__(sock)
         self._connection, self._plain = connection, plain
 

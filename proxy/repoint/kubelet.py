@@ -3,12 +3,14 @@
 import os
 import signal
 import stat
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 from gevent import subprocess
 
 from kubegate.runtime.files import write_atomically
+from kubegate.runtime.threads import DISK
 from proxy.repoint.edit import EditError, Endpoint, point_at
 
 # systemd itself gives a unit 90 s to stop.
@@ -41,7 +43,9 @@ def replace(kubeconfig: Path, old: bytes, new: bytes) -> None:
 def restart(command: str) -> None:
     """Run the operator's shell command, and wait for it."""
     # A pipe would stay open for as long as a kubelet that the command leaves running.
-    with open(os.memfd_create("restart"), "w+b") as output:
+    with DISK.call(
+        "making a temporary file", tempfile.TemporaryFile, timeout=RESTART_TIMEOUT
+    ) as output:
         process = subprocess.Popen(
             ["/bin/sh", "-c", command],
             stdin=subprocess.DEVNULL,
