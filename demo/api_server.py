@@ -7,7 +7,7 @@ import select
 import socket
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from http.client import HTTPException
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -61,6 +61,8 @@ class ApiServer(Server):
         self.readyz_delay = 0.0
         # Users who get 401, such as an expired credential's or "system:anonymous".
         self.unauthorized: set[str] = set()
+        # Called with each path and query. It may raise StatusError in place of the answer.
+        self.before_request: Callable[[str], object] = lambda target: None
         # Requests so far, by path without the query.
         self.requests: Counter[str] = Counter()
         self._kubelet_client = authority.client_context(authority.admin(f"{name}-kubelet-client"))
@@ -75,6 +77,7 @@ class ApiServer(Server):
         if path == "/readyz" and self.readyz_delay:
             time.sleep(self.readyz_delay)
         try:
+            self.before_request(request.path)
             if request.user in self.unauthorized:
                 raise StatusError(401, "Unauthorized", "Unauthorized")
             if path == "/readyz" and not self.ready:

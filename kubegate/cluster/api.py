@@ -2,12 +2,16 @@
 
 import json
 import random
-from collections.abc import Generator, Iterator, Mapping
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import Self
 from urllib.parse import urlencode
+
+import gevent
 
 from kubegate.cluster import objects
 from kubegate.cluster.connect import (
@@ -25,6 +29,7 @@ from kubegate.cluster.http import (
 )
 from kubegate.cluster.identity import Credentials
 from kubegate.cluster.objects import Object
+from kubegate.runtime.backoff import Backoff
 from kubegate.runtime.errors import describe
 from kubegate.wire.address import HostPort
 from kubegate.wire.connect import printable
@@ -38,6 +43,8 @@ PAGE_TIMEOUT_SECONDS = 60.0
 WATCH_SECONDS = (60, 120)
 WATCH_GRACE_SECONDS = 10
 MAX_RETRY_AFTER_SECONDS = 30
+BUSY_RETRY_SECONDS = (0.1, 2.0)  # The first and the longest pause, where the server names none.
+_BUSY = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
 
 Query = Mapping[str, str] | None
 
@@ -50,9 +57,17 @@ class ApiError(Exception):
         self.status = status
         self.retry_after = retry_after
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether the server only asks to be tried later, which says nothing about the object."""
+        return self.status in _BUSY
+
 
 class Api:
     """Each call uses a connection of its own, so greenlets may share one Api.
+
+    A call that the server is too busy for is repeated within `timeout`, as Retry-After allows. Only
+    `request` and `watch` ask just once.
 
     With an `address`, that server is dialled directly and must be a control plane. Without one,
     the kubeconfig's server is reached as kubectl would reach it. With a `server_name` too, the
@@ -105,13 +120,12 @@ class Api:
             yield from (obj for obj in objects.items(page, "items") if isinstance(obj, dict))
 
     def pages(self, path: str, query: Query = None) -> Iterator[Object]:
-        """A short page is not the last one: only an empty `continue` ends a list."""
+        """The pages of a list. A short one is not the last: only an empty `continue` ends it."""
         paging = {"limit": str(PAGE_SIZE), **(query or {})}
         while True:
-            with self._connected() as connection, deadline(PAGE_TIMEOUT_SECONDS, "the list"):
-                response = self._start(connection, "GET", _target(path, paging))
-                response.body = connection.read_body()
-                page = _accepted(response).json()
+            # Giving up on a later page would waste all earlier ones, so it gets more time.
+            timeout = PAGE_TIMEOUT_SECONDS if "continue" in paging else self._timeout
+            page = _retry_while_busy("GET", partial(self._page, _target(path, paging)), timeout)
             yield page
             paging["continue"] = objects.text(page, "metadata", "continue")
             if not paging["continue"]:
@@ -134,7 +148,19 @@ class Api:
             yield Event("BOOKMARK", {"metadata": {"resourceVersion": version}})
             yield from _events(connection, seconds + WATCH_GRACE_SECONDS)
 
+    def _page(self, target: str) -> Object:
+        with self._connected() as connection, deadline(PAGE_TIMEOUT_SECONDS, "the list"):
+            response = self._start(connection, "GET", target)
+            response.body = connection.read_body()
+            page = _accepted(response).json()
+            if "items" not in page:  # Or any other JSON would read as "everything was deleted".
+                raise HttpError("the answer is not a list")
+            return page
+
     def _call(self, method: str, path: str, body: Object | None = None) -> Object:
+        return _retry_while_busy(method, lambda: self._call_once(method, path, body), self._timeout)
+
+    def _call_once(self, method: str, path: str, body: Object | None) -> Object:
         response = _accepted(self.request(method, path, body))
         try:
             return response.json()
@@ -178,6 +204,20 @@ def _target(path: str, query: Query) -> str:
     return f"{path}?{urlencode(query)}" if query else path
 
 
+def _retry_while_busy(method: str, attempt: Callable[[], Object], timeout: float) -> Object:
+    """A write is repeated only after a 429: behind a 503 it may have been carried out."""
+    give_up_at, backoff = time.monotonic() + timeout, Backoff(*BUSY_RETRY_SECONDS)
+    while True:
+        try:
+            return attempt()
+        except ApiError as error:
+            pause = error.retry_after + backoff.next()
+            safe = method == "GET" or error.status == HTTPStatus.TOO_MANY_REQUESTS
+            if not (error.is_busy and safe) or time.monotonic() + pause > give_up_at:
+                raise
+        gevent.sleep(pause)
+
+
 def _events(connection: HttpConnection, patience: float) -> Iterator[Event]:
     parser = EventParser()
     while True:
@@ -206,11 +246,13 @@ def _refusal(response: Response) -> ApiError:
         status = {"message": response.body.decode(errors="replace")} if is_text else {}
     error = _status_error(response.status, status, response.reason)
     wait = response.headers.get("retry-after", "")
-    if wait.isdecimal():
+    if wait.isascii() and wait.isdecimal():
         error.retry_after = min(float(wait), MAX_RETRY_AFTER_SECONDS)
     return error
 
 
 def _status_error(code: int, status: Object, fallback: str) -> ApiError:
     message = printable(" ".join((objects.text(status, "message") or fallback).split()))
-    return ApiError(code, f"the API server answered {code}: {message}")
+    wait = objects.field(status, "details", "retryAfterSeconds")  # All that a watch's error has.
+    retry_after = min(max(wait, 0), MAX_RETRY_AFTER_SECONDS) if type(wait) is int else 0
+    return ApiError(code, f"the API server answered {code}: {message}", retry_after)

@@ -150,12 +150,12 @@ class Survey:
 
     @property
     def complete(self) -> bool:
-        """Whether the Nodes are listed, and each kind of range is listed or has failed to be."""
+        """Whether the Nodes are listed, and each kind of range is listed or is refused to us."""
         cidrs = self._ranges.get("servicecidrs")
         needed = (
             m for kind, m in self._ranges.items() if kind != "services" or (cidrs and cidrs.absent)
         )
-        return self.synced and all(mirror.synced or mirror.problem for mirror in needed)
+        return self.synced and all(mirror.synced or mirror.refused for mirror in needed)
 
     @property
     def known(self) -> bool:

@@ -20,6 +20,7 @@ ABSENT_RETRY_SECONDS = 10.0
 # Objects handled between two turns of the event loop: a few milliseconds of work.
 _BATCH = 50
 _TURNED_AWAY = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.TOO_MANY_REQUESTS)
+_SAYS_NOTHING = (0, HTTPStatus.GONE, HTTPStatus.GATEWAY_TIMEOUT)
 
 Item = TypeVar("Item")
 
@@ -50,6 +51,7 @@ class Mirror(Generic[Item]):
         self.synced = False  # a full list has been read at least once
         self.absent = False  # this cluster does not serve the resource
         self.problem: str | None = None
+        self.refused = False  # the last try failed, and not for an outage or overload
         self._api = api
         self._project = project
         self._on_change = on_change
@@ -75,7 +77,7 @@ class Mirror(Generic[Item]):
         except ApiError as error:
             self._failed(error)
             pause = error.retry_after
-        gevent.sleep(max(pause, self._backoff.next()))
+        gevent.sleep(pause + self._backoff.next())
 
     def replace(self, items: Mapping[str, Item]) -> None:
         """Make the copy equal to `items`, and list afresh before the next watch."""
@@ -138,7 +140,9 @@ class Mirror(Generic[Item]):
         self._on_change(key, old, new)
 
     def _failed(self, error: ApiError) -> None:
-        if error.status == HTTPStatus.NOT_FOUND:
+        self.refused = not (error.is_busy or error.status in _SAYS_NOTHING)
+        # Every API server has the core group, so there a 404 comes from something in between.
+        if error.status == HTTPStatus.NOT_FOUND and not self.path.startswith("/api/"):
             self.absent = True
             self._report(None)
             self._complete({})
