@@ -14,7 +14,7 @@ from admin.assets import STATIC_FILES
 from admin.history import SAMPLE_SECONDS, History
 from admin.layout import LAYOUTS, Layout
 from admin.metrics import with_common_metrics
-from admin.report import Source, readiness_text, report
+from admin.report import DaemonView, readiness_text, report
 from kubegate.runtime import log
 from kubegate.runtime.tasks import Tasks, spawn_job
 from kubegate.wire.address import HostPort
@@ -31,12 +31,12 @@ _HEADERS = {
 }
 
 
-def create_app(source: Source, names: Collection[str], tasks: Tasks) -> Flask:
+def create_app(daemon: DaemonView, names: Collection[str], tasks: Tasks) -> Flask:
     """`names` are the host names, beside `localhost`, by which the app may be asked for."""
     app = Flask(__name__, static_folder=None)
-    registry = with_common_metrics(source)
-    layout = LAYOUTS.get(source.name, Layout())
-    history = History(source.registry, layout.charts)
+    registry = with_common_metrics(daemon)
+    layout = LAYOUTS.get(daemon.name, Layout())
+    history = History(daemon.registry, layout.charts)
     # As a job, whose crash is only logged: a fault in a metric must not end the daemon.
     tasks.every(
         "charts", SAMPLE_SECONDS, lambda: spawn_job("charts", history.sample, time.monotonic())
@@ -45,7 +45,7 @@ def create_app(source: Source, names: Collection[str], tasks: Tasks) -> Flask:
 
     @app.get("/")
     def index() -> str:
-        document = report(source, platform.node(), time.time())
+        document = report(daemon, platform.node(), time.time())
         return page.render(document, layout, history.draw(time.monotonic()), request.args.to_dict())
 
     @app.get("/static/<name>")
@@ -63,7 +63,7 @@ def create_app(source: Source, names: Collection[str], tasks: Tasks) -> Flask:
     @app.get("/readyz")
     def readyz() -> Response:
         left_out = request.args.getlist("exclude")
-        checks = [check for check in source.checks() if check.name not in left_out]
+        checks = [check for check in daemon.checks() if check.name not in left_out]
         if not all(check.ok for check in checks):
             return _text(readiness_text(checks), 503)
         return _text(readiness_text(checks) if "verbose" in request.args else "ok")
@@ -74,7 +74,7 @@ def create_app(source: Source, names: Collection[str], tasks: Tasks) -> Flask:
 
     @app.get("/status")
     def status() -> Response:
-        return _json(report(source, platform.node(), time.time()))
+        return _json(report(daemon, platform.node(), time.time()))
 
     return app
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from prometheus_client import CollectorRegistry
 from prometheus_client.samples import Sample
 
-from admin import words
+from admin import formatting
 
 SAMPLE_SECONDS = 2
 LONGEST_SPAN = 300
@@ -38,7 +38,7 @@ class Series:
         )
 
     def show(self, value: float) -> str:
-        amount = words.size(value) if "_bytes" in self.metric else words.number(value)
+        amount = formatting.size(value) if "_bytes" in self.metric else formatting.number(value)
         return f"{amount}/s" if self.is_counter else amount
 
 
@@ -56,7 +56,7 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Drawing:
+class Plot:
     title: str
     top: str
     span: str
@@ -85,13 +85,13 @@ class History:
                 points.append((now, max(0, total - before) / (now - then)))
             self._totals[series] = (now, total)
 
-    def draw(self, now: float) -> list[Drawing]:
+    def draw(self, now: float) -> list[Plot]:
         """A young daemon's charts span whole minutes only as far back as it has lived."""
         oldest = min((points[0][0] for points in self._points.values() if points), default=now)
         span = min(LONGEST_SPAN, 60 * max(1, math.ceil((now - oldest) / 60)))
         return [self._draw(chart, now, span) for chart in self._charts]
 
-    def _draw(self, chart: Chart, now: float, span: int) -> Drawing:
+    def _draw(self, chart: Chart, now: float, span: int) -> Plot:
         recent = {
             series: [(at, value) for at, value in self._points[series] if at >= now - span]
             for series in chart.series
@@ -105,9 +105,9 @@ class History:
             ]
             if line:
                 points.append((WIDTH, points[-1][1]))
-            latest = series.show(line[-1][1]) if line else words.NOTHING
+            latest = series.show(line[-1][1]) if line else formatting.NOTHING
             lines.append(Line(series.label, latest, points))
-        return Drawing(chart.title, chart.series[0].show(top), words.duration(span), lines)
+        return Plot(chart.title, chart.series[0].show(top), formatting.duration(span), lines)
 
 
 def round_up(peak: float) -> float:

@@ -7,23 +7,23 @@ from urllib.parse import urlencode
 
 from jinja2 import DictLoader, Environment, StrictUndefined
 
-from admin import words
+from admin import formatting
 from admin.assets import TEMPLATES
-from admin.history import Drawing
+from admin.history import Plot
 from admin.layout import Layout
 from admin.report import expires_soon
 from admin.tables import arrange
 
 
 def render(
-    report: Mapping[str, Any], layout: Layout, drawings: Sequence[Drawing], query: Mapping[str, str]
+    report: Mapping[str, Any], layout: Layout, plots: Sequence[Plot], query: Mapping[str, str]
 ) -> str:
     template = _templates().get_template("page.html")
     return template.render(
         report=report,
         now=report["reported_at"],
         layout=layout,
-        drawings=drawings,
+        plots=plots,
         tables=[arrange(name, rows, query) for name, rows in report["tables"].items()],
         link=partial(_link, query),
     )
@@ -45,15 +45,15 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals.update(show=words.show, expires_soon=expires_soon)
-    templates.tests["moment"] = words.is_moment
+    templates.globals.update(show=formatting.show, expires_soon=expires_soon)
+    templates.tests["moment"] = formatting.is_moment
     for phrase in (
-        words.absolute,
-        words.heading,
-        words.number,
-        words.escaped,
-        words.relative,
-        words.time_left,
+        formatting.absolute,
+        formatting.heading,
+        formatting.number,
+        formatting.escaped,
+        formatting.relative,
+        formatting.time_left,
     ):
         templates.filters[phrase.__name__] = phrase
     return templates

@@ -7,9 +7,9 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry
 
-from admin import words
+from admin import formatting
 from kubegate import __version__
-from kubegate.runtime.status import Certificate, Check, Status, process_warnings
+from kubegate.runtime.status import CertificateInfo, Check, Status, process_warnings
 
 # A kubelet renews its certificate by 90% of its life, however short that is. The alert rules in
 # deploy/ have the same two figures.
@@ -18,7 +18,7 @@ CERTIFICATE_WARNING_SHARE = 0.08
 
 
 @dataclass(frozen=True)
-class Source:
+class DaemonView:
     """All that the admin app knows of a daemon."""
 
     name: str
@@ -28,16 +28,16 @@ class Source:
     started_at: float = field(default_factory=time.time)
 
 
-def report(source: Source, host: str, now: float) -> dict[str, Any]:
-    checks, status = source.checks(), source.status()
+def report(daemon: DaemonView, host: str, now: float) -> dict[str, Any]:
+    checks, status = daemon.checks(), daemon.status()
     expiring = certificate_warnings(status.certificates, now)
     warnings = list(dict.fromkeys([*status.warnings, *process_warnings(), *expiring]))
     ready = all(check.ok for check in checks)
     return {
-        "daemon": source.name,
+        "daemon": daemon.name,
         "version": __version__,
         "host": host,
-        "started_at": source.started_at,
+        "started_at": daemon.started_at,
         "reported_at": now,
         "ready": ready,
         "verdict": "not ready" if not ready else "needs attention" if warnings else "ready",
@@ -52,14 +52,14 @@ def report(source: Source, host: str, now: float) -> dict[str, Any]:
 
 def expires_soon(not_before: float, not_after: float, now: float) -> bool:
     last_share = (not_after - not_before) * CERTIFICATE_WARNING_SHARE
-    return not_after - now < min(CERTIFICATE_WARNING_DAYS * words.DAY, last_share)
+    return not_after - now < min(CERTIFICATE_WARNING_DAYS * formatting.DAY, last_share)
 
 
-def certificate_warnings(certificates: Sequence[Certificate], now: float) -> list[str]:
+def certificate_warnings(certificates: Sequence[CertificateInfo], now: float) -> list[str]:
     return [
         f"The {certificate.name} certificate ({certificate.subject}) "
         f"{'expires' if certificate.not_after > now else 'expired'} "
-        f"{words.relative(certificate.not_after, now)}."
+        f"{formatting.relative(certificate.not_after, now)}."
         for certificate in certificates
         if expires_soon(certificate.not_before, certificate.not_after, now)
     ]
@@ -70,7 +70,7 @@ def readiness_text(checks: Sequence[Check]) -> str:
     lines = [
         f"[+]{check.name} ok"
         if check.ok
-        else f"[-]{check.name} failed: {words.escaped(check.detail) or 'no reason given'}"
+        else f"[-]{check.name} failed: {formatting.escaped(check.detail) or 'no reason given'}"
         for check in checks
     ]
     outcome = "passed" if all(check.ok for check in checks) else "failed"

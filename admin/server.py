@@ -14,7 +14,7 @@ from kubegate.runtime import log
 from kubegate.runtime.errors import SettingError, describe
 from kubegate.runtime.tasks import Tasks
 from kubegate.wire.address import HostPort, parse_ip
-from kubegate.wire.lobby import Lobby, party_of
+from kubegate.wire.pending import PendingLimiter, source_key
 from kubegate.wire.sockets import Listener, Reader, Socket, listen_tcp
 
 MAX_WAITING = 128  # A few scrapers, probes and browsers need about ten connections.
@@ -26,7 +26,7 @@ BIND_RETRY_SECONDS = 0.1
 
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
 _BAD_REQUEST = b"HTTP/1.1 400 Bad Request\r\nConnection: close\r\nContent-Length: 0\r\n\r\n"
-_noise = log.Summary("admin request dropped", level=logging.INFO, burst=3)
+_noise = log.RateLimited("admin request dropped", level=logging.INFO, burst=3)
 
 
 class AdminServer:
@@ -36,8 +36,8 @@ class AdminServer:
         self.addresses = list(dict.fromkeys(addresses))
         self._listeners: list[Listener] = []
         self._closed = False
-        self._waiting = Lobby(MAX_WAITING, HEAD_SECONDS, on_evict=_pushed_out)
-        self._replying = Lobby(MAX_REPLYING, REPLY_SECONDS, on_evict=_pushed_out)
+        self._waiting = PendingLimiter(MAX_WAITING, HEAD_SECONDS, on_evict=_pushed_out)
+        self._replying = PendingLimiter(MAX_REPLYING, REPLY_SECONDS, on_evict=_pushed_out)
 
     def start(self, app: Callable[..., Any], tasks: Tasks) -> None:
         """An address that is in use is waited for, since a draining daemon may still hold it."""
@@ -71,11 +71,11 @@ class AdminServer:
             gevent.sleep(BIND_RETRY_SECONDS)
 
     def _serve(self, sock: Socket, peer: Any, wsgi: pywsgi.WSGIServer) -> None:
-        party = party_of(parse_ip(peer[0]))
+        party = source_key(parse_ip(peer[0]))
         try:
-            with self._waiting.seat(party, sock):
+            with self._waiting.slot(party, sock):
                 head = Reader(sock.recv).take(split_head)
-            with self._replying.seat(party, sock):
+            with self._replying.slot(party, sock):
                 _Handler(sock, peer, wsgi, io.BytesIO(head)).handle()  # type: ignore[call-arg]
         except TimeoutError:
             _noise.add("timed out")

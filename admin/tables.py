@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from admin import words
+from admin import formatting
 from kubegate.runtime.status import Row, Value
 
 PAGE_ROWS = 25
@@ -63,7 +63,7 @@ def _columns(rows: Sequence[Row]) -> list[Column]:
 
 
 def _is_amount(key: str, rows: Sequence[Row]) -> bool:
-    return not words.is_moment(key) and any(words.is_number(row.get(key)) for row in rows)
+    return not formatting.is_moment(key) and any(formatting.is_number(row.get(key)) for row in rows)
 
 
 def _matching(rows: Sequence[Row], find: str) -> Sequence[Row]:

@@ -48,7 +48,7 @@ class TargetDialer:
         self.stopping = False
         self.traffic = Traffic(PREFIX)
         self._rules, self._timeout = settings.rules, settings.dial_timeout
-        self._failures = log.Summary("dial failed")
+        self._failures = log.RateLimited("dial failed")
         dials = Counter(
             f"{PREFIX}_dials_total", "Dials asked of it.", ("route", "result"), registry=registry
         )

@@ -46,7 +46,7 @@ MAX_SEARCH_PAUSE_SECONDS = 20.0
 
 def credential_problem(credentials: Credentials) -> str | None:
     """Why no tunnel would admit this agent now, or None."""
-    material = credentials.material()
+    material = credentials.bundle()
     if material is None or material.certificate is None or not material.authorities:
         return credentials.problem or "the kubeconfig names no client certificate and CA"
     if not is_current(material.certificate, time.time()):
@@ -63,7 +63,7 @@ class Registration:
 
     @classmethod
     def of(cls, credentials: Credentials) -> "Registration":
-        material = credentials.material()
+        material = credentials.bundle()
         if material is None or material.certificate is None:
             return cls("", frozenset())
         return cls(common_name(material.certificate), frozenset(material.authorities))

@@ -7,7 +7,7 @@ from typing import NoReturn
 from prometheus_client import CollectorRegistry
 
 from admin.app import create_app
-from admin.report import Source
+from admin.report import DaemonView
 from admin.server import AdminServer
 from kubegate.runtime.daemon import Daemon, run
 from kubegate.runtime.status import Check, Status
@@ -41,7 +41,7 @@ class _Administered:
 
     def start(self, tasks: Tasks) -> None:
         self._daemon.start(tasks)
-        source = Source(self.name, self.registry, self.checks, self.status)
+        source = DaemonView(self.name, self.registry, self.checks, self.status)
         names = {address.host.lower() for address in self._server.addresses}
         self._server.start(create_app(source, names, tasks), tasks)
 

@@ -9,8 +9,8 @@ from http.client import HTTPException
 import click
 
 from demo.stack import OUTSIDER, Stack
-from demo.story import StepError, Story
 from demo.waiting import WaitError
+from demo.walkthrough import DemoError, Walkthrough
 from kubegate.runtime.errors import describe
 
 INDENT = "   "
@@ -35,32 +35,34 @@ def command(keep: bool) -> None:
         signal.signal(number, signal.default_int_handler)
     with ExitStack() as cleanup:
         stack = Stack(control_planes=3, workers=2)
-        _tell(Story(stack, cleanup))
+        _run_steps(Walkthrough(stack, cleanup))
         if keep:
             with suppress(KeyboardInterrupt):
-                _show_around(stack)
+                _print_addresses(stack)
                 signal.pause()
 
 
-def _tell(story: Story) -> None:
+def _run_steps(walkthrough: Walkthrough) -> None:
     began = time.monotonic()
-    for number, (title, step) in enumerate(story.steps.items(), start=1):
+    for number, (title, step) in enumerate(walkthrough.steps.items(), start=1):
         click.secho(f"{number}. {title}", bold=True)
         try:
             for line in step():
                 click.echo(textwrap.fill(line, 96, initial_indent=INDENT, subsequent_indent=INDENT))
-        except (StepError, WaitError, OSError, HTTPException) as error:
+        except (DemoError, WaitError, OSError, HTTPException) as error:
             raise click.ClickException(f"step {number} failed: {describe(error)}") from error
         click.echo()
     seconds = time.monotonic() - began
-    click.secho(f"All {len(story.steps)} steps passed in {seconds:.1f} s.", fg="green", bold=True)
+    click.secho(
+        f"All {len(walkthrough.steps)} steps passed in {seconds:.1f} s.", fg="green", bold=True
+    )
 
 
-def _show_around(stack: Stack) -> None:
+def _print_addresses(stack: Stack) -> None:
     click.secho("\nAdmin pages", bold=True)
     for daemon in stack.daemons:
         click.echo(f"{INDENT}{daemon.name:<15} {daemon.url}")
-    server = f"https://{stack.balancer.entrance(OUTSIDER)}"
+    server = f"https://{stack.balancer.address_for(OUTSIDER)}"
     without = stack.authority.kubeconfig("outsider", stack.operator, server)
     ticket, holder = stack.dir / "ticket", stack.dir / "ticket.kubeconfig"
     ticket.write_text(stack.ticket("operator", "--ttl", "12h"))

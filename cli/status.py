@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from admin import words
+from admin import formatting
 from cli import config, options
 from kubegate.runtime.errors import describe
 from kubegate.wire.address import HostPort
@@ -89,7 +89,7 @@ def ask(name: str | None, address: HostPort, timeout: float) -> Report:
     except (HTTPException, ValueError):
         verdict, error = NOT_RUNNING, "what listens there is not a KubeGate admin port"
     except TimeoutError:
-        verdict, error = NO_ANSWER, f"its admin port was silent for {words.duration(timeout)}"
+        verdict, error = NO_ANSWER, f"its admin port was silent for {formatting.duration(timeout)}"
     except OSError as failure:
         verdict, error = NO_ANSWER, describe(failure)
     return {
@@ -126,7 +126,7 @@ def _table(reports: Sequence[Report]) -> Iterator[str]:
     ]
     if lines:
         yield ""
-        yield from map(words.escaped, lines)
+        yield from map(formatting.escaped, lines)
 
 
 def _row(report: Report) -> list[str]:
@@ -135,10 +135,10 @@ def _row(report: Report) -> list[str]:
         report["daemon"],
         report["verdict"],
         report.get("version"),
-        up and words.duration(up),
+        up and formatting.duration(up),
         f"http://{report['admin']}/",
     ]
-    return [words.escaped(str(cell or "-")) for cell in cells]
+    return [formatting.escaped(str(cell or "-")) for cell in cells]
 
 
 def problems(report: Report) -> list[str]:

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from demo.authority import Authority, Identity
 from demo.client import Client, ConnectRefusedError, dial_egress
 from demo.query import Query, not_found
-from demo.serving import Request, Server
+from demo.serving import RequestHandler, Server
 from demo.store import Object, StatusError, Store, key_of
 from kubegate.wire.address import HostPort
 
@@ -68,9 +68,9 @@ class ApiServer(Server):
         self._kubelet_client = authority.client_context(authority.admin(f"{name}-kubelet-client"))
 
     def _converse(self, connection: socket.socket) -> None:
-        Request(connection, self._respond)
+        RequestHandler(connection, self._respond)
 
-    def _respond(self, request: Request) -> None:
+    def _respond(self, request: RequestHandler) -> None:
         self.wait_awake()
         path = urlsplit(request.path).path
         self.requests[path] += 1
@@ -96,7 +96,7 @@ class ApiServer(Server):
         except StatusError as error:
             request.reply(error.code, error.status)
 
-    def _serve_objects(self, request: Request, query: Query) -> None:
+    def _serve_objects(self, request: RequestHandler, query: Query) -> None:
         query.authorize(request.user)
         if query.resource not in self.store.served:
             raise not_found()
@@ -138,7 +138,7 @@ class ApiServer(Server):
             metadata["continue"] = "/".join((str(version), *key_of(page[-1])))
         return {"apiVersion": "v1", "kind": "List", "metadata": metadata, "items": page}
 
-    def _watch(self, request: Request, query: Query) -> Iterator[Object]:
+    def _watch(self, request: RequestHandler, query: Query) -> Iterator[Object]:
         deadline = time.monotonic() + int(query.options.get("timeoutSeconds", WATCH_SECONDS))
         version = int(query.options.get("resourceVersion", 0))
         if not version:

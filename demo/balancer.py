@@ -48,7 +48,7 @@ class Balancer(Server):
         super().__init__(address, partial(self._carry, None))
         self.backends: list[Backend] = []
         self._proxy_protocol = proxy_protocol
-        self._entrances: dict[str, Server] = {}
+        self._per_source: dict[str, Server] = {}
         self._turn = count()
         self._stopped = threading.Event()
         self._stopped.set()
@@ -58,29 +58,29 @@ class Balancer(Server):
         if not self._stopped.is_set():
             in_thread(self._keep_probing, backend, self._stopped)
 
-    def entrance(self, source: str) -> HostPort:
+    def address_for(self, source: str) -> HostPort:
         """A port whose clients are announced as coming from `source`.
 
         On one machine every client is on loopback, which a gate takes for its own host. This is
         how one gets to be an outsider. The address only ever appears in a PROXY header.
         """
-        if source not in self._entrances:
+        if source not in self._per_source:
             server = Server(HostPort(self.address.host, 0), partial(self._carry, source))
-            self._entrances[source] = server.start()
-        return self._entrances[source].address
+            self._per_source[source] = server.start()
+        return self._per_source[source].address
 
     def start(self) -> Self:
         self._stopped = threading.Event()
         for backend in self.backends:
             in_thread(self._keep_probing, backend, self._stopped)
-        for entrance in self._entrances.values():
-            entrance.start()
+        for server in self._per_source.values():
+            server.start()
         return super().start()
 
     def stop(self) -> None:
         self._stopped.set()
-        for entrance in self._entrances.values():
-            entrance.stop()
+        for server in self._per_source.values():
+            server.stop()
         super().stop()
 
     def _keep_probing(self, backend: Backend, stopped: threading.Event) -> None:

@@ -20,7 +20,7 @@ KUBEGATE = (sys.executable, "-P", "-m", "cli.main")
 LOG_TAIL = 2000
 
 
-class Daemon(Process):
+class DaemonProcess(Process):
     """`command` may be changed between two starts."""
 
     def __init__(

@@ -14,7 +14,7 @@ from demo import objects
 from demo.api_server import ApiServer
 from demo.authority import Authority
 from demo.client import TIMEOUT, dial_egress
-from demo.daemon import Daemon
+from demo.daemon import DaemonProcess
 from demo.kubelet import Kubelet
 from demo.serving import Server
 from demo.store import Store
@@ -82,7 +82,7 @@ class Host:
         self.ip = plan.workspace.address(NODES, index + 1)
         # On this host, and known to nobody: neither to the cluster nor to any daemon.
         self.spare_ip = plan.workspace.address(SPARE, index + 1)
-        self.daemons: dict[str, Daemon] = {}
+        self.daemons: dict[str, DaemonProcess] = {}
         self._plan = plan
         self._index = index
         self.kubelet = Kubelet(self._new_address(), plan.authority, name)
@@ -109,7 +109,7 @@ class Host:
         )
 
     @property
-    def agent(self) -> Daemon:
+    def agent(self) -> DaemonProcess:
         return self.daemons["agent"]
 
     def pod_ip(self, number: int) -> str:
@@ -153,7 +153,7 @@ class Host:
             self.state_dir(part).mkdir(parents=True)
             own = [part, *flags, "--state-dir", self.state_dir(part), *plan.flags.get(part, ())]
             name = f"{self.name}-{part}"
-            self.daemons[part] = Daemon(plan.workspace, name, own, self._new_address())
+            self.daemons[part] = DaemonProcess(plan.workspace, name, own, self._new_address())
 
 
 class ControlPlane(Host):
@@ -198,11 +198,11 @@ class ControlPlane(Host):
         )
 
     @property
-    def gate(self) -> Daemon:
+    def gate(self) -> DaemonProcess:
         return self.daemons["gate"]
 
     @property
-    def tunnel(self) -> Daemon:
+    def tunnel(self) -> DaemonProcess:
         return self.daemons["tunnel"]
 
     def dial(self, target: HostPort | str, timeout: float = TIMEOUT) -> socket.socket:
@@ -219,5 +219,5 @@ class Worker(Host):
         self._add("proxy", "--kubeconfig", self.kubeconfig, "--listen", self.proxy_address)
 
     @property
-    def proxy(self) -> Daemon:
+    def proxy(self) -> DaemonProcess:
         return self.daemons["proxy"]

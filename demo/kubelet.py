@@ -5,7 +5,7 @@ from __future__ import annotations
 import socket
 
 from demo.authority import Authority
-from demo.serving import ANONYMOUS, Request, Server
+from demo.serving import ANONYMOUS, RequestHandler, Server
 from kubegate.wire.address import HostPort
 
 LOG_LINES = 3
@@ -23,9 +23,9 @@ class Kubelet(Server):
         return "".join(lines).encode()
 
     def _converse(self, connection: socket.socket) -> None:
-        Request(connection, self._respond)
+        RequestHandler(connection, self._respond)
 
-    def _respond(self, request: Request) -> None:
+    def _respond(self, request: RequestHandler) -> None:
         self.wait_awake()
         match request.path.split("/")[1:]:
             case _ if request.user == ANONYMOUS:

@@ -123,13 +123,15 @@ class Server:
                 connection.close()
 
 
-class Request(BaseHTTPRequestHandler):
+class RequestHandler(BaseHTTPRequestHandler):
     """One HTTP/1.1 request, handed to `respond`. Constructing it serves the whole connection."""
 
     protocol_version = "HTTP/1.1"
     wbufsize = -1
 
-    def __init__(self, connection: socket.socket, respond: Callable[[Request], None]) -> None:
+    def __init__(
+        self, connection: socket.socket, respond: Callable[[RequestHandler], None]
+    ) -> None:
         self._respond = respond
         self.body = b""
         super().__init__(connection, connection.getpeername(), None)  # type: ignore[arg-type]

@@ -19,7 +19,7 @@ from demo import objects
 from demo.authority import Authority, Identity
 from demo.balancer import Backend, Balancer
 from demo.client import DOOR_NAME, TIMEOUT, Client, dial, dial_door
-from demo.daemon import KUBEGATE, Daemon, ready_control_planes
+from demo.daemon import KUBEGATE, DaemonProcess, ready_control_planes
 from demo.hosts import ControlPlane, Host, Plan, Worker
 from demo.serving import Server
 from demo.store import Store
@@ -80,7 +80,7 @@ class Stack:
         return [*self.control_planes, *self.workers]
 
     @property
-    def daemons(self) -> list[Daemon]:
+    def daemons(self) -> list[DaemonProcess]:
         return [daemon for host in self.hosts for daemon in host.daemons.values()]
 
     def add_control_plane(self) -> ControlPlane:
@@ -141,7 +141,7 @@ class Stack:
     def ticket_client(self, ticket: str | None, source: str = OUTSIDER) -> Client:
         """An API client that comes from outside, by the balancer and the ticket door."""
         context = self.authority.client_context(self.operator)
-        connect = partial(dial_door, self.balancer.entrance(source), context, ticket)
+        connect = partial(dial_door, self.balancer.address_for(source), context, ticket)
         return Client(connect, context, DOOR_NAME)
 
     def ticket(self, subject: str = "operator", *flags: object) -> str:

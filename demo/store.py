@@ -42,7 +42,7 @@ class StatusError(Exception):
 
 
 @dataclass(frozen=True)
-class Change:
+class StoreEvent:
     resource: str
     type: str
     object: Object
@@ -59,7 +59,7 @@ class Store:
             resource: {} for resource in RESOURCES.values()
         }
         # One change for each version, so the last one made `version`.
-        self._history: deque[Change] = deque(maxlen=HISTORY)
+        self._history: deque[StoreEvent] = deque(maxlen=HISTORY)
         self._changed = threading.Condition()
 
     def get(self, resource: str, name: str, namespace: str = "") -> Object:
@@ -115,7 +115,7 @@ class Store:
             self._history.clear()
             self._changed.notify_all()
 
-    def changes_after(self, version: int, wait: float) -> list[Change]:
+    def changes_after(self, version: int, wait: float) -> list[StoreEvent]:
         """One change for each version after this one, waiting a while for the first."""
         with self._changed:
             self._changed.wait_for(lambda: self.version > version, wait)
@@ -128,7 +128,7 @@ class Store:
         self.version += 1
         stored = copy.deepcopy(item)
         stored["metadata"]["resourceVersion"] = str(self.version)
-        self._history.append(Change(resource, kind, stored))
+        self._history.append(StoreEvent(resource, kind, stored))
         self._changed.notify_all()
         return stored
 

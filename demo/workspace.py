@@ -14,23 +14,23 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from demo import janitor
+from demo import cleanup
 
 # Below Linux's ephemeral range, so no outgoing connection takes a port between choice and bind.
 PORTS = range(12_000, 30_000)
 EXIT_SECONDS = 60.0
-# The child names its own process group to the janitor, so no moment leaves it unaccounted for.
+# The child names its own process group to the cleanup process first, so it is never missed.
 _REGISTER_AND_RUN = ("/bin/sh", "-c", 'echo "+$$" >&0; exec "$@" </dev/null', "sh")
 
 
 class Workspace:
-    """A janitor process does the clearing up, so it happens even if this process is killed."""
+    """Owns the folder and the processes. A helper removes them even if this process is killed."""
 
     def __init__(self) -> None:
         self.dir = Path(tempfile.mkdtemp(prefix="kubegate-"))
-        reader, self.janitor_pipe = os.pipe()
-        self._janitor = subprocess.Popen(
-            [sys.executable, "-I", "-S", janitor.__file__, self.dir],
+        reader, self.cleanup_pipe = os.pipe()
+        self._cleanup = subprocess.Popen(
+            [sys.executable, "-I", "-S", cleanup.__file__, self.dir],
             stdin=reader,
             start_new_session=True,
         )
@@ -70,14 +70,14 @@ class Workspace:
         raise OSError(f"cannot bind a port on the loopback address {self.address(0, 1)}")
 
     def close(self) -> None:
-        if self._janitor.returncode is not None:
+        if self._cleanup.returncode is not None:
             return
         for process in self.processes:
             process.signal(signal.SIGKILL)
         for process in self.processes:
             process.kill()
-        os.close(self.janitor_pipe)
-        self._janitor.wait()
+        os.close(self.cleanup_pipe)
+        self._cleanup.wait()
 
 
 class Process:
@@ -109,7 +109,7 @@ class Process:
         with self.log_path.open("ab") as log:
             self._child = subprocess.Popen(
                 [*_REGISTER_AND_RUN, *self.command],
-                stdin=self._workspace.janitor_pipe,
+                stdin=self._workspace.cleanup_pipe,
                 stdout=log,
                 stderr=log,
                 env=self.env,
@@ -155,7 +155,7 @@ class Process:
         if self._child:
             self.signal(signal.SIGKILL)
             self._child.wait()
-            os.write(self._workspace.janitor_pipe, b"-%d\n" % self._child.pid)
+            os.write(self._workspace.cleanup_pipe, b"-%d\n" % self._child.pid)
             self._child = None
 
     def restart(self) -> Self:

@@ -8,12 +8,12 @@ from http import HTTPStatus
 from kubegate.cluster import objects
 from kubegate.cluster.http import HttpConnection, HttpError, Response
 from kubegate.cluster.identity import Credentials
+from kubegate.cluster.late_readyz import LateReadyzDetector
 from kubegate.cluster.members import ENDPOINTS_PATH, members_of_endpoints
-from kubegate.cluster.overdue import OverdueWatch
 from kubegate.cluster.readyz import ReadyzState, read_readyz
 from kubegate.link.messages import Member, Overdue
 from kubegate.wire.address import HostPort
-from kubegate.wire.connect import printable
+from kubegate.wire.http_connect import printable
 from kubegate.wire.tls import TlsSocket
 from proxy.backend import Backend
 from proxy.dark import DarkDetector
@@ -65,7 +65,7 @@ class BareSession:
         self._backend, self._credentials, self._on_members = backend, credentials, on_members
         peer = HostPort(*tls.sock.getpeername()[:2])
         self._connection = HttpConnection(tls)
-        self._overdue_watch = OverdueWatch(peer, credentials, self._report_overdue)
+        self._overdue_watch = LateReadyzDetector(peer, credentials, self._report_overdue)
         self._dark_detector = DarkDetector(
             tls.sock,
             peer,

@@ -46,8 +46,8 @@ class ClientTable:
         self._connecting = 0
         self._moved_at = -math.inf
         self._sweep_needed = Event()
-        self._failure_log = log.Summary("client not served")
-        self._retry_log = log.Summary("control plane passed over", level=logging.INFO)
+        self._failure_log = log.RateLimited("client not served")
+        self._retry_log = log.RateLimited("control plane passed over", level=logging.INFO)
         self._closed_up = self._closed_down = 0
         self.outcomes: Counter[str] = Counter()
         self.retries: Counter[str] = Counter()

@@ -36,7 +36,7 @@ class ProxyCredentials:
         return self._seen != before
 
     def _current(self) -> object:
-        return self.node.client_material(), self._ticket.get()
+        return self.node.client_bundle(), self._ticket.get()
 
 
 def _read_ticket(path: Path) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 import gevent
 
-from admin import words
+from admin import formatting
 from cli import options
 from cli.doctor import api_server, certificates, daemons, listeners, network, paths, permissions
 from cli.doctor.host import Host, examine
@@ -112,8 +112,8 @@ def _run(check: Check, host: Host) -> list[Result]:
 def _lines(results: list[tuple[str, Result]]) -> Iterator[str]:
     for name, result in results:
         mark = click.style(f"{result.verdict:8}", fg=_COLOURS.get(result.verdict))
-        yield f"{mark} {name}: {words.escaped(result.text)}"
+        yield f"{mark} {name}: {formatting.escaped(result.text)}"
         if result.cure:
-            yield f"{'':8} cure: {words.escaped(result.cure)}"
+            yield f"{'':8} cure: {formatting.escaped(result.cure)}"
     count = sum(result.verdict is Verdict.PROBLEM for _, result in results)
     yield f"\n{count or 'No'} problem{'s' * (count != 1)} found."

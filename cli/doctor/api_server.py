@@ -21,7 +21,7 @@ from kubegate.cluster.api import ApiError
 from kubegate.cluster.identity import Credentials
 from kubegate.runtime.documents import parse_document, read_document
 from kubegate.runtime.errors import SettingError, describe
-from kubegate.runtime.words import some
+from kubegate.runtime.text import short_list
 from kubegate.wire.certificates import is_valid_for
 
 _SETUP = "`kubegate setup control-plane --apply`"
@@ -80,7 +80,7 @@ def bind_address(host: Host) -> Iterator[Result]:
     exposed = [s for s in host.sockets if s.serves(own) and not s.ip.is_loopback]
     bind = (pod.flag(BIND) or "0.0.0.0") if pod else LOOPBACK
     if exposed:
-        yield problem(f"the API server listens on {some(exposed)}, around the gate", _SETUP)
+        yield problem(f"the API server listens on {short_list(exposed)}, around the gate", _SETUP)
     elif bind not in (LOOPBACK, "::1"):
         yield problem(f"{host.manifest} binds the API server to {bind}, around the gate", _SETUP)
     elif any(sock.serves(own) for sock in host.sockets):

@@ -7,14 +7,14 @@ from pathlib import Path
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 
-from admin import words
+from admin import formatting
 from admin.report import expires_soon
 from cli.doctor.host import Host, Part
 from cli.doctor.results import Result, ok, problem
 from cli.setup.certificates import lacks_key_identifier
 from kubegate.cluster.connect import check_control_plane
 from kubegate.cluster.identity import Credentials, common_name, node_name, relay_name
-from kubegate.wire.certificates import Material
+from kubegate.wire.certificates import TlsBundle
 from kubegate.wire.tls import TlsError
 
 _RENEW_SERVING = "`kubeadm certs renew apiserver`"
@@ -60,7 +60,7 @@ def _serving(part: Part) -> Iterator[Result]:
 
 
 def _strictness(credentials: Credentials, path: Path) -> Iterator[Result]:
-    material = credentials.material()
+    material = credentials.bundle()
     if material is None or (certificate := material.certificate) is None:
         return
     issuers = (ca for ca in material.authorities if _signs(ca, certificate))
@@ -77,7 +77,7 @@ def _examine(
 ) -> Iterator[Result]:
     if credentials.problem:
         yield problem(credentials.problem, cure)
-    material = credentials.material() or Material()
+    material = credentials.bundle() or TlsBundle()
     if material.authorities:
         newest = max(material.authorities, key=lambda ca: ca.not_valid_after_utc)
         yield _dates("the CA", newest, "rotate the cluster CA")
@@ -95,7 +95,7 @@ def _dates(what: str, certificate: x509.Certificate, cure: str) -> Result:
     ends = certificate.not_valid_after_utc.timestamp()
     if now < begins:
         return problem(f"{title} is not valid yet", "set this host's clock right")
-    text = f"{title} {'expires' if now < ends else 'expired'} {words.relative(ends, now)}"
+    text = f"{title} {'expires' if now < ends else 'expired'} {formatting.relative(ends, now)}"
     return problem(text, cure) if expires_soon(begins, ends, now) else ok(text)
 
 

@@ -6,11 +6,11 @@ from itertools import islice
 
 from cli.doctor.host import Host, Part
 from cli.doctor.results import Result, ok, problem
-from kubegate.cluster import objects, survey
+from kubegate.cluster import objects, topology_sync
 from kubegate.cluster.api import Api, ApiError
 from kubegate.cluster.objects import Object
 from kubegate.cluster.topology import Bounds, Topology
-from kubegate.runtime.words import some
+from kubegate.runtime.text import short_list
 from kubegate.wire.address import IPAddress
 
 # A range that is missed shows in the first few pods; a large cluster has 150,000.
@@ -26,7 +26,7 @@ def agents(host: Host) -> Iterator[Result]:
     rows = tunnel.table("nodes")
     if missing := [row["node"] for row in rows if row["state"] == "no agent"]:
         yield problem(
-            f"no agent on {some(missing)}, so logs and exec fail there",
+            f"no agent on {short_list(missing)}, so logs and exec fail there",
             "on each, `kubegate setup worker --part agent --apply` installs one (on a control "
             "plane, `setup control-plane`), and `kubegate doctor` tests it",
         )
@@ -38,7 +38,7 @@ def pod_ranges(host: Host) -> Iterator[Result]:
     if not host.serving:
         return
     api = host.api
-    nodes = [survey.project_node(node) for node in api.list(survey.NODES_PATH)]
+    nodes = [topology_sync.project_node(node) for node in api.list(topology_sync.NODES_PATH)]
     cilium = {objects.text(n, "metadata", "name"): n for n in _cilium_nodes(api)}
     pods = list(_pod_addresses(api))
     for part in host.serving:
@@ -47,7 +47,7 @@ def pod_ranges(host: Host) -> Iterator[Result]:
         for node in nodes:
             topology.set_node(node.name, node)
         for name, cilium_node in cilium.items():
-            topology.set_cni_ranges(name, survey.project_cilium_node(cilium_node))
+            topology.set_cni_ranges(name, topology_sync.project_cilium_node(cilium_node))
         yield _judge(part, topology, pods)
 
 
@@ -59,7 +59,7 @@ def _judge(part: Part, topology: Topology, pods: list[IPAddress]) -> Result:
     ]
     if unknown:
         return problem(
-            f"the {part.name} knows no range for the pods at {some(unknown)}, "
+            f"the {part.name} knows no range for the pods at {short_list(unknown)}, "
             f"so {_CONSEQUENCES[part.name]}",
             cure,
         )
@@ -70,7 +70,7 @@ def _judge(part: Part, topology: Topology, pods: list[IPAddress]) -> Result:
 
 def _cilium_nodes(api: Api) -> Iterator[Object]:
     try:
-        yield from api.list(survey.CILIUM_NODES_PATH)
+        yield from api.list(topology_sync.CILIUM_NODES_PATH)
     except ApiError as error:
         if error.status != HTTPStatus.NOT_FOUND:
             raise

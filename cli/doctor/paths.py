@@ -20,7 +20,7 @@ from kubegate.cluster.http import HttpConnection, HttpError
 from kubegate.cluster.identity import Credentials, node_name
 from kubegate.cluster.kubeconfig import url_address
 from kubegate.cluster.members import ENDPOINTS_PATH
-from kubegate.cluster.survey import NODES_PATH, project_node
+from kubegate.cluster.topology_sync import NODES_PATH, project_node
 from kubegate.runtime.errors import describe
 from kubegate.wire.address import HostPort
 from kubegate.wire.sockets import Socket, deadline, dial

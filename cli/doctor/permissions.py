@@ -9,24 +9,25 @@ from pathlib import Path
 from cli.doctor.host import Host, Part
 from cli.doctor.results import Result, ok, problem
 from gateway.tickets import configmap
-from kubegate.cluster import survey
+from kubegate.cluster import topology_sync
 from kubegate.cluster.api import Api, ApiError
 from kubegate.cluster.identity import groups
 from kubegate.cluster.kubeconfig import Kubeconfig
-from kubegate.runtime.words import some
+from kubegate.runtime.text import short_list
 
 _ADMINISTRATORS = {"system:masters", "kubeadm:cluster-admins"}
 _SETUP = "`kubegate setup control-plane --apply` makes its identity and its RBAC"
 
 # What each lists, as a path and the one name that it asks for.
 _SHARED_READS = {
-    survey.NODES_PATH: None,
-    survey.CILIUM_NODES_PATH: None,
+    topology_sync.NODES_PATH: None,
+    topology_sync.CILIUM_NODES_PATH: None,
     "/api/v1/namespaces/default/endpoints": "kubernetes",
 }
 _READS = {
     "gate": _SHARED_READS | {configmap.COLLECTION: configmap.NAME},
-    "tunnel": _SHARED_READS | {survey.SERVICE_CIDRS_PATH: None, survey.SERVICES_PATH: None},
+    "tunnel": _SHARED_READS
+    | {topology_sync.SERVICE_CIDRS_PATH: None, topology_sync.SERVICES_PATH: None},
 }
 
 
@@ -79,11 +80,11 @@ def in_the_api(host: Host) -> Iterator[Result]:
     for part in host.serving:
         certificate = part.credentials.certificate()
         if certificate and (held := _ADMINISTRATORS.intersection(groups(certificate))):
-            yield problem(f"the {part.name} runs as an administrator ({some(held)})", _SETUP)
+            yield problem(f"the {part.name} runs as an administrator ({short_list(held)})", _SETUP)
         api = Api(part.credentials, part.settings["api_server"], timeout=host.timeout)
         reads = _READS[part.name].items()
         if denied := [path.rpartition("/")[2] for path, name in reads if _denied(api, path, name)]:
-            yield problem(f"the {part.name} may not list {some(denied)}", _SETUP)
+            yield problem(f"the {part.name} may not list {short_list(denied)}", _SETUP)
         else:
             yield ok(f"the {part.name} may read all that it needs")
 

@@ -11,8 +11,8 @@ from gateway.gate.rules import Rules
 from gateway.gate.verdict import Decision, Fault
 from gateway.gate.visit import TurnedAwayError, Visit, turned_away
 from gateway.tickets.verify import Reason
-from kubegate.wire.certificates import Material, server_context
-from kubegate.wire.connect import Head, HeadError, parse_head, reply
+from kubegate.wire.certificates import TlsBundle, server_context
+from kubegate.wire.http_connect import Head, HeadError, parse_head, reply
 from kubegate.wire.sockets import Reader, Socket, deadline
 from kubegate.wire.tls import TlsSocket
 
@@ -73,7 +73,7 @@ def _is_go_discovery(head: Head) -> bool:
 
 
 def knock(
-    visit: Visit, sock: Socket, early: bytes, material: Material, rules: Rules
+    visit: Visit, sock: Socket, early: bytes, material: TlsBundle, rules: Rules
 ) -> tuple[Decision, TlsSocket, bytes]:
     """Hear one request. Returns the admission, the connection and any bytes behind the request.
 

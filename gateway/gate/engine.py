@@ -18,11 +18,11 @@ from gateway.tickets.store import PolicyStore
 from kubegate.cluster.api import Api
 from kubegate.cluster.identity import Credentials
 from kubegate.cluster.member_watcher import MemberWatcher
-from kubegate.cluster.survey import Survey
 from kubegate.cluster.topology import Topology
+from kubegate.cluster.topology_sync import TopologySync
 from kubegate.runtime import log
 from kubegate.runtime.status import Timeline, process_warnings
-from kubegate.runtime.tasks import Tasks, at_work, wait_until
+from kubegate.runtime.tasks import Tasks, running_greenlets, wait_until
 from kubegate.wire.address import HostPort
 from kubegate.wire.sockets import Acceptor
 
@@ -59,7 +59,7 @@ class Engine:
         self._api = Api(self.credential, settings.api_server)
         self.topology = Topology(settings.bounds)
         saved = settings.state_dir / SAVED_TOPOLOGY
-        self._survey = Survey(self._api, self.topology, saved, services=False)
+        self._survey = TopologySync(self._api, self.topology, saved, services=False)
         self.policies = PolicyStore(settings.ticket_keys, settings.state_dir, self._policy_changed)
         self.monitor = ReadinessMonitor(settings.api_server, self.credential, self._health_changed)
         own = HostPort(str(settings.node_ips[0]), settings.port)
@@ -126,7 +126,7 @@ class Engine:
 
     def report(self) -> Report:
         report = self._ledger.report()
-        report.pending, report.greenlets = self._entrance.pending, at_work()
+        report.pending, report.greenlets = self._entrance.pending, running_greenlets()
         report.totals.peers, report.follows_probers = merge_peers([self.peers.rows]), True
         report.connected = self.peers.rows.keys() & {v.source.peer for v in self._ledger.open}
         report.dropped_log_lines = log.dropped_lines()

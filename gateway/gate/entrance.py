@@ -24,11 +24,11 @@ from kubegate.runtime import log
 from kubegate.runtime.errors import describe
 from kubegate.runtime.tasks import spawn_job
 from kubegate.wire.address import IPAddress, parse_ip
-from kubegate.wire.certificates import Material
+from kubegate.wire.certificates import TlsBundle
 from kubegate.wire.client_hello import ClientHello, ClientHelloError, ClientHelloParser
-from kubegate.wire.connect import ESTABLISHED, reply
 from kubegate.wire.ends import End, Relay, join
-from kubegate.wire.lobby import Lobby, party_of
+from kubegate.wire.http_connect import ESTABLISHED, reply
+from kubegate.wire.pending import PendingLimiter, source_key
 from kubegate.wire.proxy_header import (
     ProxyHeader,
     ProxyHeaderError,
@@ -178,7 +178,7 @@ class Entrance:
         expected = balancers.header_from(peer)
         if expected is ProxyProtocol.OFF:
             return early
-        with self._awaiting_header.seat(peer, sock):
+        with self._awaiting_header.slot(peer, sock):
             reader = Reader(sock.recv, early or _first_bytes(sock))
             visit.sent_header = starts_proxy_header(reader.buffered) is not False
             header = _take_header(reader, expected)
@@ -188,10 +188,10 @@ class Entrance:
     def _seat(self, guest: _Guest, inside: bool) -> AbstractContextManager[None]:
         source = guest.visit.source
         if source.address is None:
-            return self._unknown.seat(party_of(source.claimed or source.peer), guest)
+            return self._unknown.slot(source_key(source.claimed or source.peer), guest)
         if inside:
-            return self._inside.seat(source.address, guest)
-        return self._outside.seat(party_of(source.address), guest)
+            return self._inside.slot(source.address, guest)
+        return self._outside.slot(source_key(source.address), guest)
 
     def _admit(self, visit: Visit, sock: Socket, early: bytes, inside: bool) -> Carry:
         """Hear the client out, and return what carries it on once it has left the lobby."""
@@ -206,7 +206,7 @@ class Entrance:
         visit.route = choose_route(hello, inside=inside, mode=self._settings.mode)
         if visit.route is Route.RELAY:
             return self._let_pass(visit, sock, early)
-        material = self._serving.material()
+        material = self._serving.bundle()
         if material is not None and material.chain:
             return self._end_tls(visit, sock, early, material)
         if visit.route is Route.LINK and self._rules.relay(visit.source, time.time()).lets_in:
@@ -216,11 +216,13 @@ class Entrance:
     @contextmanager
     def _rationed(self, outsider: IPAddress | None) -> Iterator[None]:
         """An unknown source is spared, because it stands for everyone behind a balancer."""
-        if outsider is not None and not self._throttle.charge(party_of(outsider), time.monotonic()):
+        if outsider is not None and not self._throttle.charge(
+            source_key(outsider), time.monotonic()
+        ):
             raise turned_away(Fault.THROTTLED, "too many of this source's connections were refused")
         yield
         if outsider is not None:
-            self._throttle.refund(party_of(outsider), time.monotonic())
+            self._throttle.refund(source_key(outsider), time.monotonic())
 
     def _let_pass(self, visit: Visit, sock: Socket, early: bytes) -> Carry:
         visit.route = Route.RELAY
@@ -229,7 +231,7 @@ class Entrance:
             raise TurnedAwayError(decision)
         return partial(self._relay, visit, decision, sock, early)
 
-    def _end_tls(self, visit: Visit, sock: Socket, early: bytes, material: Material) -> Carry:
+    def _end_tls(self, visit: Visit, sock: Socket, early: bytes, material: TlsBundle) -> Carry:
         if visit.route is Route.LINK:
             return self._links.greet(visit, sock, early, material)
         admitted = door.knock(visit, sock, early, material, self._rules)
@@ -264,10 +266,10 @@ class Entrance:
 
 def _lobby(
     on_evict: Callable[[], None], seats: int, seconds: float, per_party: int | None = None
-) -> Lobby:
+) -> PendingLimiter:
     _, descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     seats = min(seats, descriptors // DESCRIPTORS_PER_SEAT)
-    return Lobby(seats, seconds, per_party=per_party, on_evict=on_evict)
+    return PendingLimiter(seats, seconds, per_source=per_party, on_evict=on_evict)
 
 
 def _first_bytes(sock: Socket) -> bytes:

@@ -35,7 +35,7 @@ class Ledger:
         self._conditional: dict[Visit, Decision] = {}  # With the grounds on which each now stands.
         self._tickets: dict[Ticket, float] = {}
         self._totals = Totals()
-        self._refusals = log.Summary("connection refused", level=logging.INFO)
+        self._refusals = log.RateLimited("connection refused", level=logging.INFO)
 
     def count(self, event: Event) -> None:
         self._totals.events[event] += 1

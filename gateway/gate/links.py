@@ -24,7 +24,7 @@ from kubegate.link.stream import Stream
 from kubegate.runtime.errors import describe
 from kubegate.runtime.tasks import spawn_job
 from kubegate.wire.address import HostPort
-from kubegate.wire.certificates import Material, server_context
+from kubegate.wire.certificates import TlsBundle, server_context
 from kubegate.wire.ends import join
 from kubegate.wire.sockets import Socket
 from kubegate.wire.tls import TlsSocket
@@ -89,7 +89,7 @@ class Links:
         self._draining: Draining | None = None
 
     def greet(
-        self, visit: Visit, sock: Socket, early: bytes, material: Material
+        self, visit: Visit, sock: Socket, early: bytes, material: TlsBundle
     ) -> Callable[[], None]:
         """Hear a proxy's hello, and return what serves its link to the end.
 

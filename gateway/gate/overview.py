@@ -11,7 +11,7 @@ from gateway.gate.source import Balancers
 from gateway.gate.verdict import Mode, Route, Verdict
 from gateway.tickets.fields import show_time
 from gateway.tickets.ticket import Ticket
-from kubegate.runtime.status import Certificate, Change, Row, Status
+from kubegate.runtime.status import CertificateInfo, Change, Row, Status
 
 # A ticket for a day or less is meant to run out, and its holder knows how to get the next.
 SHORT_TICKET_SECONDS = 86400
@@ -31,7 +31,7 @@ class Overview:
     ticket_keys: int
     workers: Sequence[Row]
     worker_restarts: int
-    certificates: Sequence[Certificate]
+    certificates: Sequence[CertificateInfo]
     timeline: Sequence[Change]
     balancers: Balancers = field(default_factory=Balancers)
 

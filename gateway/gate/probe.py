@@ -14,8 +14,8 @@ from kubegate.runtime import log
 from kubegate.runtime.errors import describe
 from kubegate.wire.address import IPAddress, parse_ip
 from kubegate.wire.certificates import server_context
-from kubegate.wire.connect import Head, parse_head, reply
-from kubegate.wire.lobby import Lobby, party_of
+from kubegate.wire.http_connect import Head, parse_head, reply
+from kubegate.wire.pending import PendingLimiter, source_key
 from kubegate.wire.proxy_header import parse_optional_proxy_header
 from kubegate.wire.sockets import Reader, Socket
 from kubegate.wire.tls import TlsError, TlsSocket
@@ -57,8 +57,8 @@ class ProbePort:
         self._peers = peers or PeerTable(balancers)
         self._serving, self._balancers, self._is_ready = serving, balancers, is_ready
         self._throttle = Throttle()
-        self._lobby = Lobby(MAX_PENDING_PROBES, PROBE_SECONDS)
-        self._noise = log.Summary("probe dropped", level=logging.INFO, burst=3)
+        self._lobby = PendingLimiter(MAX_PENDING_PROBES, PROBE_SECONDS)
+        self._noise = log.RateLimited("probe dropped", level=logging.INFO, burst=3)
         self._probed_at: float | None = None
         self.results = Counter(dict.fromkeys(("ready", "unready", "invalid"), 0))
 
@@ -70,7 +70,7 @@ class ProbePort:
     def serve(self, sock: Socket, peer: Any) -> None:
         source = parse_ip(peer[0])
         try:
-            with self._lobby.seat(party_of(source), sock):
+            with self._lobby.slot(source_key(source), sock):
                 self._converse(sock, source)
         except (ValueError, TimeoutError, TlsError) as error:
             self.results["invalid"] += 1
@@ -84,10 +84,10 @@ class ProbePort:
             return
         # With no refund, since anyone can complete a probe.
         if not (
-            source in self._balancers or self._throttle.charge(party_of(source), time.monotonic())
+            source in self._balancers or self._throttle.charge(source_key(source), time.monotonic())
         ):
             raise TlsError("too many handshakes from a source that is no --load-balancer")
-        material = self._serving.material()
+        material = self._serving.bundle()
         if material is None or not material.chain:
             raise TlsError("the gate has no serving certificate yet")
         context = server_context(material, ("http/1.1",), allow_tls12=True)

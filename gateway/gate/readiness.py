@@ -11,7 +11,7 @@ from functools import cache
 from kubegate.cluster.connect import NoCredentialsError, connect_control_plane
 from kubegate.cluster.http import HttpConnection, Response
 from kubegate.cluster.identity import Credentials
-from kubegate.cluster.overdue import OverdueWatch
+from kubegate.cluster.late_readyz import LateReadyzDetector
 from kubegate.cluster.readyz import ReadyzState, read_readyz
 from kubegate.link.messages import OVERDUE_SECONDS, Overdue, Readiness
 from kubegate.runtime import log
@@ -69,7 +69,7 @@ class ReadinessMonitor:
         self._tried_best_at = 0.0
         self._forbidden_since: float | None = None
         self._connections: dict[Method, HttpConnection] = {}
-        self._watch = OverdueWatch(address, credentials, self._report_overdue)
+        self._watch = LateReadyzDetector(address, credentials, self._report_overdue)
 
     @property
     def alarm(self) -> str | None:
@@ -176,7 +176,7 @@ class ReadinessMonitor:
         return response
 
     def _has_certificate(self) -> bool:
-        material = self._credentials.client_material()
+        material = self._credentials.client_bundle()
         return material is not None and material.certificate is not None
 
     def _check_port(self) -> Readiness:

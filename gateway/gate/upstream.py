@@ -19,7 +19,7 @@ class Upstream:
     def __init__(self, address: HostPort, ledger: Ledger) -> None:
         self._address, self._ledger = address, ledger
         self._is_local = address.ip is not None and address.ip.is_loopback
-        self._failures = log.Summary("cannot reach the API server", burst=1)
+        self._failures = log.RateLimited("cannot reach the API server", burst=1)
 
     def connect_at_once(self) -> SocketEnd | None:
         """Never blocks or fails: on loopback a dial has usually finished when the call returns."""

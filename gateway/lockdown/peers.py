@@ -12,11 +12,16 @@ from gateway.tickets.policy import Admission, Policy
 from gateway.tickets.store import PolicyStore
 from kubegate.cluster import objects
 from kubegate.cluster.api import Api, ApiError
+from kubegate.cluster.informer import Informer
 from kubegate.cluster.members import members_of_endpoints
 from kubegate.cluster.objects import Object
-from kubegate.cluster.survey import CILIUM_NODES_PATH, NODES_PATH, project_cilium_node, project_node
 from kubegate.cluster.topology import Bounds, Node
-from kubegate.cluster.watch import Mirror
+from kubegate.cluster.topology_sync import (
+    CILIUM_NODES_PATH,
+    NODES_PATH,
+    project_cilium_node,
+    project_node,
+)
 from kubegate.runtime import log
 from kubegate.runtime.tasks import Tasks
 from kubegate.wire.address import IPAddress, IPNetwork
@@ -87,11 +92,11 @@ class ClusterView:
         self._stale = True
         self._last_advertised = Peers(peers.control_planes if peers else frozenset())
         self._store = PolicyStore([], None, self._changed)
-        self._nodes = Mirror(api, NODES_PATH, project_node, self._changed)
-        self._cni = Mirror(api, CILIUM_NODES_PATH, project_cilium_node, self._changed)
+        self._nodes = Informer(api, NODES_PATH, project_node, self._changed)
+        self._cni = Informer(api, CILIUM_NODES_PATH, project_cilium_node, self._changed)
         only_ours = {"fieldSelector": "metadata.name=kubernetes"}
-        self._endpoints = Mirror(api, _ENDPOINTS, _advertised, self._changed, only_ours)
-        self._mirrors: list[Mirror[Any]] = [self._nodes, self._cni, self._endpoints]
+        self._endpoints = Informer(api, _ENDPOINTS, _advertised, self._changed, only_ours)
+        self._mirrors: list[Informer[Any]] = [self._nodes, self._cni, self._endpoints]
 
     def start(self, tasks: Tasks) -> None:
         self._store.start(tasks, self._api)

@@ -10,7 +10,7 @@ from gateway.tickets import configmap
 from gateway.tickets.keys import BadKeyError, PublicKey
 from gateway.tickets.policy import VERSION, Policy, PolicyError
 from kubegate.cluster.api import Api
-from kubegate.cluster.watch import Mirror
+from kubegate.cluster.informer import Informer
 from kubegate.runtime import log
 from kubegate.runtime.documents import read_bytes
 from kubegate.runtime.errors import SettingError
@@ -39,7 +39,7 @@ class PolicyStore:
         self._key_files = [_KeyFile(path) for path in key_files]
         self._saved = StateFile(state_dir / SAVED_POLICY, VERSION) if state_dir else None
         self._on_change = on_change
-        self._mirror: Mirror[str] | None = None
+        self._mirror: Informer[str] | None = None
         self._broken: str | None = None
         self._nearly_full = False
         self._changed = Event()
@@ -53,7 +53,7 @@ class PolicyStore:
         return self._mirror is not None and self._mirror.synced
 
     def start(self, tasks: Tasks, api: Api) -> None:
-        mirror = self._mirror = Mirror(
+        mirror = self._mirror = Informer(
             api,
             configmap.COLLECTION,
             configmap.text_of,

@@ -8,8 +8,8 @@ from itertools import islice
 
 from gateway.tunnel import failures
 from gateway.tunnel.routing import DialPlan
-from kubegate.cluster.survey import Survey
 from kubegate.cluster.topology import Topology
+from kubegate.cluster.topology_sync import TopologySync
 from kubegate.link.connection import Link
 from kubegate.link.control import ControlStream
 from kubegate.wire.address import IPAddress
@@ -56,7 +56,7 @@ class Absence:
 class AgentRegistry:
     """The links by name. Each name's are sorted by certificate, then by arrival, newest last."""
 
-    def __init__(self, topology: Topology, survey: Survey) -> None:
+    def __init__(self, topology: Topology, survey: TopologySync) -> None:
         self.sources: dict[str, IPAddress] = {}
         """Where each node's link comes from, or came from while it is away."""
         self._topology, self._survey = topology, survey

@@ -21,7 +21,7 @@ from kubegate.runtime import log
 from kubegate.runtime.errors import describe
 from kubegate.wire.address import IPAddress, parse_ip
 from kubegate.wire.certificates import server_context
-from kubegate.wire.lobby import Lobby, party_of
+from kubegate.wire.pending import PendingLimiter, source_key
 from kubegate.wire.sockets import Socket
 from kubegate.wire.tls import TlsSocket
 
@@ -53,12 +53,12 @@ class AgentServer:
     ) -> None:
         self._settings, self._credentials = settings, credentials
         self._registry, self._member_watcher, self._metrics = registry, member_watcher, metrics
-        self._lobby = Lobby(MAX_HANDSHAKES, HANDSHAKE_SECONDS)
+        self._lobby = PendingLimiter(MAX_HANDSHAKES, HANDSHAKE_SECONDS)
         self._awaiting_hello: Counter[str] = Counter()
         self._draining = False
-        self._refusals = log.Summary("link refused")
-        self._arrivals = log.Summary("agent linked", level=logging.INFO, burst=100)
-        self._departures = log.Summary("agent lost", burst=100)
+        self._refusals = log.RateLimited("link refused")
+        self._arrivals = log.RateLimited("agent linked", level=logging.INFO, burst=100)
+        self._departures = log.RateLimited("agent lost", burst=100)
 
     def members(self) -> Sequence[Member]:
         """The tunnels that agents are told of: those of --announce, and the cluster's."""
@@ -114,13 +114,13 @@ class AgentServer:
         return agent, peer
 
     def _accept_tls(self, sock: Socket, source: IPAddress) -> TlsSocket:
-        material = self._credentials.material()
+        material = self._credentials.bundle()
         if material is None or not (material.chain and material.authorities):
             raise _NotAdmittedError("no_certificate", self._credentials.problem or "no CA")
         context = server_context(material, (ALPN,), client_certificate="required")
         tls = TlsSocket(sock, context, server_side=True)
         try:
-            with self._lobby.seat(party_of(source), sock):
+            with self._lobby.slot(source_key(source), sock):
                 tls.handshake()
         except OSError as error:
             raise _NotAdmittedError("handshake", describe(error)) from None

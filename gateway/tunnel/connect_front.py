@@ -9,9 +9,9 @@ import gevent
 
 from gateway.tunnel.dialer import Dialer
 from gateway.tunnel.failures import DialError
-from kubegate.wire import connect
-from kubegate.wire.connect import Head
+from kubegate.wire import http_connect
 from kubegate.wire.ends import Bytes
+from kubegate.wire.http_connect import Head
 from kubegate.wire.socket_end import SocketEnd
 from kubegate.wire.sockets import Socket, has_event
 from kubegate.wire.traffic import Traffic
@@ -29,13 +29,15 @@ class ConnectFront:
 
     def serve(self, sock: Socket, head: Head, early: bytes) -> None:
         if head.method != "CONNECT":
-            sock.sendall(connect.reply(405, "kubegate: the tunnel takes only CONNECT and gRPC"))
+            sock.sendall(
+                http_connect.reply(405, "kubegate: the tunnel takes only CONNECT and gRPC")
+            )
             return
         self._dialling[sock.fileno()] = gevent.getcurrent()
         try:
             stream = self._dialer.dial(head.target, MODE)
         except DialError as error:
-            sock.sendall(connect.reply(error.status, str(error)))
+            sock.sendall(http_connect.reply(error.status, str(error)))
             return
         finally:
             del self._dialling[sock.fileno()]
@@ -72,7 +74,7 @@ class _Client(SocketEnd):
         return self._fd
 
     def confirm(self) -> None:
-        super().write(connect.ESTABLISHED)
+        super().write(http_connect.ESTABLISHED)
 
     def write(self, data: Bytes) -> None:
         if self._holding:

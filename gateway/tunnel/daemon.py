@@ -13,8 +13,8 @@ from gateway.tunnel.settings import Settings
 from kubegate.cluster.api import Api
 from kubegate.cluster.identity import Credentials
 from kubegate.cluster.member_watcher import MemberWatcher
-from kubegate.cluster.survey import Survey
 from kubegate.cluster.topology import Topology
+from kubegate.cluster.topology_sync import TopologySync
 from kubegate.link.connection import close_links
 from kubegate.link.messages import Member
 from kubegate.runtime.status import Check, Status, Timeline
@@ -38,7 +38,7 @@ class Tunnel:
         self._serving = Credentials(settings.kubeconfig, settings.cert, settings.key)
         api = Api(self._client, settings.api_server)
         self._topology = Topology(settings.bounds)
-        self._survey = Survey(api, self._topology, settings.state_dir / TOPOLOGY_FILE)
+        self._survey = TopologySync(api, self._topology, settings.state_dir / TOPOLOGY_FILE)
         self._member_watcher = MemberWatcher(
             api, self._topology, settings.address, settings.address.port, self._members_changed
         )
@@ -74,7 +74,7 @@ class Tunnel:
         close_links((agent.link for agent in self._agents), "the tunnel stopped")
 
     def checks(self) -> Sequence[Check]:
-        material = self._serving.material()
+        material = self._serving.bundle()
         can_serve = bool(material and material.chain and material.authorities)
         known = self._survey.known
         return [

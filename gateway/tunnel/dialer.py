@@ -13,8 +13,8 @@ from gateway.tunnel.agent_registry import AgentLink, AgentRegistry
 from gateway.tunnel.failures import DialError, DialFailure
 from gateway.tunnel.metrics import Metrics
 from gateway.tunnel.routing import DialPlan, plan_by_links, plan_dial
-from kubegate.cluster.survey import Survey
 from kubegate.cluster.topology import Topology
+from kubegate.cluster.topology_sync import TopologySync
 from kubegate.link.connection import LinkClosedError, StreamRefusedError
 from kubegate.link.dials import ROUTE_HEADER
 from kubegate.link.stream import Stream
@@ -22,7 +22,7 @@ from kubegate.runtime import log
 from kubegate.runtime.backoff import Backoff
 from kubegate.runtime.status import Row
 from kubegate.wire.address import HostPort
-from kubegate.wire.connect import printable
+from kubegate.wire.http_connect import printable
 
 # A GRPC dial is given up after 30 s, and the user should get our sentence rather than that.
 DIAL_SECONDS = 25.0
@@ -54,7 +54,7 @@ class Dialer:
     def __init__(
         self,
         topology: Topology,
-        survey: Survey,
+        survey: TopologySync,
         agents: AgentRegistry,
         metrics: Metrics,
         agent_wait: float,
@@ -65,7 +65,7 @@ class Dialer:
         self._topology, self._survey, self._agents = topology, survey, agents
         self._metrics, self._agent_wait = metrics, agent_wait
         self._dials = cache(metrics.dials.labels)
-        self._failures = log.Summary("dial failed")
+        self._failures = log.RateLimited("dial failed")
 
     def stop(self) -> None:
         """Fail every dial from now on, those that wait for an agent too."""

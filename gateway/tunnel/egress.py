@@ -15,8 +15,8 @@ from kubegate.runtime import log
 from kubegate.runtime.errors import describe
 from kubegate.runtime.systemd import Notifier, inherited_sockets
 from kubegate.runtime.threads import DISK
-from kubegate.wire import connect
-from kubegate.wire.connect import Head, HeadError
+from kubegate.wire import http_connect
+from kubegate.wire.http_connect import Head, HeadError
 from kubegate.wire.sockets import Listener, Reader, Socket, listen_unix, recv_within
 from kubegate.wire.traffic import Traffic
 
@@ -29,7 +29,7 @@ _HTTP2 = PREFACE[:4]
 
 def parse_opening(data: bytes) -> tuple[Head | None, int] | None:
     """A request head, or None in its place for HTTP/2, whose preface is then left unread."""
-    return (None, 0) if data.startswith(_HTTP2) else connect.parse_head(data)
+    return (None, 0) if data.startswith(_HTTP2) else http_connect.parse_head(data)
 
 
 class Egress:
@@ -42,7 +42,7 @@ class Egress:
         self._inherited: list[Listener] = []
         self._notifier = Notifier(dict(os.environ))
         self._identity: tuple[int, int] | None = None
-        self._noise = log.Summary("bad request on the egress socket")
+        self._noise = log.RateLimited("bad request on the egress socket")
 
     def take_over(self) -> None:
         """Answer the dials that queued on a predecessor's socket. The path gets a new one."""
@@ -121,7 +121,7 @@ class Egress:
             head = reader.take(parse_opening)
         except HeadError as error:
             self._noise.add("malformed", error=str(error))
-            sock.sendall(connect.reply(400, f"kubegate: {error}"))
+            sock.sendall(http_connect.reply(400, f"kubegate: {error}"))
             return
         if head is None:
             self._grpc.serve(sock, reader.buffered)

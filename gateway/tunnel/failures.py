@@ -9,7 +9,7 @@ from collections.abc import Set
 from enum import StrEnum
 
 from kubegate.link.dials import Denial
-from kubegate.runtime.words import some
+from kubegate.runtime.text import short_list
 from kubegate.wire.address import HostPort
 
 _NAMES_SHOWN = 3
@@ -159,7 +159,7 @@ def stopping() -> DialError:
 
 
 def _some(names: Set[str]) -> str:
-    return some(sorted(names), _NAMES_SHOWN)
+    return short_list(sorted(names), _NAMES_SHOWN)
 
 
 def _span(seconds: float) -> str:

@@ -32,7 +32,7 @@ IDLE_SECONDS = 4.0  # For a connection with no call, and then for a call with no
 
 _OK, _UNIMPLEMENTED = "0", "12"  # gRPC's status codes.
 _connection_ids = count(1)  # The API server drops packets whose id is 0.
-_bad_packets = log.Summary("bad packet from the API server")
+_bad_packets = log.RateLimited("bad packet from the API server")
 
 
 class GrpcFront:

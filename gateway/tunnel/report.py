@@ -3,7 +3,7 @@
 from gateway.tunnel.agent_registry import AgentLink, AgentRegistry
 from kubegate.cluster.topology import Topology
 from kubegate.runtime.status import Row
-from kubegate.runtime.words import some
+from kubegate.runtime.text import short_list
 
 
 def unserved_nodes(topology: Topology, agents: AgentRegistry) -> list[str]:
@@ -31,7 +31,7 @@ def warnings(topology: Topology, agents: AgentRegistry) -> list[str]:
     found = []
     if missing := sorted(unserved_nodes(topology, agents)):
         found.append(
-            f"{len(missing)} of {len(topology.nodes)} nodes have no agent: {some(missing)}"
+            f"{len(missing)} of {len(topology.nodes)} nodes have no agent: {short_list(missing)}"
         )
     if topology.nodes and not topology.pod_ranges():
         found.append("no pod range is known, so dials to pods are refused; set --pod-cidr")

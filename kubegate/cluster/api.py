@@ -18,9 +18,9 @@ from kubegate.cluster.connect import (
     connect_control_plane,
     connect_named,
     connect_server,
-    require_material,
+    require_bundle,
 )
-from kubegate.cluster.events import Event, EventParser
+from kubegate.cluster.events import EventParser, WatchEvent
 from kubegate.cluster.http import (
     REQUEST_TIMEOUT_SECONDS,
     HttpConnection,
@@ -32,7 +32,7 @@ from kubegate.cluster.objects import Object
 from kubegate.runtime.backoff import Backoff
 from kubegate.runtime.errors import describe
 from kubegate.wire.address import HostPort
-from kubegate.wire.connect import printable
+from kubegate.wire.http_connect import printable
 from kubegate.wire.sockets import deadline
 from kubegate.wire.tls import TlsSocket
 
@@ -131,7 +131,9 @@ class Api:
             if not paging["continue"]:
                 return
 
-    def watch(self, path: str, version: str, query: Query = None) -> Generator[Event, None, None]:
+    def watch(
+        self, path: str, version: str, query: Query = None
+    ) -> Generator[WatchEvent, None, None]:
         """Events after `version` until the server ends the watch. ERROR events are raised.
 
         The first is a BOOKMARK for `version` itself, which says that the watch is open.
@@ -145,7 +147,7 @@ class Api:
                 if response.status != HTTPStatus.OK:
                     response.body = connection.read_body()
                     raise _refusal(response)
-            yield Event("BOOKMARK", {"metadata": {"resourceVersion": version}})
+            yield WatchEvent("BOOKMARK", {"metadata": {"resourceVersion": version}})
             yield from _events(connection, seconds + WATCH_GRACE_SECONDS)
 
     def _page(self, target: str) -> Object:
@@ -196,8 +198,8 @@ class Api:
             return connect_server(self.credentials, self._timeout)
         if self._server_name is None:
             return connect_control_plane(self._address, self.credentials, timeout=self._timeout)
-        material = require_material(self.credentials)
-        return connect_named(self._address, self._server_name, material, self._timeout)
+        bundle = require_bundle(self.credentials)
+        return connect_named(self._address, self._server_name, bundle, self._timeout)
 
 
 def _target(path: str, query: Query) -> str:
@@ -218,10 +220,10 @@ def _retry_while_busy(method: str, attempt: Callable[[], Object], timeout: float
         gevent.sleep(pause)
 
 
-def _events(connection: HttpConnection, patience: float) -> Iterator[Event]:
+def _events(connection: HttpConnection, timeout: float) -> Iterator[WatchEvent]:
     parser = EventParser()
     while True:
-        with deadline(patience, "the watch"):
+        with deadline(timeout, "the watch"):
             chunk = connection.read_chunk()
         if not chunk:
             return

@@ -16,7 +16,7 @@ from kubegate.cluster.identity import NODES_GROUP, RELAYS_GROUP, Credentials, gr
 from kubegate.cluster.kubeconfig import Kubeconfig, url_address
 from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import HostPort
-from kubegate.wire.certificates import Material, client_context, is_valid_for
+from kubegate.wire.certificates import TlsBundle, client_context, is_valid_for
 from kubegate.wire.sockets import Socket, deadline, dial
 from kubegate.wire.tls import TlsError, TlsSocket
 
@@ -37,11 +37,11 @@ def check_control_plane(certificate: x509.Certificate | None) -> None:
         raise TlsError("the peer's certificate is a node's, not a control plane's")
 
 
-def require_material(credentials: Credentials, *, anonymous: bool = False) -> Material:
-    material = credentials.client_material(anonymous=anonymous)
-    if material is None:
+def require_bundle(credentials: Credentials, *, anonymous: bool = False) -> TlsBundle:
+    bundle = credentials.client_bundle(anonymous=anonymous)
+    if bundle is None:
         raise NoCredentialsError(credentials.problem or "the kubeconfig names no CA")
-    return material
+    return bundle
 
 
 def connect_control_plane(
@@ -57,7 +57,7 @@ def connect_control_plane(
 
     `timeout` bounds the dial, and then the handshake unless that has its own.
     """
-    context = client_context(require_material(credentials, anonymous=anonymous), tuple(alpn))
+    context = client_context(require_bundle(credentials, anonymous=anonymous), tuple(alpn))
     sock = dial(address, timeout)
     with _closing_on_failure(sock), deadline(handshake_timeout or timeout, "the TLS handshake"):
         tls = TlsSocket(sock, context, server_side=False, server_name=CONTROL_PLANE_NAME)
@@ -66,11 +66,11 @@ def connect_control_plane(
     return tls
 
 
-def connect_named(address: HostPort, name: str, material: Material, timeout: float) -> TlsSocket:
+def connect_named(address: HostPort, name: str, bundle: TlsBundle, timeout: float) -> TlsSocket:
     """A finished handshake with a server whose certificate must be valid for `name`."""
     sock = dial(address, timeout)
     with _closing_on_failure(sock), deadline(timeout, "the TLS handshake"):
-        return _secure(sock, name, material)
+        return _secure(sock, name, bundle)
 
 
 def connect_server(credentials: Credentials, timeout: float) -> TlsSocket:
@@ -78,18 +78,18 @@ def connect_server(credentials: Credentials, timeout: float) -> TlsSocket:
     kubeconfig = credentials.kubeconfig()
     if kubeconfig is None:
         raise NoCredentialsError(credentials.problem or "there is no kubeconfig")
-    material = credentials.client_material() or _with_system_roots(credentials, kubeconfig)
+    bundle = credentials.client_bundle() or _with_system_roots(credentials, kubeconfig)
     name = kubeconfig.tls_server_name or kubeconfig.address.host
     if kubeconfig.proxy_url is None:
-        return connect_named(kubeconfig.address, name, material, timeout)
-    proxy = _open_proxy(kubeconfig.proxy_url, kubeconfig.tls_server_name, material, timeout)
+        return connect_named(kubeconfig.address, name, bundle, timeout)
+    proxy = _open_proxy(kubeconfig.proxy_url, kubeconfig.tls_server_name, bundle, timeout)
     with _closing_on_failure(proxy), deadline(timeout, "the proxy's answer"):
         _request_tunnel(proxy, kubeconfig.proxy_url, kubeconfig.address)
-        return _secure(proxy, name, material)
+        return _secure(proxy, name, bundle)
 
 
-def _secure(sock: Socket, name: str, material: Material) -> TlsSocket:
-    context = client_context(material, ("http/1.1",), allow_tls12=True)
+def _secure(sock: Socket, name: str, bundle: TlsBundle) -> TlsSocket:
+    context = client_context(bundle, ("http/1.1",), allow_tls12=True)
     announced = name if HostPort(name, 0).ip is None else None
     tls = TlsSocket(sock, context, server_side=False, server_name=announced)
     tls.handshake()
@@ -98,14 +98,14 @@ def _secure(sock: Socket, name: str, material: Material) -> TlsSocket:
     return tls
 
 
-def _open_proxy(url: str, name: str | None, material: Material, timeout: float) -> Socket:
+def _open_proxy(url: str, name: str | None, bundle: TlsBundle, timeout: float) -> Socket:
     try:
         address = url_address(url, "proxy-url")
     except SettingError as error:
         raise OSError(str(error)) from None
     if urlsplit(url).scheme == "http":
         return dial(address, timeout)
-    return cast(Socket, _OuterTls(connect_named(address, name or address.host, material, timeout)))
+    return cast(Socket, _OuterTls(connect_named(address, name or address.host, bundle, timeout)))
 
 
 def _request_tunnel(proxy: Transport, url: str, target: HostPort) -> None:
@@ -126,7 +126,7 @@ class _OuterTls:
         self.fileno, self.setblocking = tls.sock.fileno, tls.sock.setblocking
 
 
-def _with_system_roots(credentials: Credentials, kubeconfig: Kubeconfig) -> Material:
+def _with_system_roots(credentials: Credentials, kubeconfig: Kubeconfig) -> TlsBundle:
     if kubeconfig.ca is not None:
         raise NoCredentialsError(credentials.problem)
     if kubeconfig.cluster.get("insecure-skip-tls-verify") is True:
@@ -134,16 +134,16 @@ def _with_system_roots(credentials: Credentials, kubeconfig: Kubeconfig) -> Mate
             f"{kubeconfig.path} skips TLS verification, which KubeGate never does; "
             "give it a certificate-authority"
         )
-    own = credentials.material() or Material()
-    return Material(_system_roots(), own.chain, own.key)
+    own = credentials.bundle() or TlsBundle()
+    return TlsBundle(_system_roots(), own.chain, own.key)
 
 
 @cache
 def _system_roots() -> Sequence[x509.Certificate]:
-    bundle = ssl.get_default_verify_paths().cafile
-    if bundle is None:
+    path = ssl.get_default_verify_paths().cafile
+    if path is None:
         raise NoCredentialsError("the kubeconfig names no CA, and this host has no system roots")
-    return Material.parse(Path(bundle).read_bytes()).authorities
+    return TlsBundle.parse(Path(path).read_bytes()).authorities
 
 
 @contextmanager

@@ -11,7 +11,7 @@ MAX_EVENT_BYTES = 16 * 1024 * 1024
 
 
 @dataclass(frozen=True)
-class Event:
+class WatchEvent:
     kind: str  # ADDED, MODIFIED, DELETED, BOOKMARK or ERROR
     object: Object
 
@@ -20,7 +20,7 @@ class EventParser:
     def __init__(self) -> None:
         self._unfinished = bytearray()
 
-    def feed(self, data: bytes) -> list[Event]:
+    def feed(self, data: bytes) -> list[WatchEvent]:
         """The events that `data` completes. Raises HttpError on anything else than events."""
         *ends, rest = data.split(b"\n")
         events = []
@@ -38,9 +38,9 @@ class EventParser:
         self._unfinished += piece
 
 
-def _event(line: bytes) -> Event:
+def _event(line: bytes) -> WatchEvent:
     fields = parse_object(line)
     kind, obj = objects.text(fields, "type"), fields.get("object")
     if not kind or not isinstance(obj, dict):
         raise HttpError("a watch event lacks its type or its object")
-    return Event(kind, obj)
+    return WatchEvent(kind, obj)

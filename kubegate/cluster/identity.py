@@ -8,13 +8,13 @@ from typing import Self
 from cryptography import x509
 from cryptography.x509.oid import NameOID
 
-from kubegate.cluster.kubeconfig import Kubeconfig, Source
+from kubegate.cluster.kubeconfig import DataOrPath, Kubeconfig
 from kubegate.cluster.plugin import run_credential_plugin
 from kubegate.runtime.documents import decode_text, read_bytes
 from kubegate.runtime.errors import SettingError
 from kubegate.runtime.files import Reloading
-from kubegate.runtime.status import Certificate
-from kubegate.wire.certificates import Material
+from kubegate.runtime.status import CertificateInfo
+from kubegate.wire.certificates import TlsBundle
 
 NODES_GROUP = "system:nodes"
 NODE_PREFIX = "system:node:"
@@ -67,8 +67,8 @@ class Credentials:
     def __init__(
         self,
         kubeconfig: Path | None,
-        cert: Source | None = None,
-        key: Source | None = None,
+        cert: DataOrPath | None = None,
+        key: DataOrPath | None = None,
         ca_file: Path | None = None,
         *,
         context: str | None = None,
@@ -82,10 +82,10 @@ class Credentials:
         self._authorities = Reloading(lambda: self._watched(*self._ca_sources()), self._load_ca)
         self._pair = Reloading(lambda: self._watched(*self._pair_sources()), self._load_pair)
         self._token = Reloading(lambda: self._watched(self._token_source()), self._load_token)
-        # TLS contexts are cached by the identity of their Material, so these are made only once.
+        # TLS contexts are cached by the identity of their TlsBundle, so these are made only once.
         self._parts: tuple[object, object] = (None, None)
-        self._material: Material | None = None
-        self._anonymous: Material | None = None
+        self._bundle: TlsBundle | None = None
+        self._anonymous: TlsBundle | None = None
 
     @classmethod
     def for_command(cls, path: Path, context: str | None = None) -> Self:
@@ -101,7 +101,7 @@ class Credentials:
     @property
     def problem(self) -> str | None:
         """Why the files as they are now are not all in use."""
-        self.material()
+        self.bundle()
         self.token()
         parts = (self._kubeconfig, self._authorities, self._pair, self._token)
         return next((part.problem for part in parts if part.problem), None)
@@ -115,38 +115,38 @@ class Credentials:
     def kubeconfig(self) -> Kubeconfig | None:
         return self._kubeconfig.get()
 
-    def material(self) -> Material | None:
+    def bundle(self) -> TlsBundle | None:
         """None until a CA or a pair has been read. Either may still be missing from it."""
         authorities, pair = self._authorities.get(), self._pair.get()
         if (authorities, pair) != self._parts:
             self._parts = (authorities, pair)
             chain, key = (pair.chain, pair.key) if pair else ((), None)
-            self._anonymous = Material(authorities) if authorities else None
-            self._material = Material(authorities or (), chain, key) if pair else self._anonymous
-        return self._material
+            self._anonymous = TlsBundle(authorities) if authorities else None
+            self._bundle = TlsBundle(authorities or (), chain, key) if pair else self._anonymous
+        return self._bundle
 
-    def client_material(self, *, anonymous: bool = False) -> Material | None:
+    def client_bundle(self, *, anonymous: bool = False) -> TlsBundle | None:
         """For dialling. An expired certificate is left out: it would fail where a ticket works."""
-        material = self.material()
-        if anonymous or material is None or material.certificate is None:
+        bundle = self.bundle()
+        if anonymous or bundle is None or bundle.certificate is None:
             return self._anonymous
-        usable = material.authorities and is_current(material.certificate, time.time())
-        return material if usable else self._anonymous
+        usable = bundle.authorities and is_current(bundle.certificate, time.time())
+        return bundle if usable else self._anonymous
 
     def certificate(self) -> x509.Certificate | None:
-        material = self.material()
-        return material.certificate if material else None
+        bundle = self.bundle()
+        return bundle.certificate if bundle else None
 
     def token(self) -> str | None:
         return self._token.get()
 
-    def certificates(self, name: str, *, with_ca: bool = True) -> list[Certificate]:
+    def certificates(self, name: str, *, with_ca: bool = True) -> list[CertificateInfo]:
         """For a status page: our own as `name`, and the CA that lasts longest as "ca"."""
-        material = self.material() or Material()
-        by_expiry = sorted(material.authorities, key=lambda ca: ca.not_valid_after_utc)
-        shown = {name: material.certificate, "ca": by_expiry[-1] if by_expiry and with_ca else None}
+        bundle = self.bundle() or TlsBundle()
+        by_expiry = sorted(bundle.authorities, key=lambda ca: ca.not_valid_after_utc)
+        shown = {name: bundle.certificate, "ca": by_expiry[-1] if by_expiry and with_ca else None}
         return [
-            Certificate(
+            CertificateInfo(
                 use,
                 common_name(found),
                 found.not_valid_before_utc.timestamp(),
@@ -156,20 +156,20 @@ class Credentials:
             if found is not None
         ]
 
-    def _watched(self, *sources: Source | None) -> list[Path]:
+    def _watched(self, *sources: DataOrPath | None) -> list[Path]:
         # Embedded data changes with the kubeconfig, but counts only once that has been read.
         is_read = self.kubeconfig() and not self._kubeconfig.problem
         return _files(self._path if is_read else None, *sources)
 
-    def _ca_sources(self) -> list[Source]:
+    def _ca_sources(self) -> list[DataOrPath]:
         kubeconfig = self.kubeconfig()
         return [ca for ca in (kubeconfig.ca if kubeconfig else None, self._ca_file) if ca]
 
-    def _pair_sources(self) -> tuple[Source | None, Source | None]:
+    def _pair_sources(self) -> tuple[DataOrPath | None, DataOrPath | None]:
         kubeconfig = None if self._cert else self.kubeconfig()
         return (kubeconfig.certificate, kubeconfig.key) if kubeconfig else (self._cert, self._key)
 
-    def _token_source(self) -> Source | None:
+    def _token_source(self) -> DataOrPath | None:
         kubeconfig = self.kubeconfig()
         return self._given_token or (kubeconfig.token if kubeconfig else None)
 
@@ -183,7 +183,7 @@ class Credentials:
             for authority in self._parse(source, ca=self._read(source)).authorities
         )
 
-    def _load_pair(self) -> Material | None:
+    def _load_pair(self) -> TlsBundle | None:
         cert, key = self._pair_sources()
         if cert is None:
             return None
@@ -202,24 +202,24 @@ class Credentials:
 
     def _parse(
         self,
-        source: Source,
+        source: DataOrPath,
         *,
         ca: bytes | None = None,
         cert: bytes | None = None,
         key: bytes | None = None,
-    ) -> Material:
+    ) -> TlsBundle:
         try:
-            return Material.parse(ca, cert, key)
+            return TlsBundle.parse(ca, cert, key)
         except ValueError as error:
             raise SettingError(f"{self._origin(source)}: {error}") from None
 
-    def _read(self, source: Source) -> bytes:
+    def _read(self, source: DataOrPath) -> bytes:
         data = source if isinstance(source, bytes) else read_bytes(source)
         return decode_text(data, self._origin(source)).encode()
 
-    def _origin(self, source: Source) -> str:
+    def _origin(self, source: DataOrPath) -> str:
         return str(source if isinstance(source, Path) else self._path)
 
 
-def _files(*sources: Source | None) -> list[Path]:
+def _files(*sources: DataOrPath | None) -> list[Path]:
     return [source for source in sources if isinstance(source, Path)]

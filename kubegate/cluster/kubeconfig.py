@@ -11,7 +11,7 @@ from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import HostPort
 
 # Embedded data, or the file that holds it. Files are read later, and again when they change.
-Source = bytes | Path
+DataOrPath = bytes | Path
 
 _DEFAULT_PORTS = {"https": 443, "http": 80}
 
@@ -25,10 +25,10 @@ class Kubeconfig:
     server: str
     address: HostPort
     tls_server_name: str | None
-    ca: Source | None = field(repr=False)
-    certificate: Source | None = field(repr=False)
-    key: Source | None = field(repr=False)
-    token: Source | None = field(repr=False)
+    ca: DataOrPath | None = field(repr=False)
+    certificate: DataOrPath | None = field(repr=False)
+    key: DataOrPath | None = field(repr=False)
+    token: DataOrPath | None = field(repr=False)
     proxy_url: str | None = field(repr=False)
     document: dict[str, Any] = field(repr=False)
     cluster: dict[str, Any] = field(repr=False)
@@ -138,7 +138,7 @@ def _text(entry: dict[str, Any], key: str) -> str | None:
     return None if value is None else str(value).strip() or None
 
 
-def _source(entry: dict[str, Any], key: str, folder: Path) -> Source | None:
+def _source(entry: dict[str, Any], key: str, folder: Path) -> DataOrPath | None:
     embedded = _text(entry, f"{key}-data")
     if embedded is None:
         name = _text(entry, key)
@@ -154,7 +154,7 @@ def _source(entry: dict[str, Any], key: str, folder: Path) -> Source | None:
         raise SettingError(f"{key}-data is not base64") from None
 
 
-def _token(user: dict[str, Any], folder: Path) -> Source | None:
+def _token(user: dict[str, Any], folder: Path) -> DataOrPath | None:
     if name := _text(user, "tokenFile"):
         return folder / name
     token = _text(user, "token")

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 
 from kubegate.cluster.api import Api
+from kubegate.cluster.informer import Informer
 from kubegate.cluster.members import members_of_endpoints
 from kubegate.cluster.topology import Node, Topology
-from kubegate.cluster.watch import Mirror
 from kubegate.link.messages import MAX_MEMBERS, Member
 from kubegate.runtime.tasks import Tasks
 from kubegate.wire.address import HostPort
@@ -45,7 +45,7 @@ class MemberWatcher:
         self._topology = topology
         self._own = own
         self._on_change = on_change
-        self._endpoints = Mirror(
+        self._endpoints = Informer(
             api,
             _ENDPOINTS,
             lambda endpoints: members_of_endpoints(endpoints, port),

@@ -5,7 +5,7 @@ from http import HTTPStatus
 from typing import NamedTuple
 
 from kubegate.cluster.http import Response
-from kubegate.wire.connect import printable
+from kubegate.wire.http_connect import printable
 
 SHOWN_CHECKS = 3  # A starting API server fails dozens.
 

@@ -25,8 +25,8 @@ from kubegate.link.sender import Sender
 from kubegate.link.stream import REASON_HEADER, LinkContext, Stream
 from kubegate.runtime import log
 from kubegate.runtime.tasks import spawn_job
-from kubegate.wire.connect import printable
 from kubegate.wire.ends import Bytes, End, Relay, join
+from kubegate.wire.http_connect import printable
 
 ALPN = "kubegate.1"
 CONTROL_AUTHORITY = "control:1"

@@ -11,8 +11,8 @@ from kubegate.link.flow import BufferBudget, ReceiveWindow, WindowBudget
 from kubegate.link.frames import ViolationError
 from kubegate.link.h2_state import H2State
 from kubegate.link.sender import Sender
-from kubegate.wire.connect import printable
 from kubegate.wire.ends import LARGE_READ, Bytes, End
+from kubegate.wire.http_connect import printable
 
 REASON_HEADER = "kubegate-reason"
 

@@ -145,7 +145,7 @@ def _trace(failure: BaseException) -> str:
     return " < ".join([type(failure).__name__, *places])
 
 
-class Summary:
+class RateLimited:
     """An event that outsiders can cause at will.
 
     In each interval the first few are logged in full. The rest are counted by kind, and one line
@@ -179,7 +179,7 @@ class Summary:
         self._unlogged.clear()
 
 
-_defects = Summary("unexpected error", level=logging.ERROR)
+_defects = RateLimited("unexpected error", level=logging.ERROR)
 
 
 def defect(where: str, failure: BaseException) -> None:

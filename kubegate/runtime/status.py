@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from kubegate.runtime import log, threads
-from kubegate.runtime.tasks import at_work
+from kubegate.runtime.tasks import running_greenlets
 
 Value: TypeAlias = str | int | float | bool | None
 Row: TypeAlias = Mapping[str, Value]
@@ -29,7 +29,7 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Certificate:
+class CertificateInfo:
     name: str
     """What the daemon uses it for: one of a few fixed words, such as "client" or "ca"."""
     subject: str
@@ -62,11 +62,11 @@ class Status:
     """Sentences about what needs attention although the daemon may be ready."""
     figures: Row = field(default_factory=dict)
     tables: Mapping[str, Sequence[Row]] = field(default_factory=dict)
-    certificates: Sequence[Certificate] = ()
+    certificates: Sequence[CertificateInfo] = ()
     timeline: Sequence[Change] = ()
     workers: Mapping[str, int] = field(default_factory=dict)
     """The ids of the daemon's further processes, each by a name that its replacement inherits."""
-    greenlets: int = field(default_factory=at_work)
+    greenlets: int = field(default_factory=running_greenlets)
     """Tasks and jobs at work, in all of the daemon's processes."""
     dropped_log_lines: int = field(default_factory=log.dropped_lines)
     """In all of the daemon's processes."""

@@ -22,7 +22,7 @@ PEER_RESTART_SECONDS = (0.05, 10.0)
 STOP_TIMEOUT = 2.0
 _LOOK_AGAIN_SECONDS = 0.02
 
-_at_work = 0
+_running_greenlets = 0
 
 
 def spawn_job(name: str, work: Callable[[*Arguments], object], *args: *Arguments) -> Greenlet:
@@ -34,15 +34,15 @@ def spawn_job(name: str, work: Callable[[*Arguments], object], *args: *Arguments
 
 def _run_once(name: str, work: Callable[[], object]) -> bool:
     """Return whether the work ended without an exception."""
-    global _at_work
-    _at_work += 1
+    global _running_greenlets
+    _running_greenlets += 1
     try:
         work()
     except (Exception, gevent.Timeout) as failure:  # noqa: TID251
         log.defect(name, failure)
         return False
     finally:
-        _at_work -= 1
+        _running_greenlets -= 1
     return True
 
 
@@ -52,9 +52,9 @@ def _restart_for_ever(name: str, work: Callable[[], object]) -> None:
         gevent.sleep(backoff.next())
 
 
-def at_work() -> int:
+def running_greenlets() -> int:
     """How many tasks and jobs have begun and not ended. A count that only grows is a leak."""
-    return _at_work
+    return _running_greenlets
 
 
 def wait_until(condition: Callable[[], object], timeout: float) -> None:

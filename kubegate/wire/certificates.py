@@ -30,7 +30,7 @@ _VERIFY_MODES = {
 
 
 @dataclass(frozen=True, eq=False)
-class Material:
+class TlsBundle:
     """What one side brings to a handshake. Rotation makes a new one."""
 
     authorities: Sequence[x509.Certificate] = ()
@@ -96,14 +96,14 @@ def is_valid_for(certificate: x509.Certificate, host: str) -> bool:
 
 @lru_cache(maxsize=16)  # A context is frozen once used, and costly enough to keep.
 def server_context(
-    material: Material,
+    bundle: TlsBundle,
     alpn: tuple[str, ...] = (),
     *,
     client_certificate: Literal["none", "optional", "required"] = "none",
     allow_tls12: bool = False,
 ) -> SSL.Context:
     """Selects the first of `alpn` that the client offers, or no protocol at all."""
-    context = _context(material, _VERIFY_MODES[client_certificate], allow_tls12)
+    context = _context(bundle, _VERIFY_MODES[client_certificate], allow_tls12)
     ours = [name.encode() for name in alpn]
 
     def select(_: SSL.Connection, offered: list[bytes]) -> Any:
@@ -115,16 +115,16 @@ def server_context(
 
 @lru_cache(maxsize=16)
 def client_context(
-    material: Material, alpn: tuple[str, ...] = (), *, allow_tls12: bool = False
+    bundle: TlsBundle, alpn: tuple[str, ...] = (), *, allow_tls12: bool = False
 ) -> SSL.Context:
     """Verifies the server's chain, but not its name: the caller checks that."""
-    context = _context(material, SSL.VERIFY_PEER, allow_tls12)
+    context = _context(bundle, SSL.VERIFY_PEER, allow_tls12)
     if alpn:
         context.set_alpn_protos([name.encode() for name in alpn])
     return context
 
 
-def _context(material: Material, verify: int, allow_tls12: bool) -> SSL.Context:
+def _context(bundle: TlsBundle, verify: int, allow_tls12: bool) -> SSL.Context:
     context = SSL.Context(SSL.TLS_METHOD)
     context.set_min_proto_version(SSL.TLS1_2_VERSION if allow_tls12 else SSL.TLS1_3_VERSION)
     context.set_tls13_ciphersuites(_TLS13_SUITES)
@@ -139,13 +139,13 @@ def _context(material: Material, verify: int, allow_tls12: bool) -> SSL.Context:
     store = context.get_cert_store()
     assert store is not None
     store.set_flags(crypto.X509StoreFlags.PARTIAL_CHAIN)  # A cluster's CA may be an intermediate.
-    for authority in material.authorities:
+    for authority in bundle.authorities:
         store.add_cert(crypto.X509.from_cryptography(authority))
-    if material.chain:
-        context.use_certificate(material.chain[0])
-        for intermediate in material.chain[1:]:
+    if bundle.chain:
+        context.use_certificate(bundle.chain[0])
+        for intermediate in bundle.chain[1:]:
             context.add_extra_chain_cert(intermediate)
-        context.use_privatekey(material.key)
+        context.use_privatekey(bundle.key)
     return context
 
 

@@ -40,7 +40,7 @@ _TCP_OPTIONS = (
 
 _IP_FREEBIND = 15  # From linux/in.h. It holds for IPv6 sockets too.
 
-_accept_failures = log.Summary("cannot accept a connection", burst=1)
+_accept_failures = log.RateLimited("cannot accept a connection", burst=1)
 
 
 class _Deadline(gevent.Timeout):  # noqa: TID251

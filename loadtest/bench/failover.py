@@ -13,8 +13,8 @@ from functools import partial
 from http.client import HTTPException
 
 from demo.client import TIMEOUT, Client
+from demo.polling_client import PollingClient, who_answers
 from demo.stack import Stack
-from demo.traffic import Traffic, who_answers
 from demo.waiting import WaitError, eventually
 from demo.workspace import Process
 from kubegate.wire.address import HostPort
@@ -63,7 +63,7 @@ class Scene:
         """Counts the damage from a fault that should do none."""
         with ExitStack() as clients:
             quiet = self._hold(clients)
-            busy = [clients.enter_context(Traffic(self.client())) for _ in range(CLIENTS)]
+            busy = [clients.enter_context(PollingClient(self.client())) for _ in range(CLIENTS)]
             eventually(lambda: all(traffic.outcomes for traffic in busy), "the first answers")
             since = time.monotonic()
             with self._suffering(fault):

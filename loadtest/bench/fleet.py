@@ -159,7 +159,7 @@ def _loaded(credentials: Credentials, *alpn: str) -> Credentials:
     """Read the files and build the TLS context before the clock starts."""
     if credentials.problem:
         sys.exit(credentials.problem)
-    _context_for(connect.require_material(credentials), alpn)
+    _context_for(connect.require_bundle(credentials), alpn)
     return credentials
 
 

@@ -11,8 +11,8 @@ from http.client import HTTPException
 from statistics import median
 
 from demo.client import Client, dial
+from demo.polling_client import who_answers
 from demo.stack import OUTSIDER, Stack
-from demo.traffic import who_answers
 from demo.waiting import eventually
 from kubegate.wire.address import HostPort
 from loadtest.bench.report import Row, Settings, Table

@@ -10,7 +10,7 @@ from http.client import HTTPException
 from typing import Any
 
 from demo import objects
-from demo.daemon import Daemon
+from demo.daemon import DaemonProcess
 from demo.serving import in_thread
 from demo.stack import Stack
 from demo.waiting import WaitError, eventually
@@ -98,7 +98,7 @@ def _messages_for_a_change(stack: Stack, simulator: Process, size: int) -> int:
 class _Health:
     """What a daemon's /healthz did while it was watched."""
 
-    def __init__(self, daemon: Daemon) -> None:
+    def __init__(self, daemon: DaemonProcess) -> None:
         self._daemon = daemon
         self.slowest, self.failures = 0.0, 0
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from demo.stack import OUTSIDER, Stack
-from kubegate.cluster.kubeconfig import Kubeconfig, Source
+from kubegate.cluster.kubeconfig import DataOrPath, Kubeconfig
 from kubegate.runtime.documents import read_text
 from kubegate.runtime.errors import SettingError
 
@@ -44,7 +44,7 @@ class Login:
         return context
 
 
-def _text(source: Source) -> str:
+def _text(source: DataOrPath) -> str:
     return source.decode() if isinstance(source, bytes) else read_text(source)
 
 
@@ -61,7 +61,7 @@ class Target:
     def of_stack(cls, stack: Stack, folder: Path) -> Self:
         return cls(
             login=Login.of(Kubeconfig.load(stack.kubeconfig), folder),
-            gate=str(stack.balancer.entrance(OUTSIDER)),
+            gate=str(stack.balancer.address_for(OUTSIDER)),
             ticket=stack.ticket("loadtest"),
             proxies=[str(worker.proxy_address) for worker in stack.workers],
             sockets=[str(host.socket) for host in stack.control_planes],

@@ -7,7 +7,7 @@ from kubegate.cluster import objects
 from kubegate.cluster.api import Api, ApiError
 from kubegate.cluster.identity import Credentials, node_name
 from kubegate.cluster.kubeconfig import url_address
-from kubegate.cluster.survey import CONTROL_PLANE_LABELS
+from kubegate.cluster.topology_sync import CONTROL_PLANE_LABELS
 from proxy.repoint.edit import Endpoint
 
 # The kubelet gives its own heartbeats as long.

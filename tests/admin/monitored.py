@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from demo.client import ConnectRefusedError
-from demo.daemon import Daemon
+from demo.daemon import DaemonProcess
 from demo.stack import Stack
 from kubegate.wire.address import HostPort
 from tests.support import REPOSITORY, eventually
@@ -42,7 +42,7 @@ def repoint_daemon(stack, *flags):
     flags += ("--kubeconfig", kubeconfig, "--state-dir", stack.dir, "--restart-command", "true")
     admin = HostPort(worker.ip, stack.workspace.free_port())
     arguments = ["repoint", *flags, "--proxy", worker.proxy_address]
-    return Daemon(stack.workspace, "repoint", arguments, admin)
+    return DaemonProcess(stack.workspace, "repoint", arguments, admin)
 
 
 def alert_rules():

@@ -8,10 +8,10 @@ import gevent
 from prometheus_client import CollectorRegistry
 
 from cli.daemon import serve
-from demo.daemon import Daemon
+from demo.daemon import DaemonProcess
 from kubegate.runtime import log
 from kubegate.runtime.files import write_atomically
-from kubegate.runtime.status import Certificate, Change, Check, Status
+from kubegate.runtime.status import CertificateInfo, Change, Check, Status
 from kubegate.wire.address import HostPort
 from tests.support import REPOSITORY
 
@@ -19,7 +19,7 @@ from tests.support import REPOSITORY
 ODD_NAME = "<img src=x onerror=\"document.title='ran'\">'\x1b[2J\u202e\ud800"
 
 
-class Specimen(Daemon):
+class Specimen(DaemonProcess):
     """The test's handle on the process."""
 
     def __init__(self, workspace, admin=None):
@@ -75,7 +75,7 @@ class _Scripted:
             warnings=script.get("warnings", []),
             figures=script.get("figures", {}),
             tables=script.get("tables", {}),
-            certificates=[Certificate(*each) for each in script.get("certificates", [])],
+            certificates=[CertificateInfo(*each) for each in script.get("certificates", [])],
             timeline=[Change(*each) for each in script.get("timeline", [])],
         )
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from admin import words
+from admin import formatting
 from admin.history import HEIGHT, LONGEST_SPAN, WIDTH, Chart, History, Series
 from admin.tables import PAGE_ROWS, arrange
 from tests.admin.specimen import fleet
@@ -26,17 +26,17 @@ NOW = 1_000_000
         ("sent_bytes", 1_500_000, "1.5 MB"),
         ("bytes", 999_999, "1 MB"),
         ("draining", False, "no"),
-        ("since", None, words.NOTHING),
+        ("since", None, formatting.NOTHING),
         ("node", "né\x1b[0m", r"né\x1b[0m"),
     ],
 )
 def test_a_key_decides_how_its_value_reads(key, value, text):
-    assert words.show(key, value, NOW) == text
+    assert formatting.show(key, value, NOW) == text
 
 
 @given(st.sampled_from(["a_at", "a_seconds", "bytes", "a"]), st.floats() | st.text())
 def test_any_value_can_be_shown(key, value):
-    assert words.show(key, value, NOW).isprintable()
+    assert formatting.show(key, value, NOW).isprintable()
 
 
 def names(query):
@@ -63,7 +63,7 @@ def test_charts_show_counters_as_rates_and_gauges_as_they_are():
     Gauge("links", "Links.", registry=registry).set(3)
     failed = Series("failed", "dials_total", lacking={"result": "ok"})
     history = History(registry, [Chart("Both", [failed, Series("links", "links")])])
-    assert [line.latest for line in history.draw(0)[0].lines] == [words.NOTHING] * 2
+    assert [line.latest for line in history.draw(0)[0].lines] == [formatting.NOTHING] * 2
 
     for second in range(0, 2 * LONGEST_SPAN, 2):
         dials.labels("ok").inc(100)

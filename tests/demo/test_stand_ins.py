@@ -96,7 +96,7 @@ def test_a_frozen_server_answers_nothing_and_a_stopped_one_can_start_again(stack
 def test_the_balancer_announces_an_entrance_s_source():
     with echo_server() as backend, Balancer(HostPort("127.0.0.1", 0)) as balancer:
         balancer.add(Backend(backend.address))
-        with dial(balancer.entrance("203.0.113.7")) as sock:
+        with dial(balancer.address_for("203.0.113.7")) as sock:
             header = read_exactly(sock, 28)
     assert header[:16] == b"\r\n\r\n\x00\r\nQUIT\n\x21\x11\x00\x0c"
     assert socket.inet_ntoa(header[16:20]) == "203.0.113.7"

@@ -120,7 +120,7 @@ def test_a_dead_balancer_is_the_broken_hop(doctor, stack, worker):
 
 
 def test_an_outsider_is_told_of_the_ticket(doctor, stack, cp, tmp_path):
-    server = f"https://{stack.balancer.entrance('203.0.113.7')}"
+    server = f"https://{stack.balancer.address_for('203.0.113.7')}"
     plain = stack.authority.kubeconfig("outsider", stack.operator, server)
     eventually(lambda: stack.balancer.backends[0].healthy)
     assert "a ticket is needed" in doctor.says(cp, "kubeconfig-path", f"--kubeconfig={plain}")

@@ -23,7 +23,7 @@ from gateway.lockdown import peers
 from gateway.tickets.policy import Policy
 from gateway.tickets.ticket import BadTicketError, Envelope
 from gateway.tunnel import egress, packets
-from kubegate.cluster import members, survey
+from kubegate.cluster import members, topology_sync
 from kubegate.cluster.events import EventParser
 from kubegate.cluster.http import HttpError, parse_object
 from kubegate.cluster.kubeconfig import Kubeconfig
@@ -34,8 +34,8 @@ from kubegate.runtime.errors import SettingError
 from kubegate.runtime.state import decode_state
 from kubegate.wire.address import HostPort
 from kubegate.wire.client_hello import ClientHelloError, ClientHelloParser
-from kubegate.wire.connect import HeadError, parse_head
 from kubegate.wire.ends import End, join
+from kubegate.wire.http_connect import HeadError, parse_head
 from kubegate.wire.proxy_header import V2_SIGNATURE, ProxyHeaderError, parse_optional_proxy_header
 from proxy import balancer
 from proxy.repoint.edit import EditError, Endpoint, point_at
@@ -179,9 +179,9 @@ def _claims(data):
 def _node(data):
     obj = parse_object(data)
     topology = Topology()
-    topology.set_node("w1", survey.project_node(obj))
-    topology.set_cni_ranges("w1", survey.project_cilium_node(obj))
-    topology.set_service_ranges("s", survey.project_service(obj))
+    topology.set_node("w1", topology_sync.project_node(obj))
+    topology.set_cni_ranges("w1", topology_sync.project_cilium_node(obj))
+    topology.set_service_ranges("s", topology_sync.project_service(obj))
     return topology.nodes, members.members_of_endpoints(obj)
 
 
@@ -259,7 +259,7 @@ TARGETS = {
         [_sample("kubelet.conf")],
     ),
     "state-members": _state(members.parse_saved_members, "members-v1.json"),
-    "state-topology": _state(survey.Snapshot.parse, "topology-v1.json"),
+    "state-topology": _state(topology_sync.Snapshot.parse, "topology-v1.json"),
     "state-policy": _state(Policy.from_document, "policy-v1.json"),
     "state-lockdown": _state(peers.from_state, "lockdown-v1.json"),
     "state-repoint": _state(Record.parse, "repoint-v1.json"),

@@ -39,7 +39,7 @@ class Rig:
         return Client(partial(dial, self.host.address, source=source), self.context)
 
     def door(self, ticket, source=OUTSIDER):
-        return dial_door(self.stack.balancer.entrance(source), self.context, ticket)
+        return dial_door(self.stack.balancer.address_for(source), self.context, ticket)
 
     def holder(self, ticket, source=OUTSIDER):
         return Client(partial(self.door, ticket, source), self.context, DOOR_NAME)

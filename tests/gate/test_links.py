@@ -34,7 +34,7 @@ def connect(r):
 
     def make(source=OUTSIDER, identity=None):
         pair = (identity.cert, identity.key) if identity else (None, None)
-        material = Credentials(None, *pair, r.stack.authority.cert).client_material()
+        material = Credentials(None, *pair, r.stack.authority.cert).client_bundle()
         sock = dial(r.host.address, PATIENCE, source=r.stack.plan.balancer.host)
         sock.sendall(proxy_v2(source))
         tls = TlsSocket(sock, client_context(material, (ALPN, "http/1.1")), server_side=False)

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from demo.client import dial
-from demo.serving import ANONYMOUS, Request, Server
+from demo.serving import ANONYMOUS, RequestHandler, Server
 from gateway.gate import readiness
 from kubegate.cluster.identity import Credentials
 from kubegate.wire.address import HostPort
@@ -140,7 +140,7 @@ def test_a_starting_api_server_that_still_says_403_is_not_taken_for_ready(author
     identity = authority.admin()
 
     def forbid(connection):
-        Request(connection, lambda request: request.reply(403, b"forbidden"))
+        RequestHandler(connection, lambda request: request.reply(403, b"forbidden"))
 
     with Server(HostPort("127.0.0.1", 0), forbid, context) as server:
         credentials = Credentials(None, identity.cert, identity.key, authority.cert)
@@ -158,7 +158,7 @@ def test_an_answer_that_says_nothing_leaves_the_last_result_standing(authority, 
     identity, statuses = authority.admin(), []
 
     def answer(connection):
-        Request(connection, lambda request: request.reply(statuses[-1], b""))
+        RequestHandler(connection, lambda request: request.reply(statuses[-1], b""))
 
     with Server(HostPort("127.0.0.1", 0), answer, context) as server:
         credentials = Credentials(None, identity.cert, identity.key, authority.cert)

@@ -8,7 +8,7 @@ from threading import Event
 import pytest
 
 from demo.client import dial
-from demo.daemon import Daemon
+from demo.daemon import DaemonProcess
 from gateway.gate import crew
 from gateway.gate.engine import Departure
 from gateway.gate.report import Report
@@ -152,7 +152,7 @@ def test_a_reload_refuses_nobody_and_a_failed_one_changes_nothing(tmp_path):
 
 def test_a_second_gate_stands_by_until_the_first_stops():
     with rig() as r:
-        second = Daemon(r.stack.workspace, "second", [], r.gate.admin)
+        second = DaemonProcess(r.stack.workspace, "second", [], r.gate.admin)
         second.command = r.gate.command
         with steady_traffic(r):
             second.start()

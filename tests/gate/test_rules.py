@@ -16,11 +16,11 @@ from gateway.tickets.keys import SigningKey
 from gateway.tickets.policy import Admission, Policy
 from gateway.tickets.ticket import Envelope, issue
 from kubegate.cluster.http import Response
-from kubegate.cluster.survey import project_node
 from kubegate.cluster.topology import Bounds, Topology
+from kubegate.cluster.topology_sync import project_node
 from kubegate.wire.address import HostPort, parse_ip
 from kubegate.wire.client_hello import ClientHello
-from kubegate.wire.connect import Head
+from kubegate.wire.http_connect import Head
 from kubegate.wire.proxy_header import ProxyHeader
 
 NOW, DAY = 1_800_000_000, 86400

@@ -18,10 +18,10 @@ from kubegate.cluster.api import PAGE_SIZE, Api, ApiError
 from kubegate.cluster.connect import connect_control_plane
 from kubegate.cluster.events import MAX_EVENT_BYTES, EventParser
 from kubegate.cluster.http import HttpConnection, HttpError
+from kubegate.cluster.informer import Informer
 from kubegate.cluster.member_watcher import MemberWatcher
-from kubegate.cluster.survey import NODES_PATH, Survey, project_node
 from kubegate.cluster.topology import Bounds, Topology
-from kubegate.cluster.watch import Mirror
+from kubegate.cluster.topology_sync import NODES_PATH, TopologySync, project_node
 from kubegate.wire.address import HostPort
 from tests.support import REPOSITORY, eventually, server
 
@@ -111,7 +111,7 @@ def test_one_connection_serves_many_probes(api, api_server):
 @pytest.fixture
 def nodes(api, tasks):
     changes = []
-    mirror = Mirror(api, NODES_PATH, project_node, lambda key, old, new: changes.append(key))
+    mirror = Informer(api, NODES_PATH, project_node, lambda key, old, new: changes.append(key))
     mirror.changes = changes
     tasks.spawn("nodes", mirror.run)
     return mirror
@@ -137,7 +137,7 @@ def test_an_object_that_crashes_the_projection_stops_no_other(api, store, tasks)
     def project(node):
         return 1 / len(node["status"]["addresses"])
 
-    mirror = Mirror(api, NODES_PATH, project)
+    mirror = Informer(api, NODES_PATH, project)
     store.put(objects.node("listed", "10.0.0.1") | {"status": None})
     store.put(objects.node("w1", "10.0.0.2"))
     tasks.spawn("nodes", mirror.run)
@@ -188,7 +188,7 @@ def test_a_survey_follows_ranges_and_a_restart_needs_no_api(
     store.put(objects.cilium_node("w1", "10.8.1.0/24"))
     store.put(objects.service_cidr("kubernetes", "10.96.0.0/12"))
     path, topology = tmp_path / "topology.json", Topology()
-    survey = Survey(api, topology, path)
+    survey = TopologySync(api, topology, path)
     survey.start(tasks)
     eventually(lambda: all(t in path.read_text() for t in ("10.8.", "10.96.", "192.")), "the file")
     assert topology.pod_range(ip("10.8.1.1")).owner == "w1"
@@ -198,7 +198,7 @@ def test_a_survey_follows_ranges_and_a_restart_needs_no_api(
     tasks.stop()
     api_server.stop()
     again = Topology(Bounds(pod_cidrs=(net("203.0.113.0/24"),)))
-    survey = Survey(api, again, path)
+    survey = TopologySync(api, again, path)
     survey.start(tasks)
     assert (survey.known, survey.synced) == (True, False)
     assert again.pod_range(ip("203.0.113.1")).owner == "w1"
@@ -213,7 +213,7 @@ def test_a_survey_follows_ranges_and_a_restart_needs_no_api(
 def test_services_stand_in_for_service_cidrs(api, store, tasks):
     store.served.remove("servicecidrs")
     topology = Topology()
-    survey = Survey(api, topology, None)
+    survey = TopologySync(api, topology, None)
     store.put(objects.service("db", "10.96.0.6"))
     survey.start(tasks)
     eventually(lambda: survey.complete, "every list")
@@ -230,7 +230,7 @@ def test_services_stand_in_for_service_cidrs(api, store, tasks):
 def test_reads_the_topology_of_version_1(api, tasks, tmp_path):
     path, topology = tmp_path / "topology.json", Topology()
     shutil.copy(REPOSITORY / "tests/samples/topology-v1.json", path)
-    Survey(api, topology, path).start(tasks)
+    TopologySync(api, topology, path).start(tasks)
     assert topology.control_planes == topology.named("cp1.example.com") == {"cp1"}
     assert topology.claimants(ip("fd00::1")) == {"cp1"}
     assert topology.pod_ranges() == [net("10.244.1.0/24"), net("10.8.1.0/24")]
@@ -241,7 +241,7 @@ def test_the_roster_changes_with_control_planes_only(api, store, tasks):
     topology, pushed = Topology(), []
     roster = MemberWatcher(api, topology, HostPort("10.0.0.1", 8180), 8180, pushed.append)
     roster.start(tasks)
-    Survey(api, topology, None, services=False).start(tasks)
+    TopologySync(api, topology, None, services=False).start(tasks)
 
     def listed():
         return [str(member.address) for member in roster.members]

@@ -10,9 +10,9 @@ import pytest
 from demo import objects
 from demo.store import StatusError
 from kubegate.cluster.api import PAGE_SIZE, Api, ApiError
-from kubegate.cluster.survey import NODES_PATH, Survey, project_node
+from kubegate.cluster.informer import Informer
 from kubegate.cluster.topology import Topology
-from kubegate.cluster.watch import Mirror
+from kubegate.cluster.topology_sync import NODES_PATH, TopologySync, project_node
 from tests.support import eventually, server
 
 CONFIG_MAPS = "/api/v1/namespaces/kube-system/configmaps"
@@ -43,7 +43,7 @@ def test_a_long_list_ends_although_every_other_request_is_refused(
     for number in range(3 * PAGE_SIZE):
         store.put(objects.node(f"w{number}", "10.0.0.1"))
     refuse(api_server, code, every_other())
-    nodes = Mirror(api, NODES_PATH, project_node)
+    nodes = Informer(api, NODES_PATH, project_node)
     tasks.spawn("nodes", nodes.run)
     eventually(lambda: len(nodes.items) == 3 * PAGE_SIZE, "the whole list")
 
@@ -53,7 +53,7 @@ def test_the_topology_stays_as_it_was(api, api_server, store, tasks, code):
     store.put(objects.node("w1", "10.0.0.1"))
     topology = Topology()
     impatient = Api(api.credentials, api_server.address, timeout=1)
-    survey = Survey(impatient, topology, None, services=False)
+    survey = TopologySync(impatient, topology, None, services=False)
     survey.start(tasks)
     eventually(lambda: survey.complete, "the lists")
     changes = []
@@ -70,7 +70,7 @@ def test_ranges_that_the_server_was_too_busy_to_list_are_not_taken_for_none(
 ):
     refuse(api_server, code, lambda target: "ciliumnodes" in target)
     impatient = Api(api.credentials, api_server.address, timeout=1)
-    survey = Survey(impatient, Topology(), None, services=False)
+    survey = TopologySync(impatient, Topology(), None, services=False)
     survey.start(tasks)
     eventually(lambda: survey.synced and f"answered {code}" in str(survey.warnings()), "a warning")
     assert survey.complete is complete

@@ -41,11 +41,11 @@ def test_who_a_certificate_belongs_to(authority, name, groups, node, relay):
 def test_follows_the_kubelet_from_no_files_through_a_symlink_swap(authority):
     current = authority.dir / "kubelet-client-current.pem"
     credentials = Credentials(authority.dir / "kubelet.kubeconfig")
-    assert credentials.material() is None
+    assert credentials.bundle() is None
     assert "kubelet.kubeconfig does not exist" in credentials.problem
 
     authority.kubeconfig("kubelet", Identity(current, current), "https://lb:6443")
-    assert credentials.material().authorities
+    assert credentials.bundle().authorities
     assert credentials.certificate() is None
     assert "kubelet-client-current.pem does not exist" in credentials.problem
 
@@ -55,7 +55,7 @@ def test_follows_the_kubelet_from_no_files_through_a_symlink_swap(authority):
         link.replace(current)
         assert credentials.certificate() == stored.certificate
         assert credentials.problem is None
-    assert credentials.material() is credentials.material()
+    assert credentials.bundle() is credentials.bundle()
 
 
 def test_a_broken_pair_or_kubeconfig_keeps_the_last_good_one(authority):
@@ -75,7 +75,7 @@ def test_a_broken_pair_or_kubeconfig_keeps_the_last_good_one(authority):
     serving.key.write_bytes(other.key.read_bytes())
     path.write_text("clusters: [")
     assert credentials.certificate() == other.certificate
-    assert credentials.material().authorities
+    assert credentials.bundle().authorities
     assert "not valid YAML" in credentials.problem
 
 
@@ -83,16 +83,16 @@ def test_a_new_ca_bundle_is_picked_up(authority, tmp_path):
     bundle = tmp_path / "bundle.crt"
     bundle.write_bytes(authority.cert.read_bytes())
     credentials = Credentials(None, ca_file=bundle)
-    assert len(credentials.material().authorities) == 1
+    assert len(credentials.bundle().authorities) == 1
     both = authority.cert.read_text() + Authority(tmp_path / "next").cert.read_text()
     bundle.write_bytes(both.replace("\n", "\r\n").encode("utf-16"))
-    assert len(credentials.material().authorities) == 2
+    assert len(credentials.bundle().authorities) == 2
 
 
 def test_an_expired_certificate_is_reported_but_not_shown(authority):
     expired = authority.node("w1", lifetime=timedelta(days=-1))
     credentials = Credentials(authority.kubeconfig("kubelet", expired, "https://lb"))
-    assert credentials.client_material().certificate is None
+    assert credentials.client_bundle().certificate is None
     shown = {found.name: found.subject for found in credentials.certificates("client")}
     assert shown == {"client": "system:node:w1", "ca": "kubernetes"}
 

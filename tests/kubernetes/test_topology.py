@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kubegate.cluster import survey
+from kubegate.cluster import topology_sync
 from kubegate.cluster.topology import Bounds, Node, Topology
 from tests.kubernetes.conftest import json_values
 
@@ -121,20 +121,20 @@ def test_a_node_is_cut_down_to_its_claims():
     }
     addresses = (ip("10.0.0.1"), ip("192.0.2.1"))
     expected = Node("w1", addresses, ("w1",), 10250, True, (net("10.244.1.0/24"),))
-    assert survey.project_node(node) == expected
+    assert topology_sync.project_node(node) == expected
 
 
 def test_other_objects_give_their_ranges():
     ipam = {"podCIDRs": ["10.0.1.0/24"], "pools": {"allocated": [{"cidrs": ["fd00::/120"]}]}}
-    found = survey.project_cilium_node({"spec": {"ipam": ipam}})
+    found = topology_sync.project_cilium_node({"spec": {"ipam": ipam}})
     assert found == (net("10.0.1.0/24"), net("fd00::/120"))
     spec = {"clusterIP": "None", "externalIPs": ["203.0.113.7"]}
-    assert survey.project_service({"spec": spec}) is None
+    assert topology_sync.project_service({"spec": spec}) is None
 
 
 @given(json_values("addresses", "type", "InternalIP", "address", "podCIDRs", "ipam", "10.0.0.0/8"))
 def test_an_object_of_any_shape_is_harmless(value):
     topology, obj = Topology(), {"metadata": value, "spec": value, "status": value}
-    topology.set_node("w1", survey.project_node(obj))
-    topology.set_cni_ranges("w1", survey.project_cilium_node(obj))
+    topology.set_node("w1", topology_sync.project_node(obj))
+    topology.set_cni_ranges("w1", topology_sync.project_cilium_node(obj))
     assert not topology.is_inside(ip("203.0.113.7"))

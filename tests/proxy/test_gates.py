@@ -40,7 +40,7 @@ def far(hidden_gates):
 
 def boot_outside(s, *flags):
     """Come by the balancer, from an address that the gates do not know."""
-    entrance = s.stack.balancer.entrance(ELSEWHERE)
+    entrance = s.stack.balancer.address_for(ELSEWHERE)
     s.boot(*PATIENT, "--balancer", entrance, "--ca-file", s.stack.authority.cert, *flags)
     return lambda: s.rows()[str(entrance)]
 

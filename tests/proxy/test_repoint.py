@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from demo import objects
-from demo.daemon import KUBEGATE, Daemon
+from demo.daemon import KUBEGATE, DaemonProcess
 from kubegate.runtime.state import decode_state
 from kubegate.wire.address import HostPort
 from proxy.repoint.edit import Endpoint
@@ -110,7 +110,7 @@ def test_the_service_follows_the_proxy_and_repairs_a_rewritten_file(node):
     workspace = node.s.stack.workspace
     admin = HostPort(node.s.worker.ip, workspace.free_port())
     arguments = [*node.arguments, "--restart-command", node.restart]
-    service = Daemon(workspace, "repoint", arguments, admin).start()
+    service = DaemonProcess(workspace, "repoint", arguments, admin).start()
     eventually(lambda: node.on_proxy and node.restarts == 1, "the move")
     node.s.proxy.kill()
     eventually(lambda: node.restarts == 2, "the way back")

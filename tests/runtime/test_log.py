@@ -38,7 +38,7 @@ def test_json_lines_hold_the_fields_and_a_librarys_text(lines):
 
 def test_noise_becomes_a_few_lines_and_an_exact_count(lines):
     log.configure("json")
-    noise = log.Summary("noise", burst=2, interval=0.01)
+    noise = log.RateLimited("noise", burst=2, interval=0.01)
     for number in range(1000):
         noise.add("odd" if number % 2 else "even")
     gevent.sleep(0.05)

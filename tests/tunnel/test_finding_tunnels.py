@@ -7,7 +7,7 @@ import pytest
 from agent.coverage import Coverage, TunnelId
 from agent.daemon import MEMBERS_FILE
 from demo.balancer import Backend, Balancer
-from demo.daemon import Daemon
+from demo.daemon import DaemonProcess
 from demo.stack import Stack
 from kubegate.wire.address import HostPort
 from tests.support import assert_echoes, echo_server, eventually
@@ -41,7 +41,7 @@ def extra_agent(stack, identity, *flags):
     kubeconfig = stack.authority.kubeconfig(name, identity, f"https://{stack.plan.balancer.host}:1")
     arguments = ["agent", "--kubeconfig", kubeconfig, "--state-dir", stack.dir / name, *flags]
     admin = HostPort(stack.hosts[0].ip, stack.workspace.free_port())
-    return Daemon(stack.workspace, name, [*arguments, *stack.plan.ranges], admin).start()
+    return DaemonProcess(stack.workspace, name, [*arguments, *stack.plan.ranges], admin).start()
 
 
 def tunnel_states(agent):

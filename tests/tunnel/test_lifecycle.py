@@ -12,7 +12,7 @@ import pytest
 
 from demo.authority import Authority, Identity
 from demo.client import TIMEOUT
-from demo.daemon import KUBEGATE, Daemon
+from demo.daemon import KUBEGATE, DaemonProcess
 from demo.stack import Stack
 from kubegate.wire.address import HostPort
 from tests.support import (
@@ -107,7 +107,9 @@ def test_a_stopping_tunnel_finishes_its_streams_and_takes_no_more(cp, worker, po
 
 def test_a_successor_takes_over_while_the_old_tunnel_drains(stack, cp, worker, pod):
     admin = HostPort(cp.ip, stack.workspace.free_port())
-    successor = Daemon(stack.workspace, "successor", cp.tunnel.command[len(KUBEGATE) : -2], admin)
+    successor = DaemonProcess(
+        stack.workspace, "successor", cp.tunnel.command[len(KUBEGATE) : -2], admin
+    )
     successor.start().wait_live()
     try:
         assert b"address already in use" in successor.get("/readyz?verbose").body

@@ -14,7 +14,7 @@ from gateway.tunnel.packets import (
     encode,
 )
 from kubegate.link.frames import PREFACE
-from kubegate.wire.connect import HeadError
+from kubegate.wire.http_connect import HeadError
 from kubegate.wire.sockets import Reader
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)

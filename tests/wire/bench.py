@@ -12,7 +12,7 @@ import h2.connection
 
 from kubegate.link.connection import Link
 from kubegate.wire.address import HostPort
-from kubegate.wire.certificates import Material, client_context, server_context
+from kubegate.wire.certificates import TlsBundle, client_context, server_context
 from kubegate.wire.ends import join
 from kubegate.wire.socket_end import SocketEnd
 from kubegate.wire.sockets import Socket, dial, listen_tcp
@@ -55,7 +55,7 @@ def fill(sock):
 
 def material(authority, identity=None):
     pair = (identity.cert.read_bytes(), identity.key.read_bytes()) if identity else ()
-    return Material.parse(authority.cert.read_bytes(), *pair)
+    return TlsBundle.parse(authority.cert.read_bytes(), *pair)
 
 
 class Bench(ExitStack):

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from kubegate.link import flow, frames
 from kubegate.link.frames import DATA, PADDED, FrameReader, ViolationError
-from kubegate.wire import connect
+from kubegate.wire import http_connect
 from kubegate.wire.address import HostPort, NetworkMap, parse_ip
-from kubegate.wire.connect import HeadError, parse_head
+from kubegate.wire.http_connect import HeadError, parse_head
 
 FRAMES = st.lists(
     st.tuples(
@@ -91,7 +91,7 @@ def test_a_head_ends_where_the_client_data_begins():
         (b"CONNECT a:1 HTTP/2.0\r\n\r\n", "request line"),
         (b"CONNECT a:1 HTTP/1.1\r\n folded: x\r\n\r\n", "header"),
         (b"CONNECT a:1 HTTP/1.1\r\nA: b\nC: d\r\n\r\n", "header"),
-        (b"CONNECT " + b"a" * connect.MAX_HEAD_BYTES, "longer than"),
+        (b"CONNECT " + b"a" * http_connect.MAX_HEAD_BYTES, "longer than"),
     ],
     ids=range(5),
 )
@@ -102,7 +102,7 @@ def test_a_bad_head_names_its_fault(data, cause):
 
 @given(st.text())
 def test_a_reason_cannot_leave_its_status_line(reason):
-    status, *rest = connect.reply(403, reason).splitlines()
+    status, *rest = http_connect.reply(403, reason).splitlines()
     assert len(status) > len("HTTP/1.1 403 ")
     assert rest == [b"Content-Length: 0", b"Connection: close", b""]
 

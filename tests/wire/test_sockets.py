@@ -17,8 +17,8 @@ import pytest
 from demo.authority import Authority
 from kubegate.wire import sockets
 from kubegate.wire.address import HostPort
-from kubegate.wire.certificates import Material, client_context, server_context
-from kubegate.wire.lobby import Lobby, party_of
+from kubegate.wire.certificates import TlsBundle, client_context, server_context
+from kubegate.wire.pending import PendingLimiter, source_key
 from kubegate.wire.sockets import Listener, deadline, dial, listen_tcp, listen_unix
 from kubegate.wire.tls import TlsError, TlsSocket
 from tests.support import free_port, read_exactly, read_to_end
@@ -97,11 +97,11 @@ def test_a_unix_socket_is_private_and_replaces_only_a_socket(tmp_path):
 
 @pytest.mark.parametrize("limits", [{"limit": 4}, {"limit": 100, "per_party": 3}])
 def test_a_flood_displaces_only_itself(bench, limits):
-    lobby, evicted = Lobby(timeout=60, **limits), []
+    lobby, evicted = PendingLimiter(timeout=60, **limits), []
     with ExitStack() as seats:
         for party in ["honest", *["flood"] * 20]:
             _, sock = bench.pair()
-            seats.enter_context(lobby.seat(party, sock))
+            seats.enter_context(lobby.slot(party, sock))
             evicted.append((party, sock))
         gone = [party for party, sock in evicted if gevent.select.select([sock], [], [], 0)[0]]
         assert (gone, len(lobby)) == (["flood"] * 17, 4)
@@ -110,12 +110,12 @@ def test_a_flood_displaces_only_itself(bench, limits):
 
 def test_a_seat_has_a_deadline(bench):
     _, sock = bench.pair()
-    with pytest.raises(TimeoutError), Lobby(1, 0.05).seat("quiet", sock):
+    with pytest.raises(TimeoutError), PendingLimiter(1, 0.05).slot("quiet", sock):
         sock.recv(1)
 
 
 def test_one_ipv6_subscriber_is_one_party():
-    parties = [party_of(ip_address(text)) for text in ("fd00::1", "fd00::2", "fd00:0:0:1::1")]
+    parties = [source_key(ip_address(text)) for text in ("fd00::1", "fd00::2", "fd00:0:0:1::1")]
     assert parties[0] == parties[1] != parties[2]
 
 
@@ -197,7 +197,7 @@ def test_a_session_is_never_resumed(bench, authority, mutual):
 def test_half_written_and_mismatched_files_are_rejected(authority):
     one, other = authority.node("w1"), authority.node("w2")
     ca, cert, key = (path.read_bytes() for path in (authority.cert, one.cert, one.key))
-    assert Material.parse(ca, cert + key).certificate == Material.parse(ca, cert, key).certificate
+    assert TlsBundle.parse(ca, cert + key).certificate == TlsBundle.parse(ca, cert, key).certificate
     for parts, cause in [
         ((ca + ca[:200], cert, key), "CA bundle"),
         ((ca, cert[:200], key), "certificate is not valid PEM"),
@@ -205,7 +205,7 @@ def test_half_written_and_mismatched_files_are_rejected(authority):
         ((ca, cert, other.key.read_bytes()), "does not belong"),
     ]:
         with pytest.raises(ValueError, match=cause):
-            Material.parse(*parts)
+            TlsBundle.parse(*parts)
 
 
 def test_no_handler_inside_a_deadline_can_catch_it():

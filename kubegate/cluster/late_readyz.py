@@ -19,7 +19,7 @@ from kubegate.wire.address import HostPort
 from kubegate.wire.sockets import deadline
 
 
-class OverdueWatch:
+class LateReadyzDetector:
     """Owns the second connection, which is kept only for as long as answers are late."""
 
     def __init__(
@@ -29,9 +29,9 @@ class OverdueWatch:
         self._connection: HttpConnection | None = None
 
     @contextmanager
-    def expecting_answer(self, patience: float) -> Iterator[None]:
+    def expecting_answer(self, timeout: float) -> Iterator[None]:
         """Report once if the block takes longer than this, and let it go on waiting."""
-        half, began = patience / 2, time.monotonic()
+        half, began = timeout / 2, time.monotonic()
         watch = spawn_job("overdue probe", self._watch, half)
         try:
             yield

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 
-def some(names: Collection[object], most: int = 5) -> str:
+def short_list(names: Collection[object], most: int = 5) -> str:
     """The first few, and how many more there are."""
     shown = ", ".join(map(str, list(names)[:most]))
     return f"{shown} and {len(names) - most} more" if len(names) > most else shown

@@ -11,9 +11,9 @@ from typing import TypeVar
 
 from demo.client import Client, ConnectRefusedError, dial
 from demo.hosts import ControlPlane, Host
+from demo.polling_client import PollingClient, RequestResult
 from demo.serving import Server, echo
 from demo.stack import OUTSIDER, Stack
-from demo.traffic import Outcome, Traffic
 from demo.waiting import eventually
 from kubegate.wire.address import HostPort
 
@@ -26,17 +26,17 @@ ANSWERS = 100
 PODS = "/api/v1/namespaces/default/pods"
 
 
-class StepError(Exception):
+class DemoError(Exception):
     """Something did not happen as the story says."""
 
 
-class Story:
+class Walkthrough:
     """The steps run in order, and each yields the lines that tell what it saw."""
 
     def __init__(self, stack: Stack, cleanup: ExitStack) -> None:
         self._stack = stack
         self._cleanup = cleanup
-        self._kubelets: list[Traffic] = []
+        self._kubelets: list[PollingClient] = []
         self._frozen: ControlPlane | None = None
 
     @property
@@ -61,8 +61,8 @@ class Story:
 
     def _without_ticket(self) -> Iterator[str]:
         stack = self._stack
-        entrance = partial(dial, stack.balancer.entrance(OUTSIDER))
-        with Client(entrance, stack.authority.client_context(stack.operator)) as kubectl:
+        connect = partial(dial, stack.balancer.address_for(OUTSIDER))
+        with Client(connect, stack.authority.client_context(stack.operator)) as kubectl:
             reply = kubectl.get(PODS)
         _require(reply.status == 403, f"the gate answered {reply.status}")
         arrived = sum(host.api.requests[PODS] for host in stack.control_planes)
@@ -99,13 +99,13 @@ class Story:
                 yield f"Refused with {refusal.status}: {refusal.reason}"
                 yield f"The server that listens there saw {secret.accepted} connections."
             else:
-                raise StepError(f"the tunnel connected to {secret.address}")
+                raise DemoError(f"the tunnel connected to {secret.address}")
 
     def _balancer_dies(self) -> Iterator[str]:
         stack = self._stack
         for worker in stack.workers:
             client = stack.client(worker.proxy_address, worker.identity)
-            self._kubelets.append(self._cleanup.enter_context(Traffic(client)))
+            self._kubelets.append(self._cleanup.enter_context(PollingClient(client)))
         self._await(lambda: all(each.server for each in self._kubelets), "the kubelets' requests")
         stack.balancer.stop()
         since = time.monotonic()
@@ -123,7 +123,7 @@ class Story:
         self._frozen.freeze()
         yield f"{name}, which {worker.name} was using, now answers nothing and closes nothing."
 
-        def moved() -> Outcome | None:
+        def moved() -> RequestResult | None:
             return next((each for each in kubelet.answers(since) if each.server != name), None)
 
         answer = self._await(moved, "another control plane to answer")
@@ -173,7 +173,7 @@ class Story:
 
 def _require(condition: bool, otherwise: str) -> None:
     if not condition:
-        raise StepError(otherwise)
+        raise DemoError(otherwise)
 
 
 def _timed(action: Callable[[], _T]) -> tuple[float, _T]:

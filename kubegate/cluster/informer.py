@@ -30,7 +30,7 @@ def key_of(obj: Object) -> str:
     return f"{namespace}/{name}" if namespace else name
 
 
-class Mirror(Generic[Item]):
+class Informer(Generic[Item]):
     """Keeps `items` equal to `project(object)` for each object at `path`.
 
     `on_change(key, old, new)` runs only when a projection differs; None stands for no object.

@@ -25,7 +25,7 @@ def who_answers(client: Client) -> str:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RequestResult:
     """When a request ended, and which API server answered it or what went wrong."""
 
     at: float
@@ -33,11 +33,11 @@ class Outcome:
     error: Exception | None = None
 
 
-class Traffic:
+class PollingClient:
     """One request at a time on one connection, which is replaced only when it fails."""
 
     def __init__(self, client: Client) -> None:
-        self.outcomes: list[Outcome] = []
+        self.outcomes: list[RequestResult] = []
         self._client = client
         self._stopped = threading.Event()
 
@@ -53,7 +53,7 @@ class Traffic:
         """Who answered the last request; empty if nobody did."""
         return self.outcomes[-1].server if self.outcomes else ""
 
-    def answers(self, since: float) -> list[Outcome]:
+    def answers(self, since: float) -> list[RequestResult]:
         return [outcome for outcome in self.outcomes if outcome.at > since and outcome.server]
 
     def errors(self, since: float) -> list[Exception]:
@@ -69,6 +69,6 @@ class Traffic:
             while not self._stopped.wait(PAUSE_SECONDS):
                 try:
                     server = who_answers(self._client)
-                    self.outcomes.append(Outcome(time.monotonic(), server))
+                    self.outcomes.append(RequestResult(time.monotonic(), server))
                 except (OSError, HTTPException) as error:
-                    self.outcomes.append(Outcome(time.monotonic(), error=error))
+                    self.outcomes.append(RequestResult(time.monotonic(), error=error))

@@ -7,9 +7,9 @@ from typing import Any
 
 from kubegate.cluster import objects
 from kubegate.cluster.api import Api
+from kubegate.cluster.informer import Informer
 from kubegate.cluster.objects import Object
 from kubegate.cluster.topology import DEFAULT_KUBELET_PORT, Node, Topology
-from kubegate.cluster.watch import Mirror
 from kubegate.runtime.state import StateFile
 from kubegate.runtime.tasks import Tasks
 from kubegate.wire.address import IPNetwork
@@ -123,7 +123,7 @@ class Snapshot:
         )
 
 
-class Survey:
+class TopologySync:
     """With `services=False` it follows Nodes and pod ranges only, which is all a gate needs."""
 
     def __init__(
@@ -133,14 +133,18 @@ class Survey:
         self._state = StateFile(state_path, STATE_VERSION) if state_path else None
         self._restored = False
         self._unsaved = False
-        self._nodes = Mirror(api, NODES_PATH, project_node, self._feeding(topology.set_node))
+        self._nodes = Informer(api, NODES_PATH, project_node, self._feeding(topology.set_node))
         to_pods = self._feeding(topology.set_cni_ranges)
-        self._ranges = {"ciliumnodes": Mirror(api, CILIUM_NODES_PATH, project_cilium_node, to_pods)}
+        self._ranges = {
+            "ciliumnodes": Informer(api, CILIUM_NODES_PATH, project_cilium_node, to_pods)
+        }
         if services:
             to_services = self._feeding(topology.set_service_ranges)
             self._ranges |= {
-                "servicecidrs": Mirror(api, SERVICE_CIDRS_PATH, project_service_cidr, to_services),
-                "services": Mirror(api, SERVICES_PATH, project_service, to_services),
+                "servicecidrs": Informer(
+                    api, SERVICE_CIDRS_PATH, project_service_cidr, to_services
+                ),
+                "services": Informer(api, SERVICES_PATH, project_service, to_services),
             }
 
     @property
@@ -155,7 +159,7 @@ class Survey:
         needed = (
             m for kind, m in self._ranges.items() if kind != "services" or (cidrs and cidrs.absent)
         )
-        return self.synced and all(mirror.synced or mirror.refused for mirror in needed)
+        return self.synced and all(informer.synced or informer.refused for informer in needed)
 
     @property
     def known(self) -> bool:
@@ -164,9 +168,9 @@ class Survey:
 
     def warnings(self) -> list[str]:
         found = [
-            f"cannot follow {resource}: {mirror.problem}"
-            for resource, mirror in {"nodes": self._nodes, **self._ranges}.items()
-            if mirror.problem and (mirror is self._nodes or not self._nodes.problem)
+            f"cannot follow {resource}: {informer.problem}"
+            for resource, informer in {"nodes": self._nodes, **self._ranges}.items()
+            if informer.problem and (informer is self._nodes or not self._nodes.problem)
         ]
         if self._state and self._state.problem:
             found.append(self._state.problem)
@@ -190,7 +194,7 @@ class Survey:
 
     def save(self) -> None:
         if self._state and (self._unsaved or self._state.problem) and self.known:
-            ranges = {resource: mirror.items for resource, mirror in self._ranges.items()}
+            ranges = {resource: informer.items for resource, informer in self._ranges.items()}
             self._unsaved = False
             self._state.save_soon(Snapshot(self._nodes.items, ranges).to_json())
 
@@ -198,8 +202,8 @@ class Survey:
         if saved is None:
             return
         self._nodes.replace(saved.nodes)
-        for resource, mirror in self._ranges.items():
-            mirror.replace(saved.ranges.get(resource, {}))
+        for resource, informer in self._ranges.items():
+            informer.replace(saved.ranges.get(resource, {}))
         self._restored, self._unsaved = True, False
 
     def _follow_service_ranges(self) -> None:
