@@ -6,17 +6,33 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 # The tests start hundreds of daemons, and each would compile the whole source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test test-cluster test-pythons lint loadtest bench chaos fuzz
+.PHONY: demo dist dist-lock docs lint loadtest bench chaos fuzz
+.PHONY: test test-cluster test-dist test-pythons test-tarball
 
 demo: $(VENV)/.runtime
 	@$(BIN)/kubegate demo
 
+dist: $(VENV)/.dev
+	$(BIN)/python -m distribution $(ARGS)
+
+dist-lock: $(VENV)/.dev
+	$(BIN)/python -m distribution.inputs
+
 test: $(VENV)/.dev
-	$(BIN)/pytest --ignore=tests/cluster --ignore=tests/pythons --numprocesses=4 --dist=loadfile $(ARGS)
+	$(BIN)/pytest --ignore=tests/cluster --ignore=tests/pythons --numprocesses=4 --dist=loadfile \
+		--ignore=tests/packaging/test_tarball.py $(ARGS)
 
 test-cluster: $(VENV)/.dev
 	tests/lab/setup
-	$(BIN)/pytest tests/cluster --numprocesses=3 --dist=loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest tests/cluster --numprocesses=3 --dist=loadfile --no-loadscope-reorder \
+		--ignore-glob='*/test_package_*' $(ARGS)
+
+test-tarball: $(VENV)/.dev
+	$(BIN)/pytest tests/packaging/test_tarball.py $(ARGS)
+
+test-dist: $(VENV)/.dev
+	tests/lab/setup
+	$(BIN)/pytest tests/packaging/test_tarball.py tests/cluster/test_package_*.py $(ARGS)
 
 test-pythons: $(VENV)/.dev
 	$(BIN)/pytest tests/pythons $(ARGS)

@@ -35,6 +35,7 @@ SECTIONS = {
     },
     "Operation": {
         "setup": "Show or write what a kubeadm node needs to run KubeGate.",
+        "restart": "Take this node's running daemons to the installed version.",
         "status": "Show the daemons on this host.",
         "doctor": "Prove each path from this host and name the broken hop.",
         "demo": "Run the real daemons around a stand-in cluster, without root.",

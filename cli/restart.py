@@ -1,0 +1,82 @@
+"""`kubegate restart`: take this node's running daemons to the code that is installed now."""
+
+import re
+import sys
+from pathlib import Path
+
+import click
+
+from cli import config
+from cli.setup import settings, units
+from cli.setup.steps import Machine, StepError, outwait
+
+# The gate goes first: if the new code cannot start, its reload fails and nothing has stopped.
+# repoint follows the proxy, so that it does not take the proxy's restart for a failure.
+DAEMONS = ("gate", "tunnel", "agent", "proxy", "repoint", "lockdown")
+HANDOVER_SECONDS = 70  # The gate gives its successor 60 s to start.
+
+
+@click.command("restart")
+def command() -> None:
+    """Take this node's running daemons to the installed version.
+
+    The gate hands its sockets to a successor, so it refuses no connection and lets the open ones
+    finish. The others restart one after another. A daemon that is stopped stays so, and one whose
+    unit runs another installation of KubeGate is left alone. The .deb and the .rpm run this.
+
+    \b
+    Examples:
+      kubegate restart
+    """
+    machine = Machine()
+    daemons = [daemon for daemon in DAEMONS if _runs_this_installation(machine, daemon)]
+    for daemon in daemons if machine.exists(settings.FILE) else ():
+        config.check_file(machine.path(settings.FILE), daemon)
+    for daemon in daemons:
+        unit = units.service_name(daemon)
+        if daemon == "gate" and _runs_this_python(_show(machine, unit, "MainPID")):
+            _reload(machine, unit)
+            click.echo(f"reloaded {unit}")
+        else:
+            machine.run("systemctl", "restart", unit)
+            click.echo(f"restarted {unit}")
+
+
+def _runs_this_installation(machine: Machine, daemon: str) -> bool:
+    unit, ours = units.service_name(daemon), Path(sys.argv[0]).absolute()
+    if _show(machine, unit, "ActiveState") not in ("active", "activating", "reloading"):
+        return False
+    program = re.findall(r"path=(\S+)", _show(machine, unit, "ExecStart"))[0]
+    if Path(program).resolve() == ours.resolve():
+        return True
+    click.echo(
+        f"{unit} runs {program}, and is left alone; "
+        f"`{ours} setup control-plane --apply` (or `worker`) moves it to this installation"
+    )
+    return False
+
+
+def _runs_this_python(pid: str) -> bool:
+    """A gate starts its successor on its own Python, whatever its unit says by now."""
+    try:
+        return Path(f"/proc/{pid}/cmdline").read_text().split("\0")[0] == sys.executable
+    except FileNotFoundError:
+        return False
+
+
+def _reload(machine: Machine, unit: str) -> None:
+    old = _show(machine, unit, "MainPID")
+    machine.run("systemctl", "reload", unit)
+
+    def still_old() -> str | None:
+        return old if _show(machine, unit, "MainPID") in (old, "0") else None
+
+    if outwait(still_old, HANDOVER_SECONDS):
+        raise StepError(
+            f"{unit} got no successor, so every daemon still runs its old code; "
+            f"see `journalctl -u {unit}`, and then run `kubegate restart`"
+        )
+
+
+def _show(machine: Machine, unit: str, name: str) -> str:
+    return machine.run("systemctl", "show", "--value", f"--property={name}", unit)
