@@ -6,7 +6,7 @@ from gateway.tunnel import report
 from gateway.tunnel.agent_registry import AgentRegistry
 from gateway.tunnel.agent_server import AgentServer
 from gateway.tunnel.dialer import Dialer
-from gateway.tunnel.egress import Egress
+from gateway.tunnel.egress import EgressSocket
 from gateway.tunnel.metrics import PREFIX, Metrics
 from gateway.tunnel.port import Port
 from gateway.tunnel.settings import Settings
@@ -50,7 +50,7 @@ class Tunnel:
             self._topology, self._survey, self._agents, self._metrics, settings.agent_wait
         )
         self._traffic = Traffic(PREFIX)
-        self._egress = Egress(settings.socket, self._dialer, self._traffic)
+        self._egress = EgressSocket(settings.socket, self._dialer, self._traffic)
         self._timeline = Timeline()
         self._register_gauges()
 
@@ -66,8 +66,8 @@ class Tunnel:
         """Stop taking work, and let open streams finish. The port goes first, for a successor."""
         self._dialer.stop()
         self._port.close()
-        self._egress.hand_over()
         self._agent_server.drain()
+        self._egress.hand_over()
         self._survey.save()
         wait_until(lambda: not self._busy(), self._settings.grace)
         self._egress.close()

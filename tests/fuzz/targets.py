@@ -223,7 +223,7 @@ TARGETS = {
         b"CONNECT [fd00::1]:10250 HTTP/1.1\r\nHost: h\r\nProxy-Authorization: Bearer a.b.c\r\n\r\n",
     ),
     "egress-opening": _stream(
-        partial(_growing, egress.parse_opening),
+        partial(_growing, egress.parse_first_bytes),
         HeadError,
         b"CONNECT w1:10250 HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n",
         _CLIENT,

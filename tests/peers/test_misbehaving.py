@@ -14,11 +14,12 @@ from gateway.tunnel.agent_registry import MAX_LINKS_PER_NODE
 from gateway.tunnel.agent_server import MAX_AWAITING_HELLO
 from kubegate.link.flow import MAX_STREAM_WINDOW
 from kubegate.link.frames import DATA, pack, window_update
+from kubegate.link.messages import Draining, Hello, MemberList, Readiness, Refusal, Role
+from tests.link.abuse import CASES, send_until_cut
 from tests.peers.victims import CARRIED, CONTROL, NODE, Agent, Gate, Proxy, Tunnel
 from tests.proxy.scene import scene
 from tests.support import assert_no_defect, eventually
 from tests.tunnel.helpers import assert_is_kubelet, await_links, refusal
-from tests.wire.abuse import CASES, send_until_cut
 from tests.wire.bench import fill
 
 ABUSE = CASES | {
@@ -131,13 +132,25 @@ def test_sending_beyond_the_window_ends_that_one_link(victims, part):
 
 @pytest.mark.parametrize("part", PICKED)
 def test_a_peer_that_never_reads_holds_up_only_its_own_streams(victims, part):
-    """It loses the link after a minute, which tests/wire shows with a shorter time."""
+    """It loses the link after a minute, which tests/link shows with a shorter time."""
     victim = victims[part]
     with watched(victim) as check, linked(victim) as peer, victim.carry(peer) as far_end:
         peer.sock.sendall(window_update(0, 1 << 30) + window_update(CARRIED, 1 << 30))
         with in_bounded_memory(victim):
             assert len(fill(far_end)) > 1 << 16
         check()
+
+
+@pytest.mark.parametrize("part", PICKED)
+def test_a_peer_that_says_no_more_or_speaks_out_of_turn_harms_nothing(victims, part):
+    victim = victims[part]
+    out_of_turn = [Hello(NODE, Role.GATE), Readiness(False), Refusal("no"), MemberList(())]
+    with watched(victim) as check, linked(victim) as peer:
+        assert victim.daemon.get("/status").status == 200
+        for message in (*out_of_turn, Draining(), Draining()):
+            peer.say(message)
+        check()
+        assert victim.daemon.get("/status").status == 200
 
 
 def test_a_hello_does_not_choose_the_name(tunnel):

@@ -1,4 +1,4 @@
-"""The API server's side of the GRPC egress mode, on plain h2, with a socket's manners."""
+"""The API server's side of the GRPC egress mode, on plain h2, behind a socket's methods."""
 
 import socket
 from collections import deque
@@ -54,7 +54,7 @@ class GrpcCall:
 
     def __init__(self, channel, number):
         self.channel, self.number = channel, number
-        self.id = self.trailers = self.farewell = None
+        self.id = self.trailers = self.close_response = None
         self.ended = False
         self.packets = deque()
         self._parser, self._unread = PacketParser(), b""
@@ -110,7 +110,7 @@ class GrpcCall:
             self.send_raw(encode(Packet(PacketType.DATA, connection_id=self.id, data=piece)))
 
     def recv(self, size):
-        if not (self._unread or self.farewell):
+        if not (self._unread or self.close_response):
             packet = self.next_packet()
             assert packet.connection_id == self.id
             if packet.kind is PacketType.DATA:
@@ -118,7 +118,7 @@ class GrpcCall:
                 self._unread = packet.data
             else:
                 assert packet.kind is PacketType.CLOSE_RESPONSE
-                self.farewell = packet
+                self.close_response = packet
         data, self._unread = self._unread[:size], self._unread[size:]
         return data
 

@@ -187,6 +187,8 @@ def test_certificates_that_get_no_link(agentless, authority):
         assert agent.wait_live().get("/readyz").status == 503
         agent.kill()
     assert cp.tunnel.metric("kubegate_tunnel_links") == 0
+    for reason in ("identity", "handshake"):
+        assert cp.tunnel.metric("kubegate_tunnel_links_refused_total", reason=reason)
 
 
 def test_a_kubelet_cannot_pose_as_a_tunnel(agentless):

@@ -18,14 +18,14 @@ class Pods:
     """In the place of the API server."""
 
     def __init__(self, *pods):
-        self.pods, self.asked, self.down = list(pods), 0, False
+        self.pods, self.asked, self.status = list(pods), 0, 200
 
     def list(self, path, query):
         assert (path, query) == ("/api/v1/pods", {"fieldSelector": "spec.nodeName=w1"})
         self.asked += 1
         gevent.sleep(0.001)
-        if self.down:
-            raise ApiError(0, "it is down")
+        if self.status != 200:
+            raise ApiError(self.status, "it is down")
         return self.pods
 
 
@@ -43,7 +43,7 @@ def test_only_tcp_ports_of_living_host_network_pods_count():
     assert declared_ports([host_pod(1), finished, udp, sidecar, plain, {"spec": 7}]) == {1, 4}
 
 
-def test_a_burst_of_dials_shares_its_questions():
+def test_a_burst_of_dials_shares_its_requests():
     api = Pods(host_pod(1))
     ports = NodePorts(api, lambda: "w1")
     dials = [gevent.spawn(ports.declares, number % 2) for number in range(100)]
@@ -62,11 +62,12 @@ def test_a_new_pod_counts_at_once_and_a_gone_one_when_the_answer_is_old(monkeypa
     assert not ports.declares(1)
 
 
-def test_without_the_api_server_known_ports_stay_open_for_a_while(monkeypatch):
+@pytest.mark.parametrize("status", [0, 429, 503])
+def test_without_an_answer_known_ports_stay_open_for_a_while(monkeypatch, status):
     api = Pods(host_pod(1))
     ports = NodePorts(api, lambda: "w1")
     assert ports.declares(1)
-    api.down = True
+    api.status = status
     with pytest.raises(DeniedError, match=r"cannot list the node's pods \(it is down\)"):
         ports.declares(2)
     assert ports.declares(1)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.tunnel.egress import parse_opening
+from gateway.tunnel.egress import parse_first_bytes
 from gateway.tunnel.packets import (
     MAX_MESSAGE_BYTES,
     Packet,
@@ -89,7 +89,7 @@ def test_the_first_bytes_tell_the_mode_however_they_arrive(start, rest):
     def opening(pieces):
         pieces = iter(pieces)
         try:
-            return Reader(lambda _: next(pieces, b"")).take(parse_opening)
+            return Reader(lambda _: next(pieces, b"")).take(parse_first_bytes)
         except HeadError:
             return "refused"
 

@@ -1,6 +1,8 @@
 """Old names of the link, the tunnel and the agent."""
 
 MODULES: dict[str, list[str]] = {
+    "gateway.tunnel.connect_front": ["gateway.tunnel.connect_mode"],
+    "gateway.tunnel.grpc_front": ["gateway.tunnel.grpc_mode"],
     "gateway.tunnel.fleet": ["gateway.tunnel.agent_registry"],
     "gateway.tunnel.reception": ["gateway.tunnel.agent_server"],
     "agent.carrier": ["agent.target_dialer"],
@@ -24,6 +26,14 @@ MODULES: dict[str, list[str]] = {
 }
 
 NAMES: dict[str, str] = {
+    "gateway.tunnel.connect_front:ConnectFront": "gateway.tunnel.connect_mode:ConnectServer",
+    "gateway.tunnel.grpc_front:GrpcFront": "gateway.tunnel.grpc_mode:GrpcServer",
+    "gateway.tunnel.egress:Egress": "gateway.tunnel.egress:EgressSocket",
+    "gateway.tunnel.egress:parse_opening": "gateway.tunnel.egress:parse_first_bytes",
+    "gateway.tunnel.egress:OPENING_SECONDS": "gateway.tunnel.egress:FIRST_BYTES_SECONDS",
+    "gateway.tunnel.connect_front:LAST_WORDS_SECONDS": (
+        "gateway.tunnel.connect_mode:TARGET_LINGER_SECONDS"
+    ),
     "gateway.tunnel.fleet:Agent": "gateway.tunnel.agent_registry:AgentLink",
     "gateway.tunnel.fleet:Fleet": "gateway.tunnel.agent_registry:AgentRegistry",
     "gateway.tunnel.reception:Reception": "gateway.tunnel.agent_server:AgentServer",

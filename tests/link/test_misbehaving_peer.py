@@ -16,7 +16,7 @@ from kubegate.link.frames import (
     window_update,
 )
 from kubegate.wire.socket_end import SocketEnd
-from tests.wire.abuse import CASES, MANY, request, send_until_cut
+from tests.link.abuse import CASES, MANY, request, send_until_cut
 from tests.wire.bench import PlainPeer, passes, until
 
 

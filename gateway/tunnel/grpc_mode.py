@@ -1,9 +1,9 @@
 """The GRPC egress mode: one call for each dial, which wraps the connection's bytes in packets.
 
-    API server ── gRPC stream ═ _Call ── _Connection ═ link stream ── agent
+    API server ── gRPC stream ═ _Call ── _TargetEnd ═ link stream ── agent
 
-Each double line is a pair of joined Ends. There are two pairs because the halves part: the mode
-has no half-close, and whichever side closes first, its last bytes must still reach the other.
+Each double line is a pair of joined Ends. The pairs close separately, because the mode has no
+half-close, and the last bytes of the side that closes first must still reach the other.
 """
 
 from enum import Enum, auto
@@ -13,7 +13,7 @@ from time import monotonic
 import gevent
 
 from gateway.tunnel import failures
-from gateway.tunnel.connect_front import LAST_WORDS_SECONDS
+from gateway.tunnel.connect_mode import TARGET_LINGER_SECONDS
 from gateway.tunnel.dialer import Dialer
 from gateway.tunnel.failures import DialError
 from gateway.tunnel.packets import Packet, PacketError, PacketParser, PacketType, encode
@@ -35,7 +35,9 @@ _connection_ids = count(1)  # The API server drops packets whose id is 0.
 _bad_packets = log.RateLimited("bad packet from the API server")
 
 
-class GrpcFront:
+class GrpcServer:
+    """Serves the API server's gRPC connections. A Link does the HTTP/2, with no handshake."""
+
     def __init__(self, dialer: Dialer, traffic: Traffic) -> None:
         self._dialer, self._traffic = dialer, traffic
         self._links: dict[Link, float] = {}  # When each was last seen with a call.
@@ -58,7 +60,7 @@ class GrpcFront:
             elif now - used_at >= IDLE_SECONDS:
                 link.close("it has no call")
         for call, began in list(self._calls.items()):
-            if call.state is not _State.NEW:
+            if call.state is not _CallState.NEW:
                 del self._calls[call]
             elif now - began >= IDLE_SECONDS:
                 call.abort("it made no dial")
@@ -72,11 +74,11 @@ class GrpcFront:
             return
         call = _Call(self._dialer, self._traffic)
         join(stream, call)
-        if call.state is _State.NEW:
+        if call.state is _CallState.NEW:
             self._calls[call] = monotonic()
 
 
-class _State(Enum):
+class _CallState(Enum):
     NEW = auto()
     DIALLING = auto()
     OPEN = auto()
@@ -84,17 +86,17 @@ class _State(Enum):
 
 
 class _Call(End):
-    """Joined to the gRPC stream. A call that has ended reads on until that stream closes."""
+    """One gRPC call: acts on its packets. Once it has ended, it reads until its stream closes."""
 
     __slots__ = ("_connection", "_dialer", "_dialling", "_parser", "_traffic", "state")
 
     def __init__(self, dialer: Dialer, traffic: Traffic) -> None:
         super().__init__()
-        self.state = _State.NEW
+        self.state = _CallState.NEW
         self._dialer, self._traffic = dialer, traffic
         self._parser = PacketParser()
         self._dialling: Greenlet | None = None
-        self._connection: _Connection | None = None
+        self._connection: _TargetEnd | None = None
 
     def write(self, data: Bytes) -> None:
         try:
@@ -107,7 +109,7 @@ class _Call(End):
             self._on_packet(packet)
 
     def write_eof(self) -> None:
-        self._hang_up()
+        self._close_from_client()
         self._close(None)
 
     def pause(self) -> None:
@@ -121,8 +123,9 @@ class _Call(End):
             self._connection.resume_target()
 
     def end(self, last: Packet | None) -> None:
-        if self.state is not _State.ENDED:
-            self._let_go()
+        """Send a last packet, if any, and the trailers. Safe to repeat."""
+        if self.state is not _CallState.ENDED:
+            self._mark_ended()
             if last is not None:
                 self.peer.write(encode(last))
             self.peer.write_eof()
@@ -134,12 +137,12 @@ class _Call(End):
             if packet.kind is PacketType.DATA:
                 connection.forward(packet.data)
             elif packet.kind is PacketType.CLOSE_REQUEST:
-                self._hang_up()
-        elif packet.kind is PacketType.DIAL_REQUEST and self.state is _State.NEW:
-            self.state = _State.DIALLING
+                self._close_from_client()
+        elif packet.kind is PacketType.DIAL_REQUEST and self.state is _CallState.NEW:
+            self.state = _CallState.DIALLING
             self._dialling = spawn_job("dial", self._dial, packet)
         elif packet.kind is PacketType.DIAL_CANCEL:
-            self._hang_up()
+            self._close_from_client()
 
     def _dial(self, request: Packet) -> None:
         answer = Packet(PacketType.DIAL_RESPONSE, dial_id=request.dial_id)
@@ -151,19 +154,19 @@ class _Call(End):
             answer.error, self._dialling = str(error), None
             self.end(answer)
             return
-        connection = _Connection(self, next(_connection_ids))
-        if self.state is _State.DIALLING:
+        connection = _TargetEnd(self, next(_connection_ids))
+        if self.state is _CallState.DIALLING:
             answer.connection_id, self._dialling = connection.id, None
             self.peer.write(encode(answer))  # This may pause the call, or end it.
-        if self.state is not _State.DIALLING:
+        if self.state is not _CallState.DIALLING:
             stream.abort("the dial was cancelled")
             return
-        self.state, self._connection = _State.OPEN, connection
+        self.state, self._connection = _CallState.OPEN, connection
         self._traffic.carry(connection, stream)
         if stream.closed:
             connection.abort("closed while connecting")
 
-    def _hang_up(self) -> None:
+    def _close_from_client(self) -> None:
         connection = self._connection
         if connection is None:
             self.end(None)
@@ -171,24 +174,26 @@ class _Call(End):
             self.end(Packet(PacketType.CLOSE_RESPONSE, connection_id=connection.id))
             connection.finish()
 
-    def _let_go(self) -> None:
+    def _mark_ended(self) -> None:
         if self._dialling is not None:
             self._dialling.kill(block=False)
-        self.state, self._dialling, self._connection = _State.ENDED, None, None
+        self.state, self._dialling, self._connection = _CallState.ENDED, None, None
 
     def _release(self, cause: str | None) -> None:
         connection = self._connection
-        self._let_go()
+        self._mark_ended()
         if connection is not None:
             connection.abort(cause or "the call ended")
 
 
-class _Connection(End):
-    """Joined to the link's stream. It holds the target's first bytes until the API server has
-    sent some, since the API server loses data that comes right behind the answer to its dial.
+class _TargetEnd(End):
+    """The End joined to the agent's stream, which wraps the target's bytes in packets.
+
+    It holds the first of them until the API server has sent some, since the API server loses data
+    that comes right behind the answer to its dial.
     """
 
-    __slots__ = ("_call", "_finished", "_held", "_last_words", "_target_ended", "id")
+    __slots__ = ("_call", "_finished", "_held", "_linger", "_target_ended", "id")
 
     def __init__(self, call: _Call, connection_id: int) -> None:
         super().__init__()
@@ -196,9 +201,10 @@ class _Connection(End):
         self._call = call
         self._held: Bytes = b""
         self._finished = self._target_ended = False
-        self._last_words = gevent.get_hub().loop.timer(LAST_WORDS_SECONDS)
+        self._linger = gevent.get_hub().loop.timer(TARGET_LINGER_SECONDS)
 
     def forward(self, data: bytes) -> None:
+        """Pass the API server's bytes to the target, and release any that were held back."""
         if not data:
             return
         self.received += len(data)
@@ -218,7 +224,7 @@ class _Connection(End):
         """Pass the end of input on, and give the target a moment to take the rest and close."""
         if not (self._finished or self.closed):
             self._finished = True
-            self._last_words.start(self.abort, "the API server closed the connection")
+            self._linger.start(self.abort, "the API server closed the connection")
             self.peer.write_eof()
             self.peer.resume()
 
@@ -253,6 +259,6 @@ class _Connection(End):
             self._call.peer.resume()
 
     def _release(self, cause: str | None) -> None:
-        self._last_words.stop()
+        self._linger.stop()
         error = f"kubegate: {cause}" if cause else ""
         self._call.end(Packet(PacketType.CLOSE_RESPONSE, connection_id=self.id, error=error))

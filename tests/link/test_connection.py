@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from types import SimpleNamespace
 
 import gevent
 import pytest
@@ -16,6 +17,7 @@ from kubegate.link.connection import (
 )
 from kubegate.link.keepalive import KeepaliveConfig
 from kubegate.link.lines import LineChannel
+from kubegate.runtime import log
 from kubegate.wire.socket_end import SocketEnd
 from tests.support import read_exactly, read_to_end
 from tests.wire.bench import fill, passes, until
@@ -150,7 +152,7 @@ def test_our_own_stall_is_not_the_peers_silence(bench):
     assert opener.ping(10) > 0
 
 
-def test_when_the_process_holds_too_much_the_heaviest_link_goes(bench, monkeypatch):
+def test_when_the_process_holds_too_much_the_link_with_the_most_is_closed(bench, monkeypatch):
     monkeypatch.setattr(flow, "MAX_BUFFERED_BYTES", 150_000)
     light, heavy = bench.links(), bench.links()
     for (opener, acceptor), count in ((light, 1), (heavy, 3)):
@@ -187,6 +189,31 @@ def test_cancelling_every_stream_of_a_link_at_once_is_no_flood(bench):
     gevent.killall(callers)
     until(lambda: not acceptor.stream_count, 100)
     assert not acceptor.closed
+
+
+@pytest.mark.parametrize("broken", ["keepalive", "transport", "on_close"])
+def test_a_defect_in_a_loop_callback_ends_only_its_own_link(bench, monkeypatch, broken):
+    def crash(*_):
+        raise TypeError(broken)
+
+    defects = []
+    monkeypatch.setattr(log, "defect", lambda where, failure: defects.append(str(failure)))
+    near, far = map(SocketEnd, bench.pair())
+    on_close = crash if broken == "on_close" else None
+    link = bench.link(near, opens=True, keepalive=FAST_PINGS, on_close=on_close)
+    acceptor = bench.acceptor(far)
+    link.ping(10)
+    if broken == "keepalive":
+        monkeypatch.setattr(link._keepalive, "ping", crash)
+    elif broken == "transport":
+        monkeypatch.setattr(
+            link._sender, "_transport", SimpleNamespace(write=crash, abort=near.abort)
+        )
+    else:
+        acceptor.close("the test is over")
+    until(lambda: defects and link.closed)
+    assert defects[0] == broken
+    assert passes(*bench.carried(*bench.links()), 10)
 
 
 @pytest.fixture

@@ -18,14 +18,16 @@ from kubegate.wire.traffic import Traffic
 
 MODE = "httpconnect"
 # After the API server has closed a connection, the target has this long to take what is left.
-LAST_WORDS_SECONDS = 5.0
+TARGET_LINGER_SECONDS = 5.0
 
 
-class ConnectFront:
+class ConnectServer:
+    """Dials the target of each CONNECT request, and joins the connection to that stream."""
+
     def __init__(self, dialer: Dialer, traffic: Traffic) -> None:
         self._dialer, self._traffic = dialer, traffic
         self._dialling: dict[int, Any] = {}  # Greenlets, by their client's descriptor.
-        self._clients: set[_Client] = set()
+        self._clients: set[_ApiServerEnd] = set()
 
     def serve(self, sock: Socket, head: Head, early: bytes) -> None:
         if head.method != "CONNECT":
@@ -41,13 +43,13 @@ class ConnectFront:
             return
         finally:
             del self._dialling[sock.fileno()]
-        client = _Client(sock, early, self._clients.discard)
+        client = _ApiServerEnd(sock, early, self._clients.discard)
         self._clients.add(client)
         client.confirm()
         self._traffic.carry(client, stream)
 
     def sweep(self) -> None:
-        """End what the API server has left. A Unix socket tells that apart from a half-close."""
+        """End the dials and streams whose client has closed, which POLLHUP tells from an EOF."""
         for descriptor, job in self._dialling.items():
             if has_event(descriptor, select.POLLHUP):
                 job.kill(block=False)
@@ -55,15 +57,17 @@ class ConnectFront:
             client.note_hung_up(monotonic())
 
 
-class _Client(SocketEnd):
-    """Holds the target's first bytes until the API server has spoken.
+class _ApiServerEnd(SocketEnd):
+    """The API server's socket. It holds the target's first bytes until the API server has sent any.
 
     The API server fails a dial if it reads anything along with the reply to its CONNECT.
     """
 
     __slots__ = ("_held", "_holding", "_on_release", "_progress")
 
-    def __init__(self, sock: Socket, early: bytes, on_release: Callable[["_Client"], None]) -> None:
+    def __init__(
+        self, sock: Socket, early: bytes, on_release: Callable[["_ApiServerEnd"], None]
+    ) -> None:
         super().__init__(sock, early)
         self._on_release = on_release
         self._holding = True
@@ -74,6 +78,7 @@ class _Client(SocketEnd):
         return self._fd
 
     def confirm(self) -> None:
+        """Send the reply to the CONNECT, which alone is not held back."""
         super().write(http_connect.ESTABLISHED)
 
     def write(self, data: Bytes) -> None:
@@ -84,10 +89,11 @@ class _Client(SocketEnd):
             super().write(data)
 
     def note_hung_up(self, now: float) -> None:
+        """Abort once the target has taken nothing for TARGET_LINGER_SECONDS."""
         received, since = self._progress
         if self.received > received:
             self._progress = (self.received, now)
-        elif now - since >= LAST_WORDS_SECONDS:
+        elif now - since >= TARGET_LINGER_SECONDS:
             self.abort("the API server closed the connection")
 
     def _deliver(self, data: bytes) -> None:
