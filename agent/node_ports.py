@@ -13,12 +13,16 @@ from kubegate.cluster import objects
 from kubegate.cluster.api import Api, ApiError
 from kubegate.cluster.objects import Object
 from kubegate.link.dials import Denial, DeniedError
+from kubegate.runtime.tasks import Greenlet, spawn_job
 from kubegate.wire.sockets import deadline
 
 FRESH_SECONDS = 5.0  # A port stays open this long after its pod has gone.
 STALE_SECONDS = 600.0  # The same while the API server cannot be asked.
 MIN_LIST_INTERVAL_SECONDS = 0.5
 LIST_TIMEOUT_SECONDS = 3.0
+# A dial to a port that was open waits only this long for a new list. A webhook must not get slower
+# because the API server that calls it is busy.
+RECHECK_SECONDS = 0.5
 
 
 def declared_ports(pods: Iterable[Object]) -> frozenset[int]:
@@ -45,6 +49,7 @@ class NodePorts:
         self._problem: str | None = None
         self._asked_at = self._answered_at = self._finished_at = float("-inf")
         self._listing = Semaphore()
+        self._recheck: Greenlet | None = None
 
     def declares(self, port: int) -> bool:
         """Whether a pod declares the port. A "no" never comes from the cache.
@@ -52,10 +57,13 @@ class NodePorts:
         Raises DeniedError if the API server gives no answer and the cache has no "yes".
         """
         began = monotonic()
-        if port not in self._ports or began - self._finished_at > FRESH_SECONDS:
-            with self._listing:
-                if self._asked_at < began:
-                    self._list_pods()
+        if port not in self._ports or began - self._answered_at >= STALE_SECONDS:
+            self._refresh(began)
+        elif began - self._finished_at > FRESH_SECONDS:
+            if self._recheck is None or self._recheck.dead:
+                self._recheck = spawn_job("list pods", self._refresh, began)
+            if self._problem is None:
+                self._recheck.join(RECHECK_SECONDS)
         if self._problem is None:
             return port in self._ports
         if port in self._ports and began - self._answered_at < STALE_SECONDS:
@@ -65,6 +73,12 @@ class NodePorts:
             f"port {port} is refused: the agent cannot list the node's pods ({self._problem});"
             f" with kubegate agent --node-port {port} it need not",
         )
+
+    def _refresh(self, since: float) -> None:
+        """List the pods, unless another request began after `since`."""
+        with self._listing:
+            if self._asked_at < since:
+                self._list_pods()
 
     def _list_pods(self) -> None:
         gevent.sleep(max(0, self._asked_at + MIN_LIST_INTERVAL_SECONDS - monotonic()))

@@ -46,10 +46,10 @@ MAX_SEARCH_PAUSE_SECONDS = 20.0
 
 def credential_problem(credentials: Credentials) -> str | None:
     """Why no tunnel would admit this agent now, or None."""
-    material = credentials.bundle()
-    if material is None or material.certificate is None or not material.authorities:
+    bundle = credentials.bundle()
+    if bundle is None or bundle.certificate is None or not bundle.authorities:
         return credentials.problem or "the kubeconfig names no client certificate and CA"
-    if not is_current(material.certificate, time.time()):
+    if not is_current(bundle.certificate, time.time()):
         return "the client certificate has expired, or is not valid yet"
     return None
 
@@ -63,10 +63,10 @@ class Registration:
 
     @classmethod
     def of(cls, credentials: Credentials) -> "Registration":
-        material = credentials.bundle()
-        if material is None or material.certificate is None:
+        bundle = credentials.bundle()
+        if bundle is None or bundle.certificate is None:
             return cls("", frozenset())
-        return cls(common_name(material.certificate), frozenset(material.authorities))
+        return cls(common_name(bundle.certificate), frozenset(bundle.authorities))
 
     def replaces(self, earlier: "Registration") -> bool:
         """Whether the host has since joined under another name, or joined another cluster."""

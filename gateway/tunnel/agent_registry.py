@@ -56,10 +56,10 @@ class Absence:
 class AgentRegistry:
     """The links by name. Each name's are sorted by certificate, then by arrival, newest last."""
 
-    def __init__(self, topology: Topology, survey: TopologySync) -> None:
+    def __init__(self, topology: Topology, sync: TopologySync) -> None:
         self.sources: dict[str, IPAddress] = {}
         """Where each node's link comes from, or came from while it is away."""
-        self._topology, self._survey = topology, survey
+        self._topology, self._sync = topology, sync
         self._nodes: dict[str, list[AgentLink]] = {}
         self._relay_agents: dict[str, list[AgentLink]] = {}
         self._count = 0
@@ -160,7 +160,7 @@ class AgentRegistry:
     def _agents_of(self, nodes: Iterable[str], plan: DialPlan) -> Iterator[AgentLink]:
         for name in nodes:
             # A deleted Node's certificate stays valid, but must carry nothing.
-            exists = name in self._topology.nodes or not self._survey.known
+            exists = name in self._topology.nodes or not self._sync.known
             if exists and name not in plan.excluded and (agent := self.agent_of(name)):
                 yield agent
 

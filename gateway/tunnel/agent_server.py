@@ -53,7 +53,7 @@ class AgentServer:
     ) -> None:
         self._settings, self._credentials = settings, credentials
         self._registry, self._member_watcher, self._metrics = registry, member_watcher, metrics
-        self._lobby = PendingLimiter(MAX_HANDSHAKES, HANDSHAKE_SECONDS)
+        self._pending = PendingLimiter(MAX_HANDSHAKES, HANDSHAKE_SECONDS)
         self._awaiting_hello: Counter[str] = Counter()
         self._draining = False
         self._refusals = log.RateLimited("link refused")
@@ -114,13 +114,13 @@ class AgentServer:
         return agent, peer
 
     def _accept_tls(self, sock: Socket, source: IPAddress) -> TlsSocket:
-        material = self._credentials.bundle()
-        if material is None or not (material.chain and material.authorities):
+        bundle = self._credentials.bundle()
+        if bundle is None or not (bundle.chain and bundle.authorities):
             raise _NotAdmittedError("no_certificate", self._credentials.problem or "no CA")
-        context = server_context(material, (ALPN,), client_certificate="required")
+        context = server_context(bundle, (ALPN,), client_certificate="required")
         tls = TlsSocket(sock, context, server_side=True)
         try:
-            with self._lobby.slot(source_key(source), sock):
+            with self._pending.slot(source_key(source), sock):
                 tls.handshake()
         except OSError as error:
             raise _NotAdmittedError("handshake", describe(error)) from None

@@ -38,16 +38,16 @@ class Tunnel:
         self._serving = Credentials(settings.kubeconfig, settings.cert, settings.key)
         api = Api(self._client, settings.api_server)
         self._topology = Topology(settings.bounds)
-        self._survey = TopologySync(api, self._topology, settings.state_dir / TOPOLOGY_FILE)
+        self._sync = TopologySync(api, self._topology, settings.state_dir / TOPOLOGY_FILE)
         self._member_watcher = MemberWatcher(
             api, self._topology, settings.address, settings.address.port, self._members_changed
         )
-        self._agents = AgentRegistry(self._topology, self._survey)
+        self._agents = AgentRegistry(self._topology, self._sync)
         self._agent_server = AgentServer(
             settings, self._serving, self._agents, self._member_watcher, self._metrics
         )
         self._dialer = Dialer(
-            self._topology, self._survey, self._agents, self._metrics, settings.agent_wait
+            self._topology, self._sync, self._agents, self._metrics, settings.agent_wait
         )
         self._traffic = Traffic(PREFIX)
         self._egress = EgressSocket(settings.socket, self._dialer, self._traffic)
@@ -55,7 +55,7 @@ class Tunnel:
         self._register_gauges()
 
     def start(self, tasks: Tasks) -> None:
-        self._survey.start(tasks)
+        self._sync.start(tasks)
         self._member_watcher.start(tasks)
         self._egress.take_over()
         self._keep_listening()
@@ -68,15 +68,15 @@ class Tunnel:
         self._port.close()
         self._agent_server.drain()
         self._egress.hand_over()
-        self._survey.save()
+        self._sync.save()
         wait_until(lambda: not self._busy(), self._settings.grace)
         self._egress.close()
         close_links((agent.link for agent in self._agents), "the tunnel stopped")
 
     def checks(self) -> Sequence[Check]:
-        material = self._serving.bundle()
-        can_serve = bool(material and material.chain and material.authorities)
-        known = self._survey.known
+        bundle = self._serving.bundle()
+        can_serve = bool(bundle and bundle.chain and bundle.authorities)
+        known = self._sync.known
         return [
             Check("port", self._port.problem is None, self._port.problem or ""),
             Check("socket", self._egress.problem is None, self._egress.problem or ""),
@@ -90,7 +90,7 @@ class Tunnel:
         return Status(
             warnings=[
                 *dict.fromkeys(filter(None, problems)),
-                *self._survey.warnings(),
+                *self._sync.warnings(),
                 *report.warnings(topology, agents),
             ],
             figures={

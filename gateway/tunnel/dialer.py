@@ -54,7 +54,7 @@ class Dialer:
     def __init__(
         self,
         topology: Topology,
-        survey: TopologySync,
+        sync: TopologySync,
         agents: AgentRegistry,
         metrics: Metrics,
         agent_wait: float,
@@ -62,7 +62,7 @@ class Dialer:
         self.pending = 0
         self.stopping = False
         self.recent_failures: deque[Row] = deque(maxlen=RECENT_FAILURES)
-        self._topology, self._survey, self._agents = topology, survey, agents
+        self._topology, self._sync, self._agents = topology, sync, agents
         self._metrics, self._agent_wait = metrics, agent_wait
         self._dials = cache(metrics.dials.labels)
         self._failures = log.RateLimited("dial failed")
@@ -127,9 +127,9 @@ class Dialer:
         try:
             return plan_dial(target, self._topology, self._agents.sources)
         except DialError as error:
-            if self._survey.complete or error.cause is not DialFailure.NOT_ROUTED:
+            if self._sync.complete or error.cause is not DialFailure.NOT_ROUTED:
                 raise
-        if self._survey.synced:
+        if self._sync.synced:
             raise failures.cluster_not_listed(target)
         return plan_by_links(target, self._agents.sources)
 

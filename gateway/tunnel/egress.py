@@ -45,7 +45,7 @@ class EgressSocket:
         self._notifier = Notifier(dict(os.environ))
         self._inode: tuple[int, int] | None = None
         self._closed = False
-        self._bad_requests = log.Summary("bad request on the egress socket")
+        self._bad_requests = log.RateLimited("bad request on the egress socket")
 
     def take_over(self) -> None:
         """Answer the dials queued on a socket that systemd kept. The path gets a new one."""

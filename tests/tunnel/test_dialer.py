@@ -44,9 +44,9 @@ class Tunnel:
             pods = (ip_network(f"10.244.{number}.0/24"),)
             self.topology.set_node(f"w{number}", Node(f"w{number}", pod_ranges=pods))
         self.topology.set_service_ranges("main", (ip_network("10.96.0.0/16"),))
-        self.survey = SimpleNamespace(known=True, synced=True, complete=True)
-        self.agents = AgentRegistry(self.topology, self.survey)
-        self.dialer = Dialer(self.topology, self.survey, self.agents, Metrics(), agent_wait)
+        self.sync = SimpleNamespace(known=True, synced=True, complete=True)
+        self.agents = AgentRegistry(self.topology, self.sync)
+        self.dialer = Dialer(self.topology, self.sync, self.agents, Metrics(), agent_wait)
 
     def link(self, name, denial=None, source="10.0.0.1", **fields):
         link = ScriptedLink(name, denial)
@@ -121,7 +121,7 @@ def test_a_stop_that_never_ends_is_not_waited_for_forever(monkeypatch):
 def test_a_dial_waits_for_ranges_that_are_listed_after_the_nodes():
     tunnel = Tunnel(agent_wait=PATIENCE)
     tunnel.link("w1")
-    tunnel.survey.complete = False
+    tunnel.sync.complete = False
     dial = gevent.spawn(tunnel.dial, "10.97.0.9:443")
     gevent.sleep(0)
     tunnel.topology.set_service_ranges("late", (ip_network("10.97.0.0/16"),))

@@ -2,6 +2,7 @@
 
 import gevent
 import pytest
+from gevent.event import Event
 
 from agent import node_ports
 from agent.node_ports import NodePorts, declared_ports
@@ -19,11 +20,14 @@ class Pods:
 
     def __init__(self, *pods):
         self.pods, self.asked, self.status = list(pods), 0, 200
+        self.answering = Event()
+        self.answering.set()
 
     def list(self, path, query):
         assert (path, query) == ("/api/v1/pods", {"fieldSelector": "spec.nodeName=w1"})
         self.asked += 1
         gevent.sleep(0.001)
+        self.answering.wait()
         if self.status != 200:
             raise ApiError(self.status, "it is down")
         return self.pods
@@ -59,6 +63,19 @@ def test_a_new_pod_counts_at_once_and_a_gone_one_when_the_answer_is_old(monkeypa
     assert ports.declares(1)
     api.pods.clear()
     monkeypatch.setattr(node_ports, "FRESH_SECONDS", 0)
+    assert not ports.declares(1)
+
+
+def test_a_dial_to_a_known_port_does_not_wait_for_a_busy_api_server(monkeypatch):
+    monkeypatch.setattr(node_ports, "LIST_TIMEOUT_SECONDS", 600)
+    monkeypatch.setattr(node_ports, "FRESH_SECONDS", 0)
+    api = Pods(host_pod(1))
+    ports = NodePorts(api, lambda: "w1")
+    assert ports.declares(1)
+    api.answering.clear()
+    api.pods.clear()
+    assert ports.declares(1)
+    api.answering.set()
     assert not ports.declares(1)
 
 

@@ -122,7 +122,8 @@ MEMBERS: dict[str, dict[str, str]] = {
 ARGUMENTS: dict[str, dict[str, str | None]] = {
     "gateway.tunnel.agent_server:AgentServer": {"fleet": "registry", "roster": "member_watcher"},
     "gateway.tunnel.agent_server:AgentServer.serve": {"peer": "address"},
-    "gateway.tunnel.dialer:Dialer": {"fleet": "agents"},
+    "gateway.tunnel.dialer:Dialer": {"fleet": "agents", "survey": "sync"},
+    "gateway.tunnel.agent_registry:AgentRegistry": {"survey": "sync"},
     "gateway.tunnel.failures:denied": {"carrier": "agent"},
     "gateway.tunnel.failures:link_failed": {"carrier": "agent"},
     "gateway.tunnel.failures:unanswered": {"carrier": "agent"},
