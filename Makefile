@@ -37,6 +37,9 @@ test-dist: $(VENV)/.dev
 test-pythons: $(VENV)/.dev
 	$(BIN)/pytest tests/pythons $(ARGS)
 
+test-released: $(VENV)/.dev
+	$(BIN)/python -m tests.compat.released --numprocesses=4 --dist=loadfile $(ARGS)
+
 loadtest: $(VENV)/.dev
 	$(BIN)/python -m loadtest.scenarios $(ARGS)
 
