@@ -3,11 +3,10 @@
 import math
 from datetime import UTC, datetime
 
+from kubegate.runtime.durations import DAY, readable_duration
 from kubegate.runtime.status import Value
 
 NOTHING = "\N{EN DASH}"
-DAY = 86400
-_UNITS = (("d", DAY), ("h", 3600), ("min", 60), ("s", 1))
 _SPELLINGS = {"api": "API", "id": "ID", "ip": "IP", "cidr": "CIDR", "pid": "PID", "ca": "CA"}
 
 
@@ -36,7 +35,7 @@ def show(key: str, value: Value, now: float) -> str:
     if is_moment(key):
         return relative(value, now)
     if key.endswith("_seconds"):
-        return duration(value)
+        return readable_duration(value)
     if "bytes" in key.split("_"):
         return size(value)
     return str(value) if key.endswith(("port", "pid")) else number(value)
@@ -53,32 +52,22 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 10 or value == int(value) else f"{value:.2g}"
 
 
-def duration(seconds: float) -> str:
-    if seconds < 0.9995:
-        return f"{number(seconds * 1000)} ms"
-    if seconds < 10:
-        return f"{number(seconds)} s"
-    rest = int(seconds)
-    parts: list[tuple[int, str]] = []
-    for unit, length in _UNITS:
-        count, rest = divmod(rest, length)
-        if count or parts:
-            parts.append((count, unit))
-    return " ".join(f"{count} {unit}" for count, unit in parts[:2] if count)
-
-
 def relative(moment: float, now: float) -> str:
     seconds = round(abs(now - moment))
     if not seconds:
         return "now"
-    return f"{duration(seconds)} ago" if moment < now else f"in {duration(seconds)}"
+    return (
+        f"{readable_duration(seconds)} ago" if moment < now else f"in {readable_duration(seconds)}"
+    )
 
 
 def time_left(seconds: float) -> str:
     if seconds <= 0:
         return "expired"
     return (
-        f"{int(seconds / DAY):,} days left" if seconds >= 2 * DAY else f"{duration(seconds)} left"
+        f"{int(seconds / DAY):,} days left"
+        if seconds >= 2 * DAY
+        else f"{readable_duration(seconds)} left"
     )
 
 

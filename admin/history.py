@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.samples import Sample
 
 from admin import formatting
+from kubegate.runtime.durations import readable_duration
 
 SAMPLE_SECONDS = 2
 LONGEST_SPAN = 300
@@ -107,7 +108,7 @@ class History:
                 points.append((WIDTH, points[-1][1]))
             latest = series.show(line[-1][1]) if line else formatting.NOTHING
             lines.append(Line(series.label, latest, points))
-        return Plot(chart.title, chart.series[0].show(top), formatting.duration(span), lines)
+        return Plot(chart.title, chart.series[0].show(top), readable_duration(span), lines)
 
 
 def round_up(peak: float) -> float:

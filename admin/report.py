@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry
 
 from admin import formatting
 from kubegate import __version__
+from kubegate.runtime.durations import DAY
 from kubegate.runtime.status import CertificateInfo, Check, Status, process_warnings
 
 # A kubelet renews its certificate by 90% of its life, however short that is. The alert rules in
@@ -52,7 +53,7 @@ def report(daemon: DaemonView, host: str, now: float) -> dict[str, Any]:
 
 def expires_soon(not_before: float, not_after: float, now: float) -> bool:
     last_share = (not_after - not_before) * CERTIFICATE_WARNING_SHARE
-    return not_after - now < min(CERTIFICATE_WARNING_DAYS * formatting.DAY, last_share)
+    return not_after - now < min(CERTIFICATE_WARNING_DAYS * DAY, last_share)
 
 
 def certificate_warnings(certificates: Sequence[CertificateInfo], now: float) -> list[str]:

@@ -49,7 +49,7 @@ class Agent(Collector):
         self._links: TunnelLinks = TunnelLinks(
             self._credentials,
             members,
-            agent_keepalive(settings.silence),
+            agent_keepalive(settings.silence_timeout),
             serve=self._dialer.serve,
             declares_port=node_ports.declares,
         )
@@ -65,7 +65,9 @@ class Agent(Collector):
         dialer = self._dialer
         dialer.stop()
         self._links.drain()
-        wait_until(lambda: not (len(dialer.traffic) or dialer.pending), self._settings.grace)
+        wait_until(
+            lambda: not (len(dialer.traffic) or dialer.pending), self._settings.drain_timeout
+        )
         close_links((each.peer.link for each in self._links.open), "the agent stopped")
 
     def checks(self) -> Sequence[Check]:

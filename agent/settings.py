@@ -15,5 +15,5 @@ class Settings:
     tunnel_port: int
     rules: DialRules
     dial_timeout: float
-    silence: float
-    grace: float
+    silence_timeout: float
+    drain_timeout: float

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from cli import options
+from cli.config import RenamedOption
 from kubegate.wire.address import HostPort, IPAddress, IPNetwork
 
 
@@ -53,13 +54,17 @@ from kubegate.wire.address import HostPort, IPAddress, IPNetwork
     help="How long a target may take to accept a connection.",
 )
 @click.option(
-    "--silence",
+    "--silence-timeout",
+    cls=RenamedOption,
+    formerly="--silence",
     type=options.DURATION,
     default="10s",
     help="Give up a silent tunnel's link within this time.",
 )
 @click.option(
-    "--grace",
+    "--drain-timeout",
+    cls=RenamedOption,
+    formerly="--grace",
     type=options.DURATION_OR_ZERO,
     default="10s",
     help="How long open streams may go on after SIGTERM.",

@@ -8,11 +8,11 @@ import copy
 import difflib
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 from click.core import ParameterSource
@@ -35,6 +35,33 @@ Section = Mapping[Any, Any]
 class Setting:
     value: str | list[str]
     origin: str  # As the user knows it, for errors: "KUBEGATE_MODE", "gate.mode in FILE".
+
+
+class Entry(NamedTuple):
+    """One key of the config file."""
+
+    key: str
+    value: Any
+    depth: int  # 0 at the top level, 1 in a command's section, and so on.
+    origin: str
+
+
+class RenamedOption(click.Option):
+    """An option whose earlier name still works as a flag, a variable and a key in the file.
+
+    The new name counts only where it is addressed to this command. At the top level of the file, or
+    in a general variable, it was meant for the commands that had that name first.
+    """
+
+    def __init__(self, *args: Any, formerly: str, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.old_key = formerly.lstrip("-")
+        self._formerly = formerly
+
+    def add_to_parser(self, parser: Any, ctx: click.Context) -> None:
+        both = copy.copy(self)  # Help, completion and errors keep to the new name.
+        both.opts = [*self.opts, self._formerly]
+        click.Option.add_to_parser(both, parser, ctx)
 
 
 def configurable(command: click.Command, *, daemon: bool = False) -> click.Command:
@@ -178,46 +205,69 @@ def _from_environment(
     options: Mapping[str, click.Option],
     first_depth: int,
 ) -> dict[str, Setting]:
-    """KUBEGATE_GATE_MODE beats KUBEGATE_MODE; an empty variable counts as unset."""
+    """Read the variables. KUBEGATE_GATE_MODE beats KUBEGATE_MODE, and an empty one is unset."""
     settings = {}
     for depth in range(first_depth, len(names) + 1):
-        for key, option in options.items():
-            variable = "_".join(["kubegate", *names[:depth], key]).replace("-", "_").upper()
+        for spelling, key in _spellings(options, depth).items():
+            variable = "_".join(["kubegate", *names[:depth], spelling]).replace("-", "_").upper()
             if text := environment.get(variable, "").strip():
-                value = re.findall(r"[^,\s]+", text) if option.multiple else text
+                value = re.findall(r"[^,\s]+", text) if options[key].multiple else text
                 settings[key] = Setting(value, variable)
     return settings
+
+
+def _spellings(options: Mapping[str, click.Option], depth: int) -> dict[str, str]:
+    """The names that set each option at this depth of sections. A later one beats an earlier."""
+    renamed = {key: each for key, each in options.items() if isinstance(each, RenamedOption)}
+    old = {option.old_key: key for key, option in renamed.items()}
+    return old | {key: key for key in options if depth or key not in renamed}
+
+
+def entries_for(
+    document: Section, file: object, names: Sequence[str], options: Container[str] = ()
+) -> Iterator[Entry]:
+    """What a config file holds for the command `names`, so ordered that a later entry wins.
+
+    That is the top level, then each section on the way to the command. Other commands' sections
+    are not read, so a mistake in the gate's cannot stop the proxy.
+    """
+    section, prefix = document, ""
+    for depth in range(len(names) + 1):
+        if depth:
+            name = names[depth - 1]
+            inner, prefix = section.get(name), f"{prefix}{name}."
+            # `kubeconfig` is both an option and a command under `ticket`.
+            if name in options and not isinstance(inner, Mapping):
+                return
+            section = _as_section(inner, f"{prefix[:-1]} in {file}")
+        for written, value in section.items():
+            yield Entry(key_of(written), value, depth, f"{prefix}{written} in {file}")
+
+
+def key_of(written: object) -> str:
+    """The setting that a key in the file names: `state_dir` and `state-dir` are the same."""
+    return str(written).replace("_", "-")
 
 
 def _from_file(
     file: Path, lineage: Sequence[click.Context], options: Mapping[str, click.Option]
 ) -> dict[str, Setting]:
-    """The top level, then each section on the way to the command; the deepest wins.
-
-    Other commands' sections are not read, so a slip in the gate's cannot stop the proxy.
-    """
+    """Read the file for the last command of `lineage`, and refuse a key that no command has."""
+    names = [str(ctx.info_name) for ctx in lineage if ctx.parent]
+    contexts = dict(enumerate(lineage, start=1 if lineage[0].parent else 0))
+    entries = entries_for(read_document(file), file, names, options)
     settings = {}
-    section = _as_section(read_document(file), str(file))
-    prefix = ""
-    for ctx in lineage:
-        if ctx.parent:
-            name = str(ctx.info_name)
-            inner = section.get(name)
-            prefix += f"{name}."
-            # `kubeconfig` is both an option and a command under `ticket`.
-            if name in options and not isinstance(inner, Mapping):
-                break
-            section = _as_section(inner, f"{prefix[:-1]} in {file}")
-        commands = _subcommands(ctx)
-        for written, value in section.items():
-            key = str(written).replace("_", "-")
-            origin = f"{prefix}{written} in {file}"
-            if key in commands and (key not in options or isinstance(value, Mapping)):
-                continue
-            if key not in options:
-                _require_known(key, origin, ctx, [*options, *commands])
-            elif value is not None:
-                settings[key] = Setting(_as_text(value, options[key], file, origin), origin)
+    for entry in sorted(entries, key=lambda entry: (entry.depth, entry.key in options)):
+        if (ctx := contexts.get(entry.depth)) is None:
+            continue
+        commands, key = _subcommands(ctx), _spellings(options, entry.depth).get(entry.key)
+        if entry.key in commands and (key is None or isinstance(entry.value, Mapping)):
+            continue
+        if key is None:
+            _require_known(entry.key, entry.origin, ctx, [*options, *commands])
+        elif entry.value is not None:
+            text = _as_text(entry.value, options[key], file, entry.origin)
+            settings[key] = Setting(text, entry.origin)
     return settings
 
 
@@ -242,7 +292,7 @@ def _require_known(key: str, origin: str, ctx: click.Context, nearby: Sequence[s
 
 def _keys_below(ctx: click.Context, command: click.Command) -> Iterator[str]:
     """Lazy, because each command that it looks at is imported and stays in memory."""
-    yield from options_of(command)
+    yield from _spellings(options_of(command), depth=1)
     if isinstance(command, click.Group):
         for name in command.list_commands(ctx):
             if inner := command.get_command(ctx, name):

@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 
 import click
 
+from kubegate.runtime.durations import parse_duration
 from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import HostPort, IPAddress, IPNetwork, parse_ip
 
@@ -31,9 +32,6 @@ ADMIN_ADDRESSES = {
     "proxy": ("127.0.0.1:9587",),
 }
 
-_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
-_DURATION_PART = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)")
-
 
 class Parsed(click.ParamType[T, Any], Generic[T]):
     """A click type made of a function that raises ValueError with a sentence for the user."""
@@ -51,13 +49,6 @@ class Parsed(click.ParamType[T, Any], Generic[T]):
         except (ValueError, SettingError) as error:
             listed = "," in value and param is not None and param.multiple
             self.fail(f"{error}{'; repeat the flag for each value' if listed else ''}", param, ctx)
-
-
-def parse_duration(text: str) -> float:
-    """Seconds, from `500ms`, `15s`, `1h30m` or `7d`. Only zero needs no unit."""
-    if text != "0" and (not text or _DURATION_PART.sub("", text)):
-        raise ValueError(f"{text!r} is not a duration such as 500ms, 15s, 1h30m or 7d")
-    return float(sum(float(count) * _SECONDS[unit] for count, unit in _DURATION_PART.findall(text)))
 
 
 def _parse_positive_duration(text: str) -> float:

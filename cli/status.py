@@ -12,6 +12,7 @@ import click
 
 from admin import formatting
 from cli import config, options
+from kubegate.runtime.durations import readable_duration
 from kubegate.runtime.errors import describe
 from kubegate.wire.address import HostPort
 
@@ -89,7 +90,7 @@ def ask(name: str | None, address: HostPort, timeout: float) -> Report:
     except (HTTPException, ValueError):
         verdict, error = NOT_RUNNING, "what listens there is not a KubeGate admin port"
     except TimeoutError:
-        verdict, error = NO_ANSWER, f"its admin port was silent for {formatting.duration(timeout)}"
+        verdict, error = NO_ANSWER, f"its admin port was silent for {readable_duration(timeout)}"
     except OSError as failure:
         verdict, error = NO_ANSWER, describe(failure)
     return {
@@ -135,7 +136,7 @@ def _row(report: Report) -> list[str]:
         report["daemon"],
         report["verdict"],
         report.get("version"),
-        up and formatting.duration(up),
+        up and readable_duration(up),
         f"http://{report['admin']}/",
     ]
     return [formatting.escaped(str(cell or "-")) for cell in cells]

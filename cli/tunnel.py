@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from cli import options
+from cli.config import RenamedOption
 from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import HostPort, IPAddress, IPNetwork
 
@@ -49,13 +50,17 @@ MAX_SOCKET_PATH_BYTES = 107  # sun_path in unix(7).
     help="How long a dial waits for an agent that is not linked.",
 )
 @click.option(
-    "--silence",
+    "--silence-timeout",
+    cls=RenamedOption,
+    formerly="--silence",
     type=options.DURATION,
     default="10s",
     help="End a silent agent's streams within this time.",
 )
 @click.option(
-    "--grace",
+    "--drain-timeout",
+    cls=RenamedOption,
+    formerly="--grace",
     type=options.DURATION_OR_ZERO,
     default="10s",
     help="How long open streams may go on after SIGTERM.",

@@ -18,6 +18,7 @@ from kubegate.runtime.status import Timeline
 from kubegate.runtime.tasks import wait_until
 from kubegate.wire.ends import End, Relay, join
 from kubegate.wire.socket_end import SocketEnd
+from kubegate.wire.traffic import RelaySet
 from proxy.backend import Backend, BackendPath
 from proxy.choice import HOLD_DOWN, MoveSlot, is_suspect, should_move, should_probe
 from proxy.health import BackendState
@@ -48,7 +49,7 @@ class ClientTable:
         self._sweep_needed = Event()
         self._failure_log = log.RateLimited("client not served")
         self._retry_log = log.RateLimited("control plane passed over", level=logging.INFO)
-        self._closed_up = self._closed_down = 0
+        self._relays = RelaySet()
         self.outcomes: Counter[str] = Counter()
         self.retries: Counter[str] = Counter()
         self.moved: Counter[BackendState] = Counter()
@@ -62,11 +63,11 @@ class ClientTable:
 
     @property
     def bytes_up(self) -> int:
-        return self._closed_up + sum(relay.bytes_up for relay in self._held)
+        return self._relays.bytes_up
 
     @property
     def bytes_down(self) -> int:
-        return self._closed_down + sum(relay.bytes_down for relay in self._held)
+        return self._relays.bytes_down
 
     # New clients
 
@@ -82,6 +83,7 @@ class ClientTable:
         path.backend.clients += 1
         path.backend.wake_if_idle()
         relay = join(client, server, partial(self._closed, path), reply=answer)
+        self._relays.add(relay)
         if not relay.closed:
             slot = MoveSlot(random.random(), not_before=self._moved_at + HOLD_DOWN)
             self._held[relay] = _HeldClient(path, slot)
@@ -106,8 +108,7 @@ class ClientTable:
     def _closed(self, path: BackendPath, relay: Relay) -> None:
         self._held.pop(relay, None)
         path.backend.clients -= 1
-        self._closed_up += relay.bytes_up
-        self._closed_down += relay.bytes_down
+        self._relays.remove(relay)
 
     # Moving clients
 
@@ -157,5 +158,4 @@ class ClientTable:
     def drain(self, timeout: float) -> None:
         """Wait for the clients to finish, and close those that remain."""
         wait_until(lambda: not len(self), timeout)
-        for relay in list(self._held):
-            relay.abort("the proxy is stopping")
+        self._relays.abort("the proxy is stopping")

@@ -6,8 +6,10 @@ from typing import Any
 
 import yaml
 
+from cli.config import entries_for, key_of
 from kubegate.runtime.documents import decode_text, parse_document
 from kubegate.runtime.errors import SettingError
+from kubegate.runtime.yaml_edit import YamlEditError, set_value
 
 FILE = "/etc/kubegate/config.yaml"
 MANAGED = {
@@ -37,11 +39,12 @@ class Config:
         return not self.text.strip()
 
     def effective(self, daemon: str) -> dict[str, Any]:
-        """What the file tells a daemon: the top level, and over that its own section."""
-        document = _parse(self.text)
-        shared = {key: value for key, value in document.items() if not isinstance(value, dict)}
-        both = shared | _section(document, daemon)
-        return {key: value for key, value in both.items() if value is not None}
+        """The settings that the file gives a daemon, by the rules with which it reads them."""
+        return {
+            entry.key: entry.value
+            for entry in entries_for(_parse(self.text), FILE, [daemon])
+            if entry.value is not None and not isinstance(entry.value, dict)
+        }
 
     def paths(self, daemon: str, key: str) -> list[str]:
         """The path that a key names, as the daemon will read it, if the key is set."""
@@ -49,84 +52,41 @@ class Config:
         return [] if value is None else [posixpath.join(posixpath.dirname(FILE), str(value))]
 
     def update(self, daemon: str, values: Mapping[str, object]) -> None:
-        """Set keys in a daemon's section. None removes one."""
+        """Set keys in a daemon's section. None removes one, and with the last one the section."""
         for key, value in values.items():
             document = _parse(self.text)
-            section = _section(document, daemon)
-            if section.get(key) == value:
+            self.effective(daemon)  # Raises SettingError if the section is no mapping.
+            old = document.get(daemon) or {}
+            written = next((each for each in reversed(old) if key_of(each) == key), key)
+            if old.get(written) == value:
                 continue
-            section = {k: v for k, v in (section | {key: value}).items() if v is not None}
-            wanted = {k: v for k, v in (document | {daemon: section}).items() if v != {}}
-            edited = _edit(self.text, daemon, key, value)
-            if edited is None or not _reads_as(edited, wanted):
+            new = {k: v for k, v in old.items() if k == written or key_of(k) != key}
+            new = _present(new | {written: value})
+            wanted = _present(document | {daemon: new or None})
+            edited = _edited(self.text, [daemon, written] if new else [daemon], value)
+            if edited is None or _present(_parse(edited)) != wanted:
                 edited = yaml.safe_dump(wanted, sort_keys=False) if wanted else ""
             self.text = edited
 
 
 def _parse(text: str) -> dict[str, Any]:
-    def dashed(mapping: Mapping[Any, Any]) -> dict[str, Any]:
-        return {
-            str(key).replace("_", "-"): dashed(value) if isinstance(value, dict) else value
-            for key, value in mapping.items()
-            if value is not None
-        }
-
-    return dashed(parse_document(text.encode(), FILE))
+    return parse_document(text.encode(), FILE)
 
 
-def _section(document: Mapping[str, Any], daemon: str) -> dict[str, Any]:
-    section = document.get(daemon, {})
-    if not isinstance(section, dict):
-        raise SettingError(f"{daemon} in {FILE} must hold `key: value` settings")
-    return section
+def _present(mapping: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy without the keys that have no value, at any depth."""
+    return {
+        key: _present(value) if isinstance(value, dict) else value
+        for key, value in mapping.items()
+        if value is not None
+    }
 
 
-def _reads_as(text: str, wanted: Mapping[str, Any]) -> bool:
+def _edited(text: str, path: list[str], value: object) -> str | None:
+    """The text with that one change, or None if it cannot be made in place."""
     try:
-        return _parse(text) == wanted
-    except SettingError:
-        return False
-
-
-def _edit(text: str, daemon: str, key: str, value: object) -> str | None:
-    """Change one pair in place, or return None if the text is not in YAML's block style."""
-    text += "\n" if text and not text.endswith("\n") else ""
-    spelled = yaml.safe_dump([value], default_flow_style=True, width=1000).strip()[1:-1]
-    pair = f"{key}: {spelled}"
-    try:
-        found = _find(yaml.compose(text, yaml.SafeLoader), daemon)
-    except yaml.YAMLError:
+        edited = set_value(text, path, value)
+        _parse(edited)
+    except (YamlEditError, SettingError):
         return None
-    if found is None:
-        return f"{text}{daemon}:\n  {pair}\n"
-    title, section = found
-    if not isinstance(section, yaml.MappingNode):
-        at = _line_end(text, title)
-        return f"{text[:at]}  {pair}\n{text[at:]}"
-    if section.flow_style:
-        return None
-    old = _find(section, key)
-    if old is None:
-        at = _line_end(text, section)
-        return f"{text[:at]}{' ' * section.value[0][0].start_mark.column}{pair}\n{text[at:]}"
-    if value is not None:
-        return text[: old[0].start_mark.index] + pair + text[_end(old[1]) :]
-    first = (title if len(section.value) == 1 else old[0]).start_mark
-    return text[: first.index - first.column] + text[_line_end(text, old[1]) :]
-
-
-def _find(mapping: yaml.Node | None, name: str) -> tuple[yaml.Node, yaml.Node] | None:
-    pairs = mapping.value if isinstance(mapping, yaml.MappingNode) else []
-    return next((pair for pair in pairs if str(pair[0].value).replace("_", "-") == name), None)
-
-
-def _end(node: yaml.Node) -> int:
-    """Where a value's text ends. A block's own mark lies further on, at whatever follows it."""
-    if isinstance(node, yaml.CollectionNode) and not node.flow_style:
-        last = node.value[-1]
-        return _end(last[1] if isinstance(node, yaml.MappingNode) else last)
-    return int(node.end_mark.index)
-
-
-def _line_end(text: str, node: yaml.Node) -> int:
-    return text.index("\n", _end(node) - 1) + 1
+    return edited

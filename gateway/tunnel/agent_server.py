@@ -160,7 +160,7 @@ class AgentServer:
             addresses=self._member_watcher.own_addresses(),
             links=len(self._registry),
         )
-        keepalive = tunnel_keepalive(self._settings.silence)
+        keepalive = tunnel_keepalive(self._settings.silence_timeout)
         try:
             return send_hello(
                 tls.into_end(), hello, expect=Role.AGENT, keepalive=keepalive, timeout=HELLO_SECONDS

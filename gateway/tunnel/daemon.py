@@ -69,7 +69,7 @@ class Tunnel:
         self._agent_server.drain()
         self._egress.hand_over()
         self._sync.save()
-        wait_until(lambda: not self._busy(), self._settings.grace)
+        wait_until(lambda: not self._busy(), self._settings.drain_timeout)
         self._egress.close()
         close_links((agent.link for agent in self._agents), "the tunnel stopped")
 

@@ -9,6 +9,7 @@ from collections.abc import Set
 from enum import StrEnum
 
 from kubegate.link.dials import Denial
+from kubegate.runtime.durations import readable_duration
 from kubegate.runtime.text import short_list
 from kubegate.wire.address import HostPort
 
@@ -111,9 +112,10 @@ def only_claimants_linked(target: HostPort, claimants: Set[str]) -> DialError:
 def no_agent(node: str, since: float, cause: str | None, now: float) -> DialError:
     """`cause` is why the node's last link ended, or None if this tunnel never had one."""
     moment = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(since))
+    age = readable_duration(max(1, round(now - since)))
     return DialError(
         DialFailure.NO_AGENT,
-        f"node {node} has had no agent since {moment}, {_span(now - since)} ago"
+        f"node {node} has had no agent since {moment}, {age} ago"
         f" ({cause or 'when this tunnel started'}); check kubegate agent on {node}",
         node,
     )
@@ -160,10 +162,3 @@ def stopping() -> DialError:
 
 def _some(names: Set[str]) -> str:
     return short_list(sorted(names), _NAMES_SHOWN)
-
-
-def _span(seconds: float) -> str:
-    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds // size:.0f} {unit}"
-    return f"{max(seconds, 0):.0f} s"

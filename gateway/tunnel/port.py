@@ -9,15 +9,15 @@ from collections.abc import Callable
 from typing import Any
 
 from kubegate.runtime import log
-from kubegate.runtime.errors import describe
 from kubegate.wire.address import HostPort
-from kubegate.wire.sockets import Listener, Socket, listen_tcp
+from kubegate.wire.binding import Binder
+from kubegate.wire.sockets import Listener, Socket
 
 
 class Port:
     def __init__(self, address: HostPort) -> None:
         self.problem: str | None = None
-        self._address = address
+        self._binder = Binder(address, self._on_blocked, wait_for=None)
         self._sock: socket.socket | None = None
         self._listener: Listener | None = None
         self._bind()
@@ -34,13 +34,11 @@ class Port:
             self._listener.close()
 
     def _bind(self) -> None:
-        try:
-            self._sock = listen_tcp(self._address)
-        except OSError as error:
-            problem = f"cannot listen on {self._address}: {describe(error)}"
-            if problem != self.problem:
-                log.warning("waiting for the port", error=problem)
-            self.problem = problem
-        else:
+        self._sock = self._binder.attempt()
+        if self._sock is not None:
             self.problem = None
-            log.info("listening for agents", address=str(self._address))
+            log.info("listening for agents", address=str(self._binder.address))
+
+    def _on_blocked(self, cause: str) -> None:
+        self.problem = f"cannot listen on {self._binder.address}: {cause}"
+        log.warning("waiting for the port", error=self.problem)

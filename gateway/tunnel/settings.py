@@ -21,5 +21,5 @@ class Settings:
     bounds: Bounds
     accept_relays: bool
     agent_wait: float
-    silence: float
-    grace: float
+    silence_timeout: float
+    drain_timeout: float

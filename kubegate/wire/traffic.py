@@ -1,4 +1,4 @@
-"""The connections that a daemon carries, counted for its metrics and awaited when it drains."""
+"""Counting the connections that a daemon relays, and their bytes."""
 
 from collections.abc import Iterator
 
@@ -8,33 +8,63 @@ from prometheus_client.registry import Collector
 from kubegate.wire.ends import End, Relay, join
 
 
+class RelaySet:
+    """The open relays of one owner, and the bytes of all that it has ever had.
+
+    Call `add` with what `join` returns, and `remove` from that join's `on_close`.
+    """
+
+    __slots__ = ("_closed_down", "_closed_up", "open")
+
+    def __init__(self) -> None:
+        self.open: set[Relay] = set()
+        self._closed_up = self._closed_down = 0
+
+    def __len__(self) -> int:
+        return len(self.open)
+
+    @property
+    def bytes_up(self) -> int:
+        """From clients to servers."""
+        return self._closed_up + sum(relay.bytes_up for relay in self.open)
+
+    @property
+    def bytes_down(self) -> int:
+        return self._closed_down + sum(relay.bytes_down for relay in self.open)
+
+    def add(self, relay: Relay) -> None:
+        if not relay.closed:  # Otherwise `on_close` has run already.
+            self.open.add(relay)
+
+    def remove(self, relay: Relay) -> None:
+        """Forget a closed relay, and keep its byte counts."""
+        self.open.discard(relay)
+        self._closed_up += relay.bytes_up
+        self._closed_down += relay.bytes_down
+
+    def abort(self, cause: str) -> None:
+        for relay in list(self.open):
+            relay.abort(cause)
+
+
 class Traffic(Collector):
-    """Its metrics are named `PREFIX_streams` and `PREFIX_bytes_total`."""
+    """Relays streams, and reports them as `PREFIX_streams` and `PREFIX_bytes_total`."""
 
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
-        self._open: set[Relay] = set()
-        self._finished_up = self._finished_down = 0
+        self._relays = RelaySet()
 
     def __len__(self) -> int:
-        return len(self._open)
+        return len(self._relays)
 
     def carry(self, client: End, server: End) -> None:
-        relay = join(client, server, self._finished)
-        if not relay.closed:
-            self._open.add(relay)
+        self._relays.add(join(client, server, self._relays.remove))
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily(f"{self._prefix}_streams", "Connections being carried.", len(self))
         carried = CounterMetricFamily(
             f"{self._prefix}_bytes", "Bytes carried, open streams included.", labels=["direction"]
         )
-        carried.add_metric(["to_target"], self._finished_up + sum(r.bytes_up for r in self._open))
-        down = self._finished_down + sum(relay.bytes_down for relay in self._open)
-        carried.add_metric(["from_target"], down)
+        carried.add_metric(["to_target"], self._relays.bytes_up)
+        carried.add_metric(["from_target"], self._relays.bytes_down)
         yield carried
-
-    def _finished(self, relay: Relay) -> None:
-        self._open.discard(relay)
-        self._finished_up += relay.bytes_up
-        self._finished_down += relay.bytes_down

@@ -121,7 +121,7 @@ def _defaults(command: click.Command) -> dict[str, Any]:
 
 def _agents(server: HostPort, kubeconfigs: list[Path], tasks: Tasks, tally: Tally) -> list[LinkOf]:
     members = _OneServer(server, kubeconfigs[0].parent, tally)
-    keepalive = agent_keepalive(_defaults(cli.agent.command)["silence"])
+    keepalive = agent_keepalive(_defaults(cli.agent.command)["silence_timeout"])
 
     def start(credentials: Credentials) -> LinkOf:
         links = TunnelLinks(

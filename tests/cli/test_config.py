@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cli.main import main
-from cli.options import parse_cidr, parse_duration
+from cli.options import parse_cidr
+from kubegate.runtime.durations import parse_duration
 from tests.cli.commands import settings
 
 GATE = "gate --node-ip 127.0.0.1"
@@ -155,3 +156,33 @@ def test_a_value_is_read_or_refused_by_name(text):
         else:
             continue
         assert repr(text) in refusal
+
+
+@pytest.mark.parametrize("command", ["agent", "tunnel --node-ip 127.0.0.1"])
+@pytest.mark.parametrize(
+    ("old", "new"), [("grace", "drain-timeout"), ("silence", "silence-timeout")]
+)
+def test_an_earlier_name_works_in_every_place(config_file, monkeypatch, command, old, new):
+    name = command.split()[0]
+
+    def seconds(flags=""):
+        return settings(f"{command} {flags}")[new.replace("-", "_")]
+
+    config_file.write_text(f"{old}: 1s\n")
+    assert seconds() == 1
+    config_file.write_text(f"{old}: 1s\n{name}: {{{old}: 2s}}\n")
+    assert seconds() == 2
+    config_file.write_text(f"{name}: {{{new}: 3s, {old}: 2s}}\n")
+    assert seconds() == 3
+    for number, variable in enumerate([old, f"{name}_{old}", f"{name}_{new}"], start=4):
+        monkeypatch.setenv(f"kubegate_{variable}".replace("-", "_").upper(), f"{number}s")
+        assert seconds() == number
+    assert (seconds(f"--{old} 7s"), seconds(f"--{new}=8s")) == (7, 8)
+
+
+def test_a_shared_setting_of_the_release_reaches_the_same_commands(config_file, monkeypatch):
+    config_file.write_text("silence-timeout: 2s\ngrace: 3s\n")
+    monkeypatch.setenv("KUBEGATE_DRAIN_TIMEOUT", "4s")
+    agent, proxy = settings("agent"), settings("proxy")
+    assert (agent["silence_timeout"], agent["drain_timeout"]) == (10, 3)
+    assert (proxy["silence_timeout"], proxy["drain_timeout"]) == (2, 4)

@@ -237,7 +237,7 @@ TARGETS = {
     "grpc": _stream(
         partial(_fed, packets.PacketParser),
         packets.PacketError,
-        b"".join(packets.encode(packets.Packet(k, "tcp", "a:1", 7, 1)) for k in packets.Kind),
+        b"".join(packets.encode(packets.Packet(k, "tcp", "a:1", 7, 1)) for k in packets.PacketType),
     ),
     "watch": _stream(
         partial(_fed, EventParser), HttpError, b'{"type": "ADDED", "object": %s}\n' % _OBJECT * 2

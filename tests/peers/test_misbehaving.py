@@ -40,7 +40,10 @@ MOST_GROWTH = 32 << 20
 
 @pytest.fixture(scope="module")
 def victims():
-    flags = {"tunnel": ["--silence=10m", "--agent-wait=0"], "agent": ["--silence=10m"]}
+    flags = {
+        "tunnel": ["--silence-timeout=10m", "--agent-wait=0"],
+        "agent": ["--silence-timeout=10m"],
+    }
     stack = Stack(control_planes=1, workers=0, parts=list(PICKED), flags=flags)
     cp = stack.control_planes[0]
     stack.store.put(objects.node(NODE, stack.workspace.address(0, 99)))

@@ -35,7 +35,7 @@ from tests.tunnel.helpers import (
     states,
 )
 
-PATIENT = ["--grace=60s", "--silence=5s"]
+PATIENT = ["--drain-timeout=60s", "--silence-timeout=5s"]
 
 
 @pytest.fixture(scope="module")
@@ -249,7 +249,7 @@ def test_an_agent_links_again_when_its_host_joins_under_another_name(stack, cp, 
 
 
 def test_the_grace_time_ends_streams_that_outlast_it(cp, worker, pod):
-    worker.agent.command.append("--grace=100ms")
+    worker.agent.command.append("--drain-timeout=100ms")
     worker.agent.restart().wait_ready()
     await_state(cp, "linked", worker)
     with cp.dial(pod.address) as connection:

@@ -95,7 +95,7 @@ def test_a_unix_socket_is_private_and_replaces_only_a_socket(tmp_path):
     assert failure.value.errno == errno.EEXIST
 
 
-@pytest.mark.parametrize("limits", [{"limit": 4}, {"limit": 100, "per_party": 3}])
+@pytest.mark.parametrize("limits", [{"limit": 4}, {"limit": 100, "per_source": 3}])
 def test_a_flood_displaces_only_itself(bench, limits):
     lobby, evicted = PendingLimiter(timeout=60, **limits), []
     with ExitStack() as seats:

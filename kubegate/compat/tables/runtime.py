@@ -14,6 +14,8 @@ MODULES: dict[str, list[str]] = {
 }
 
 NAMES: dict[str, str] = {
+    "admin.words:duration": "kubegate.runtime.durations:readable_duration",
+    "admin.server:BIND_RETRY_SECONDS": "kubegate.wire.binding:RETRY_SECONDS",
     "kubegate.wire.lobby:Lobby": "kubegate.wire.pending:PendingLimiter",
     "kubegate.wire.lobby:party_of": "kubegate.wire.pending:source_key",
     "kubegate.wire.lobby:Guest": "kubegate.wire.pending:Evictable",
@@ -40,6 +42,8 @@ NAMES: dict[str, str] = {
 }
 
 MEMBERS: dict[str, dict[str, str]] = {
+    "agent.settings:Settings": {"grace": "drain_timeout", "silence": "silence_timeout"},
+    "gateway.tunnel.settings:Settings": {"grace": "drain_timeout", "silence": "silence_timeout"},
     "kubegate.wire.pending:PendingLimiter": {"seat": "slot"},
     "kubegate.cluster.identity:Credentials": {
         "material": "bundle",
