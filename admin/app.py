@@ -32,7 +32,7 @@ _HEADERS = {
 
 
 def create_app(daemon: DaemonView, names: Collection[str], tasks: Tasks) -> Flask:
-    """`names` are the host names, beside `localhost`, by which the app may be asked for."""
+    """The admin app. `names` are the host names, beside `localhost`, that it answers to."""
     app = Flask(__name__, static_folder=None)
     registry = with_common_metrics(daemon)
     layout = LAYOUTS.get(daemon.name, Layout())
@@ -41,7 +41,7 @@ def create_app(daemon: DaemonView, names: Collection[str], tasks: Tasks) -> Flas
     tasks.every(
         "charts", SAMPLE_SECONDS, lambda: spawn_job("charts", history.sample, time.monotonic())
     )
-    _guard(app, names)
+    _add_request_hooks(app, names)
 
     @app.get("/")
     def index() -> str:
@@ -80,9 +80,10 @@ def create_app(daemon: DaemonView, names: Collection[str], tasks: Tasks) -> Flas
 
 
 def is_own_host(header: str, names: Collection[str]) -> bool:
-    """A web page can point its own name at this port (DNS rebinding), but not an IP address.
+    """Whether a Host header may be served, as a defence against DNS rebinding.
 
-    So any address passes, as does any port, which keeps port forwards and scrape proxies working.
+    A web page can point its own name at this port, but not an IP address. So any address passes, as
+    does any port, which keeps port forwards and scrape proxies working.
     """
     try:
         asked = HostPort.parse(header, default_port=80)
@@ -91,7 +92,7 @@ def is_own_host(header: str, names: Collection[str]) -> bool:
     return asked.ip is not None or asked.host.lower().removesuffix(".") in ("localhost", *names)
 
 
-def _guard(app: Flask, names: Collection[str]) -> None:
+def _add_request_hooks(app: Flask, names: Collection[str]) -> None:
     @app.before_request
     def refuse_foreign_host() -> None:
         host = request.headers.get("Host")  # Balancers' probes may send none; browsers always do.

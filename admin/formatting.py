@@ -1,4 +1,4 @@
-"""Values of a status as people read them. The ending of a key says what kind its value is."""
+"""Formats the values of a status for people. The ending of a key says what kind its value is."""
 
 import math
 from datetime import UTC, datetime
@@ -11,13 +11,14 @@ _SPELLINGS = {"api": "API", "id": "ID", "ip": "IP", "cidr": "CIDR", "pid": "PID"
 
 
 def heading(key: str) -> str:
-    """`round_trip_seconds` as "Round trip": the value carries its own unit."""
+    """A key as a column heading: `round_trip_seconds` is "Round trip"."""
     parts = key.removesuffix("_seconds").removesuffix("_at").split("_")
     text = " ".join(_SPELLINGS.get(part, part) for part in parts)
     return text[:1].upper() + text[1:]
 
 
 def is_moment(key: str) -> bool:
+    """Whether the key's value is a Unix time."""
     return key.endswith(("_at", "since"))
 
 
@@ -26,6 +27,7 @@ def is_number(value: Value) -> bool:
 
 
 def show(key: str, value: Value, now: float) -> str:
+    """A value as text, in the form that its key calls for."""
     if isinstance(value, bool):
         return "yes" if value else "no"
     if value is None or value == "":
@@ -53,6 +55,7 @@ def number(value: float) -> str:
 
 
 def relative(moment: float, now: float) -> str:
+    """A Unix time as "3 min ago" or "in 3 min"."""
     seconds = round(abs(now - moment))
     if not seconds:
         return "now"

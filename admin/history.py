@@ -45,12 +45,16 @@ class Series:
 
 @dataclass(frozen=True)
 class Chart:
+    """Which series one chart shows."""
+
     title: str
     series: Sequence[Series]
 
 
 @dataclass(frozen=True)
 class Line:
+    """One series of a Plot, in the SVG's coordinates."""
+
     label: str
     latest: str
     points: Sequence[tuple[float, float]]
@@ -58,6 +62,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Plot:
+    """A Chart with its data, ready for the template."""
+
     title: str
     top: str
     span: str
@@ -65,6 +71,8 @@ class Plot:
 
 
 class History:
+    """The recent samples of every series in the charts."""
+
     def __init__(self, registry: CollectorRegistry, charts: Sequence[Chart]) -> None:
         self._registry, self._charts = registry, charts
         self._totals: dict[Series, tuple[float, float]] = {}
@@ -75,7 +83,7 @@ class History:
         }
 
     def sample(self, now: float) -> None:
-        """`now` is monotonic, as for `draw`."""
+        """Take a sample of each series. `now` is monotonic, as for `draw`."""
         samples = [sample for family in self._registry.collect() for sample in family.samples]
         for series, points in self._points.items():
             total = series.total(samples)
@@ -87,7 +95,7 @@ class History:
             self._totals[series] = (now, total)
 
     def draw(self, now: float) -> list[Plot]:
-        """A young daemon's charts span whole minutes only as far back as it has lived."""
+        """Plot every chart, over the whole minutes that the samples cover."""
         oldest = min((points[0][0] for points in self._points.values() if points), default=now)
         span = min(LONGEST_SPAN, 60 * max(1, math.ceil((now - oldest) / 60)))
         return [self._draw(chart, now, span) for chart in self._charts]

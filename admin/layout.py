@@ -1,4 +1,4 @@
-"""What each daemon's page says and charts beyond its status."""
+"""The headline, charts and table notes of each daemon's status page."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +8,8 @@ from admin.history import Chart, Series
 
 @dataclass(frozen=True)
 class Layout:
+    """What one daemon's page adds to its status."""
+
     when_ready: str = "Every check passes."
     charts: Sequence[Chart] = ()
     notes: Mapping[str, str] = field(default_factory=dict)

@@ -15,6 +15,7 @@ from kubegate.runtime.threads import DISK, LOOKUPS
 
 
 def with_common_metrics(daemon: DaemonView) -> CollectorRegistry:
+    """A registry of the daemon's own metrics and the common ones."""
     disable_created_metrics()  # type: ignore[no-untyped-call]
     registry = CollectorRegistry()
     registry.register(_Common(daemon))
@@ -44,7 +45,7 @@ class _Common:
         return build
 
     def _greenlets(self, count: int) -> Metric:
-        greenlets = self._gauge("greenlets", "Tasks and jobs at work, this scrape included.")
+        greenlets = self._gauge("greenlets", "Running tasks and jobs, this scrape included.")
         greenlets.add_metric([self._daemon.name], count)
         return greenlets
 
@@ -87,7 +88,7 @@ class _Common:
 
 
 def _processes(pids: Mapping[str, int]) -> Iterable[Metric]:
-    """A series for each process: a sum would fall with a dead worker, and hide a full one."""
+    """The process metrics, with a series for each process, since a sum would hide a full one."""
     families: dict[str, Metric] = {}
     for name, pid in pids.items():
         for family in ProcessCollector("kubegate", partial(int, pid), registry=None).collect():

@@ -20,7 +20,7 @@ CERTIFICATE_WARNING_SHARE = 0.08
 
 @dataclass(frozen=True)
 class DaemonView:
-    """All that the admin app knows of a daemon."""
+    """What the admin app reads from a daemon."""
 
     name: str
     registry: CollectorRegistry
@@ -30,6 +30,7 @@ class DaemonView:
 
 
 def report(daemon: DaemonView, host: str, now: float) -> dict[str, Any]:
+    """Build the /status document."""
     checks, status = daemon.checks(), daemon.status()
     expiring = certificate_warnings(status.certificates, now)
     warnings = list(dict.fromkeys([*status.warnings, *process_warnings(), *expiring]))
@@ -52,6 +53,7 @@ def report(daemon: DaemonView, host: str, now: float) -> dict[str, Any]:
 
 
 def expires_soon(not_before: float, not_after: float, now: float) -> bool:
+    """Whether a certificate is close enough to its end for a warning."""
     last_share = (not_after - not_before) * CERTIFICATE_WARNING_SHARE
     return not_after - now < min(CERTIFICATE_WARNING_DAYS * DAY, last_share)
 

@@ -84,7 +84,7 @@ class AdminServer:
 
 
 def split_head(received: bytes) -> tuple[bytes, int] | None:
-    """A request up to its blank line, once that has come. No route takes a body."""
+    """The request up to its blank line, and its length, or None if more is needed."""
     if end := _END_OF_HEAD.search(received, 0, MAX_HEAD_BYTES):
         return received[: end.end()], end.end()
     if len(received) >= MAX_HEAD_BYTES:
@@ -101,7 +101,7 @@ def _log_evicted() -> None:
 
 
 class _Handler(pywsgi.WSGIHandler):
-    """pywsgi would print a line or a traceback for each bad request and each vanished client."""
+    """A pywsgi handler that closes each connection and prints nothing for a bad request."""
 
     def start_response(self, status: str, headers: Any, exc_info: Any = None) -> Any:
         return super().start_response(status, [*headers, ("Connection", "close")], exc_info)

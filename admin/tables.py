@@ -1,4 +1,4 @@
-"""One screenful of a status table: searched, sorted and paged here, so 5,000 rows stay light."""
+"""Searches, sorts and pages a status table on the server, so that 5,000 rows make a small page."""
 
 import math
 import re
@@ -19,6 +19,8 @@ class Column:
 
 @dataclass(frozen=True)
 class Table:
+    """One page of a status table, ready for the template."""
+
     name: str
     columns: Sequence[Column]
     rows: Sequence[Row]

@@ -33,6 +33,8 @@ Section = Mapping[Any, Any]
 
 @dataclass(frozen=True)
 class Setting:
+    """An option's value from the environment or the file, and where it was written."""
+
     value: str | list[str]
     origin: str  # As the user knows it, for errors: "KUBEGATE_MODE", "gate.mode in FILE".
 
@@ -125,7 +127,7 @@ def options_of(command: click.Command) -> dict[str, click.Option]:
 def settings_of(
     name: str, arguments: Sequence[str] | None = None, *, strict: bool = False
 ) -> dict[str, Any]:
-    """What another command would run with on this host, given these arguments or no flag.
+    """The options that another command would run with on this host, given these arguments.
 
     "config" is the file that it would read. A bad value is left out, or with `strict` raises
     SettingError.
@@ -139,7 +141,7 @@ def settings_of(
         ctx = command.make_context(name, list(arguments), root, resilient_parsing=not strict)
         return ctx.params | {"config": root.meta[_FILE] or DEFAULT_FILE}
     except click.UsageError as error:
-        bad_value = isinstance(error, click.BadParameter) and blame(error)
+        bad_value = isinstance(error, click.BadParameter) and bad_value_message(error)
         raise SettingError(bad_value or error.format_message()) from None
     finally:
         root.meta[_FILE] = file
@@ -164,7 +166,7 @@ def _command(root: click.Context, name: str) -> click.Command:
     return command
 
 
-def blame(error: click.BadParameter) -> str:
+def bad_value_message(error: click.BadParameter) -> str:
     """The error as one sentence that names the flag, variable or key that holds the bad value."""
     ctx, option = error.ctx, error.param
     if ctx is None or option is None or isinstance(error, click.MissingParameter):
@@ -176,6 +178,7 @@ def blame(error: click.BadParameter) -> str:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
+    """ "; did you mean 'x'?" if a known word is close to this one, else nothing."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f"; did you mean {close[0]!r}?" if close else ""
 
@@ -284,14 +287,14 @@ def _subcommands(ctx: click.Context) -> list[str]:
 
 
 def _require_known(key: str, origin: str, ctx: click.Context, nearby: Sequence[str]) -> None:
-    """A key that the running command lacks is fine if another command in its section has it."""
+    """Raise SettingError unless some command under this section has the key."""
     if key not in _keys_below(ctx, ctx.command):
         known = [*nearby, *_keys_below(ctx, ctx.command)]
         raise SettingError(f"{origin} is not a setting{suggestion(key, known)}")
 
 
 def _keys_below(ctx: click.Context, command: click.Command) -> Iterator[str]:
-    """Lazy, because each command that it looks at is imported and stays in memory."""
+    """The keys of a command and its subcommands. Lazy, since each command is imported for it."""
     yield from _spellings(options_of(command), depth=1)
     if isinstance(command, click.Group):
         for name in command.list_commands(ctx):

@@ -21,11 +21,11 @@ def serve(daemon: Daemon, admin: Sequence[HostPort] | AdminServer) -> NoReturn:
     A daemon that must give its admin addresses up before it exits passes a server that it closes.
     """
     server = admin if isinstance(admin, AdminServer) else AdminServer(admin)
-    sys.exit(run(_Administered(daemon, server)))
+    sys.exit(run(_DaemonWithAdmin(daemon, server)))
 
 
-class _Administered:
-    """The daemon, with its admin ports, and not ready from the moment that it drains."""
+class _DaemonWithAdmin:
+    """Wraps a daemon: it adds the admin ports, and a failing check while the daemon drains."""
 
     def __init__(self, daemon: Daemon, server: AdminServer) -> None:
         self._daemon, self._server = daemon, server

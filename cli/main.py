@@ -131,7 +131,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         click.echo(error.format_message(), err=True)
         return error.exit_code
     except click.BadParameter as error:
-        return _fail(config.blame(error), EXIT_BAD_SETTING)
+        return _fail(config.bad_value_message(error), EXIT_BAD_SETTING)
     except click.ClickException as error:
         return _fail(error.format_message(), error.exit_code)
     except SettingError as error:

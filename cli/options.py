@@ -66,7 +66,7 @@ def balancer_ranges(given: tuple[tuple[IPNetwork, ...], ...]) -> tuple[IPNetwork
 
 
 def parse_cidr(text: str) -> IPNetwork:
-    """A range, or one address as a range. Host bits are refused, since they usually mean a slip."""
+    """Parse a range, or one address as a range. Host bits are refused as a likely mistake."""
     try:
         written = ipaddress.ip_interface(text)
     except ValueError:
@@ -131,7 +131,7 @@ def kubeconfig(default: str) -> Callable[[Command], Command]:
 
 
 def admin(daemon: str) -> Callable[[Command], Command]:
-    """Gives the command `admin: tuple[HostPort, ...]`, for `cli.daemon.serve`."""
+    """The --admin option. The command gets `admin: tuple[HostPort, ...]`."""
     return click.option(
         "--admin",
         type=HOST_PORT,
@@ -142,7 +142,7 @@ def admin(daemon: str) -> Callable[[Command], Command]:
 
 
 def cidrs(flag: str, name: str, help: str) -> Callable[[Command], Command]:
-    """A repeatable range; the command gets `name: tuple[IPNetwork, ...]`."""
+    """A repeatable option of ranges. The command gets `name: tuple[IPNetwork, ...]`."""
     return click.option(flag, name, type=CIDR, multiple=True, help=f"{help} Repeatable.")
 
 

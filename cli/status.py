@@ -76,13 +76,13 @@ def _configured() -> Iterator[tuple[HostPort, str]]:
 
 
 def _is_expected(report: Report) -> bool:
-    """Port 8080 is popular: a stranger that answers there is no gate in trouble."""
+    """Whether to list the daemon: it runs or has a unit. Other programs use port 8080 too."""
     installed = (UNIT_FOLDER / f"kubegate-{report['daemon']}.service").exists()
     return installed or report["verdict"] != NOT_RUNNING
 
 
 def ask(name: str | None, address: HostPort, timeout: float) -> Report:
-    """The daemon's /status with its address, or a report of why there is none."""
+    """Fetch a daemon's /status. If there is none, return a report that says why."""
     try:
         return {"admin": str(address), **_fetch(address, timeout)}
     except ConnectionRefusedError:
@@ -143,6 +143,7 @@ def _row(report: Report) -> list[str]:
 
 
 def problems(report: Report) -> list[str]:
+    """A report's failing checks and warnings, as sentences."""
     if "error" in report:
         return [report["error"]]
     failing = [check for check in report["checks"] if not check["ok"]]

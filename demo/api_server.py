@@ -50,7 +50,7 @@ class ApiServer(Server):
         name: str = "api-server",
         egress_socket: Path | None = None,
     ) -> None:
-        super().__init__(address, self._converse, authority.server_context(identity))
+        super().__init__(address, self._serve_http, authority.server_context(identity))
         self.name = name
         self.store = store
         self.egress_socket = egress_socket
@@ -67,7 +67,7 @@ class ApiServer(Server):
         self.requests: Counter[str] = Counter()
         self._kubelet_client = authority.client_context(authority.admin(f"{name}-kubelet-client"))
 
-    def _converse(self, connection: socket.socket) -> None:
+    def _serve_http(self, connection: socket.socket) -> None:
         RequestHandler(connection, self._respond)
 
     def _respond(self, request: RequestHandler) -> None:

@@ -24,7 +24,7 @@ SIGNATURE = b"\r\n\r\n\x00\r\nQUIT\n"
 
 @dataclass
 class Backend:
-    """Without a `probe` address, an open port counts as healthy."""
+    """A server behind the balancer. Without a `probe` address, an open port counts as healthy."""
 
     address: HostPort
     probe: HostPort | None = None
@@ -42,7 +42,7 @@ def proxy_header(source: HostPort, destination: HostPort) -> bytes:
 
 
 class Balancer(Server):
-    """Dials its backends from its own address. Frozen, it is a blackhole."""
+    """The balancer. It dials from its own address, and while frozen forwards nothing."""
 
     def __init__(self, address: HostPort, *, proxy_protocol: bool = True) -> None:
         super().__init__(address, partial(self._carry, None))

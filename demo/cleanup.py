@@ -1,4 +1,4 @@
-"""Clears up after a parent process, however it ended. Run as a script with a folder's path.
+"""Removes a workspace after its owner has ended, in whatever way. Run with the folder's path.
 
 Standard input has a line "+ID" for each process group that starts, and "-ID" for each that has
 ended. When it closes, the groups that remain are killed and the folder is removed.

@@ -21,7 +21,7 @@ LOG_TAIL = 2000
 
 
 class DaemonProcess(Process):
-    """`command` may be changed between two starts."""
+    """A KubeGate daemon as a child process. `command` may be changed between two starts."""
 
     def __init__(
         self, workspace: Workspace, name: str, arguments: Sequence[object], admin: HostPort

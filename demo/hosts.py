@@ -27,7 +27,7 @@ MAX_HOSTS = 64
 
 
 class Plan:
-    """What the hosts of one stack agree on."""
+    """The ports, ranges and keys that all hosts of a stack share."""
 
     def __init__(
         self,
@@ -157,7 +157,7 @@ class Host:
 
 
 class ControlPlane(Host):
-    """Adds an API server, a gate and a tunnel. `address` is the gate's, if there is one."""
+    """A Host with an API server, a gate and a tunnel. `address` is the gate's, if there is one."""
 
     def __init__(self, plan: Plan, number: int, index: int) -> None:
         super().__init__(plan, f"cp{number}", index, control_plane=True)
@@ -211,7 +211,7 @@ class ControlPlane(Host):
 
 
 class Worker(Host):
-    """Adds a proxy, which listens on `proxy_address`."""
+    """A Host with a proxy, which listens on `proxy_address`."""
 
     def __init__(self, plan: Plan, number: int, index: int) -> None:
         super().__init__(plan, f"worker{number}", index, control_plane=False)

@@ -14,7 +14,7 @@ LOG_LINES = 3
 class Kubelet(Server):
     def __init__(self, address: HostPort, authority: Authority, name: str) -> None:
         context = authority.server_context(authority.kubelet(name, address.host))
-        super().__init__(address, self._converse, context)
+        super().__init__(address, self._serve_http, context)
         self.name = name
 
     def logs(self, pod: str) -> bytes:
@@ -22,7 +22,7 @@ class Kubelet(Server):
         lines = (f"line {number} from {pod} on {self.name}\n" for number in range(1, LOG_LINES + 1))
         return "".join(lines).encode()
 
-    def _converse(self, connection: socket.socket) -> None:
+    def _serve_http(self, connection: socket.socket) -> None:
         RequestHandler(connection, self._respond)
 
     def _respond(self, request: RequestHandler) -> None:

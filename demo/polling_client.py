@@ -1,4 +1,4 @@
-"""A client that keeps asking, as a kubelet does, and remembers how each request went."""
+"""A client that makes requests in a loop, as a kubelet does, and records each result."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class RequestResult:
 
 
 class PollingClient:
-    """One request at a time on one connection, which is replaced only when it fails."""
+    """Makes one request at a time on one connection, which it replaces only when that fails."""
 
     def __init__(self, client: Client) -> None:
         self.outcomes: list[RequestResult] = []

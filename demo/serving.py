@@ -1,4 +1,4 @@
-"""What every stand-in is built on: a small TCP server that can be stopped, frozen and restarted.
+"""The base of every stand-in: a small TCP server that can be stopped, frozen and restarted.
 
 The stand-ins use threads and the standard library's TLS on purpose. They share no code with the
 daemons they are there to exercise, and they keep serving while their caller blocks.
@@ -92,7 +92,7 @@ class Server:
         self._awake.set()
 
     def wait_awake(self) -> None:
-        """Handlers call this before they answer."""
+        """Block while the server is frozen. Handlers call this before they answer."""
         self._awake.wait()
 
     def _accept(self, listener: socket.socket) -> None:

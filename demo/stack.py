@@ -33,8 +33,9 @@ OUTSIDER = "203.0.113.7"
 
 
 class Stack:
-    """Without "gate" among the parts, the API servers listen on the nodes' addresses themselves.
+    """The hosts, the balancer and the CA of one stand-in cluster.
 
+    Without "gate" among the parts, the API servers listen on the nodes' addresses themselves.
     `flags` adds to a part's command line on every host: {"gate": ["--mode", "audit"]}.
     """
 
@@ -108,7 +109,7 @@ class Stack:
         return True
 
     def wait_linked(self) -> None:
-        """Ready means one way works. This waits for every node to have every control plane."""
+        """Wait until every node reaches every control plane. Readiness needs only one."""
         eventually(self._is_linked, "every node to reach every control plane")
 
     def _is_linked(self) -> bool:

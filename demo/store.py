@@ -49,7 +49,7 @@ class StoreEvent:
 
 
 class Store:
-    """Stands in for etcd. Stored objects are never changed in place."""
+    """The stand-in for etcd. Stored objects are never changed in place."""
 
     def __init__(self) -> None:
         self.version = 1

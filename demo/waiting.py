@@ -1,4 +1,4 @@
-"""Waiting for something to come true."""
+"""Polling for a condition, for the demo and the tests."""
 
 from __future__ import annotations
 

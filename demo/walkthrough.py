@@ -1,4 +1,4 @@
-"""What `kubegate demo` shows. Each step checks what it claims, and measures what it quotes."""
+"""The steps of `kubegate demo`. Each checks what it claims, and measures what it quotes."""
 
 from __future__ import annotations
 
@@ -20,18 +20,18 @@ from kubegate.wire.address import HostPort
 Step = Callable[[], Iterator[str]]
 _T = TypeVar("_T")
 
-# Answers that each kubelet must get before a fault counts as ridden out.
+# Answers that each kubelet must get before a fault counts as survived.
 ANSWERS = 100
 # No daemon asks for this, so a request that reaches an API server is the outsider's.
 PODS = "/api/v1/namespaces/default/pods"
 
 
 class DemoError(Exception):
-    """Something did not happen as the story says."""
+    """A step did not go as the demo says."""
 
 
 class Walkthrough:
-    """The steps run in order, and each yields the lines that tell what it saw."""
+    """The demo's steps. They run in order, and each yields the lines that tell what it saw."""
 
     def __init__(self, stack: Stack, cleanup: ExitStack) -> None:
         self._stack = stack
@@ -109,7 +109,7 @@ class Walkthrough:
         self._await(lambda: all(each.server for each in self._kubelets), "the kubelets' requests")
         stack.balancer.stop()
         since = time.monotonic()
-        answers, errors = self._ride_out(since)
+        answers, errors = self._await_answers(since)
         _require(not errors, f"{len(errors)} requests failed: {errors[:1]}")
         gap = max(kubelet.longest_gap(since) for kubelet in self._kubelets)
         yield f"The workers' kubelets, on their proxies, made {answers} requests; none failed."
@@ -134,7 +134,7 @@ class Walkthrough:
             f"The proxy closed the hung connection, and {answer.server} answered"
             f" {answer.at - since:.1f} s after the freeze."
         )
-        answers, errors = self._ride_out(since)
+        answers, errors = self._await_answers(since)
         other = next(host for host in stack.control_planes if host is not self._frozen)
         yield f"Requests carry on: {answers} answered, {len(errors)} cut short and sent again."
         yield f"{other.name} still reads logs, in {_ms(self._read_logs(other, worker))}."
@@ -154,7 +154,7 @@ class Walkthrough:
         _require(reply.body == of.kubelet.logs(of.pod), f"{via.name} read {reply.body!r}")
         return seconds
 
-    def _ride_out(self, since: float) -> tuple[int, list[Exception]]:
+    def _await_answers(self, since: float) -> tuple[int, list[Exception]]:
         kubelets = self._kubelets
         self._await(
             lambda: all(len(each.answers(since)) >= ANSWERS for each in kubelets), "answers"

@@ -1,1 +1,1 @@
-"""Kubernetes facts: kubeconfigs, identities, list and watch, members and ranges."""
+"""What KubeGate knows of Kubernetes: credentials, the API, Nodes, ranges and control planes."""

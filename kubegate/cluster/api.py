@@ -1,4 +1,4 @@
-"""The few calls that KubeGate makes to the Kubernetes API."""
+"""A small client for the Kubernetes API: get, write, list and watch."""
 
 import json
 import random
@@ -50,7 +50,7 @@ Query = Mapping[str, str] | None
 
 
 class ApiError(Exception):
-    """`status` is the HTTP status, or 0 when the server gave none."""
+    """A failed API call. `status` is the HTTP status, or 0 when the server gave none."""
 
     def __init__(self, status: int, message: str, retry_after: float = 0.0) -> None:
         super().__init__(message)
@@ -64,7 +64,7 @@ class ApiError(Exception):
 
 
 class Api:
-    """Each call uses a connection of its own, so greenlets may share one Api.
+    """A Kubernetes API client. Each call has its own connection, so greenlets may share one.
 
     A call that the server is too busy for is repeated within `timeout`, as Retry-After allows. Only
     `request` and `watch` ask just once.
@@ -89,7 +89,7 @@ class Api:
 
     @classmethod
     def from_kubeconfig(cls, path: Path, context: str | None = None) -> Self:
-        """For a command that a person runs: a file that is of no use raises SettingError now."""
+        """A client for a command that a person runs. An unusable file raises SettingError."""
         return cls(Credentials.for_command(path, context))
 
     def get(self, path: str, query: Query = None) -> Object:
@@ -109,7 +109,7 @@ class Api:
         return self._call("DELETE", path)
 
     def request(self, method: str, path: str, body: Object | None = None) -> Response:
-        """The answer whatever its status, for paths that do not give an object."""
+        """Make one request, and return the response whatever its status."""
         with self._connected() as connection, deadline(self._timeout, "the request"):
             response = self._start(connection, method, path, body)
             response.body = connection.read_body()
@@ -207,7 +207,10 @@ def _target(path: str, query: Query) -> str:
 
 
 def _retry_while_busy(method: str, attempt: Callable[[], Object], timeout: float) -> Object:
-    """A write is repeated only after a 429: behind a 503 it may have been carried out."""
+    """Call `attempt` until the server is not busy, or the time is up.
+
+    A write is repeated only after a 429: behind a 503 it may have been carried out.
+    """
     give_up_at, backoff = time.monotonic() + timeout, Backoff(*BUSY_RETRY_SECONDS)
     while True:
         try:

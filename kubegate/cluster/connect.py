@@ -1,4 +1,4 @@
-"""Dialling a control plane, and making sure that it is one. Every failure is an OSError."""
+"""Opening verified TLS connections to control planes. Every failure is an OSError."""
 
 import base64
 import ssl
@@ -26,11 +26,15 @@ CONNECT_TIMEOUT_SECONDS = 5.0
 
 
 class NoCredentialsError(OSError):
-    """Nothing was dialled, because the files to do it with are not there yet."""
+    """Nothing was dialled, because the CA or the kubeconfig cannot be read yet."""
 
 
 def check_control_plane(certificate: x509.Certificate | None) -> None:
-    """The cluster CA also signs kubelets' serving certificates, with names that they choose."""
+    """Raise TlsError unless this is a control plane's serving certificate.
+
+    The name alone is not enough: the cluster CA also signs kubelets' certificates, with names that
+    the kubelets choose.
+    """
     if certificate is None or not is_valid_for(certificate, CONTROL_PLANE_NAME):
         raise TlsError(f"the peer's certificate is not valid for the name {CONTROL_PLANE_NAME}")
     if {NODES_GROUP, RELAYS_GROUP}.intersection(groups(certificate)):
@@ -38,6 +42,7 @@ def check_control_plane(certificate: x509.Certificate | None) -> None:
 
 
 def require_bundle(credentials: Credentials, *, anonymous: bool = False) -> TlsBundle:
+    """The credentials' bundle for dialling. Raises NoCredentialsError if there is none yet."""
     bundle = credentials.client_bundle(anonymous=anonymous)
     if bundle is None:
         raise NoCredentialsError(credentials.problem or "the kubeconfig names no CA")
@@ -53,7 +58,7 @@ def connect_control_plane(
     handshake_timeout: float | None = None,
     anonymous: bool = False,
 ) -> TlsSocket:
-    """A finished handshake with a gate, a tunnel or an API server.
+    """Dial a gate, a tunnel or an API server, and verify that it is a control plane.
 
     `timeout` bounds the dial, and then the handshake unless that has its own.
     """
@@ -67,7 +72,7 @@ def connect_control_plane(
 
 
 def connect_named(address: HostPort, name: str, bundle: TlsBundle, timeout: float) -> TlsSocket:
-    """A finished handshake with a server whose certificate must be valid for `name`."""
+    """Dial a server whose certificate must be valid for `name`."""
     sock = dial(address, timeout)
     with _closing_on_failure(sock), deadline(timeout, "the TLS handshake"):
         return _secure(sock, name, bundle)

@@ -1,4 +1,4 @@
-"""The body of a watch: JSON objects, one a line, unaligned with the chunks that carry them."""
+"""Parses the body of a watch: one JSON object a line, in chunks that may end anywhere."""
 
 from dataclasses import dataclass
 
@@ -12,11 +12,15 @@ MAX_EVENT_BYTES = 16 * 1024 * 1024
 
 @dataclass(frozen=True)
 class WatchEvent:
+    """One event of a watch."""
+
     kind: str  # ADDED, MODIFIED, DELETED, BOOKMARK or ERROR
     object: Object
 
 
 class EventParser:
+    """Turns the chunks of a watch into events."""
+
     def __init__(self) -> None:
         self._unfinished = bytearray()
 
@@ -25,14 +29,14 @@ class EventParser:
         *ends, rest = data.split(b"\n")
         events = []
         for end in ends:
-            self._hold(end)
+            self._buffer(end)
             line, self._unfinished = bytes(self._unfinished), bytearray()
             if line.strip():
                 events.append(_event(line))
-        self._hold(rest)
+        self._buffer(rest)
         return events
 
-    def _hold(self, piece: bytes) -> None:
+    def _buffer(self, piece: bytes) -> None:
         if len(self._unfinished) + len(piece) > MAX_EVENT_BYTES:
             raise HttpError(f"a watch event is larger than {MAX_EVENT_BYTES >> 20} MiB")
         self._unfinished += piece

@@ -21,6 +21,8 @@ _READ_BYTES = 256 * 1024
 
 
 class Transport(Protocol):
+    """What an HttpConnection needs from a socket."""
+
     def recv(self, size: int, /) -> bytes: ...
     def sendall(self, data: bytes, /) -> None: ...
     def close(self) -> None: ...
@@ -32,6 +34,8 @@ class HttpError(ConnectionError):
 
 @dataclass
 class Response:
+    """An HTTP response."""
+
     status: int
     reason: str
     headers: dict[str, str]  # names in lower case
@@ -52,7 +56,7 @@ def parse_object(data: bytes) -> dict[str, Any]:
 
 
 class HttpConnection:
-    """One request at a time. It owns the transport, and closes it on any failure."""
+    """An HTTP/1.1 connection for one request at a time. It closes its transport on a failure."""
 
     def __init__(self, transport: Transport, host: str = "kubernetes") -> None:
         self._transport = transport

@@ -1,4 +1,4 @@
-"""Who we are, from files that rotate under us, and who a certificate says that a peer is."""
+"""Our own credentials, reloaded as their files rotate, and a peer's identity in a certificate."""
 
 import time
 from collections.abc import Sequence
@@ -22,11 +22,12 @@ RELAYS_GROUP = "kubegate:relays"
 
 
 def groups(certificate: x509.Certificate) -> list[str]:
+    """The Kubernetes groups of a certificate, which are its organizations."""
     return _subject(certificate, NameOID.ORGANIZATION_NAME)
 
 
 def common_name(certificate: x509.Certificate) -> str:
-    """The last one, which is the one that Kubernetes takes."""
+    """The certificate's common name. Of several it is the last, as in Kubernetes."""
     return "".join(_subject(certificate, NameOID.COMMON_NAME)[-1:])
 
 
@@ -46,6 +47,7 @@ def relay_name(certificate: x509.Certificate | None) -> str | None:
 
 
 def is_current(certificate: x509.Certificate, now: float) -> bool:
+    """Whether `now` lies within the certificate's validity."""
     begins, ends = certificate.not_valid_before_utc, certificate.not_valid_after_utc
     return begins.timestamp() <= now < ends.timestamp()
 
@@ -58,10 +60,10 @@ def _subject(certificate: x509.Certificate, part: x509.ObjectIdentifier) -> list
 
 
 class Credentials:
-    """A CA bundle, a certificate with its key, and a token, each as its files last gave it whole.
+    """A CA bundle, a certificate with its key, and a token, reloaded when their files change.
 
-    Every question checks the files for a change. Missing ones are a `problem`, never an error.
-    `cert` and `key` take the place of the kubeconfig's pair; `ca_file` adds to its CA.
+    Each keeps its last good value. A missing or bad file sets `problem`, and raises nothing. `cert`
+    and `key` take the place of the kubeconfig's pair; `ca_file` adds to its CA.
     """
 
     def __init__(
@@ -89,7 +91,7 @@ class Credentials:
 
     @classmethod
     def for_command(cls, path: Path, context: str | None = None) -> Self:
-        """A person's kubeconfig, with its credential plugin run. Raises SettingError."""
+        """Load a person's kubeconfig, and run its credential plugin. Raises SettingError."""
         kubeconfig = Kubeconfig.load(path, context)
         given = run_credential_plugin(kubeconfig)
         credentials = cls(path, given.cert, given.key, context=context, token=given.token)
@@ -100,7 +102,7 @@ class Credentials:
 
     @property
     def problem(self) -> str | None:
-        """Why the files as they are now are not all in use."""
+        """Why one of the files cannot be used as it is now, or None."""
         self.bundle()
         self.token()
         parts = (self._kubeconfig, self._authorities, self._pair, self._token)
@@ -116,7 +118,7 @@ class Credentials:
         return self._kubeconfig.get()
 
     def bundle(self) -> TlsBundle | None:
-        """None until a CA or a pair has been read. Either may still be missing from it."""
+        """The CAs and our certificate, either of which may be missing. None if both are."""
         authorities, pair = self._authorities.get(), self._pair.get()
         if (authorities, pair) != self._parts:
             self._parts = (authorities, pair)
@@ -126,7 +128,7 @@ class Credentials:
         return self._bundle
 
     def client_bundle(self, *, anonymous: bool = False) -> TlsBundle | None:
-        """For dialling. An expired certificate is left out: it would fail where a ticket works."""
+        """The bundle to dial with. It omits an expired certificate, so a ticket still works."""
         bundle = self.bundle()
         if anonymous or bundle is None or bundle.certificate is None:
             return self._anonymous
@@ -141,7 +143,7 @@ class Credentials:
         return self._token.get()
 
     def certificates(self, name: str, *, with_ca: bool = True) -> list[CertificateInfo]:
-        """For a status page: our own as `name`, and the CA that lasts longest as "ca"."""
+        """For a status page: our certificate as `name`, and the CA that lasts longest as "ca"."""
         bundle = self.bundle() or TlsBundle()
         by_expiry = sorted(bundle.authorities, key=lambda ca: ca.not_valid_after_utc)
         shown = {name: bundle.certificate, "ca": by_expiry[-1] if by_expiry and with_ca else None}

@@ -19,19 +19,20 @@ RETRY_SECONDS = (0.1, 1.0)
 ABSENT_RETRY_SECONDS = 10.0
 # Objects handled between two turns of the event loop: a few milliseconds of work.
 _BATCH = 50
-_TURNED_AWAY = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.TOO_MANY_REQUESTS)
-_SAYS_NOTHING = (0, HTTPStatus.GONE, HTTPStatus.GATEWAY_TIMEOUT)
+_WATCH_RESUMABLE = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.TOO_MANY_REQUESTS)
+_TRANSIENT = (0, HTTPStatus.GONE, HTTPStatus.GATEWAY_TIMEOUT)
 
 Item = TypeVar("Item")
 
 
 def key_of(obj: Object) -> str:
+    """An object's key in `Informer.items`: NAMESPACE/NAME, or its name alone."""
     namespace, name = (objects.text(obj, "metadata", part) for part in ("namespace", "name"))
     return f"{namespace}/{name}" if namespace else name
 
 
 class Informer(Generic[Item]):
-    """Keeps `items` equal to `project(object)` for each object at `path`.
+    """A list-and-watch cache that keeps `items` equal to `project(object)` for each at `path`.
 
     `on_change(key, old, new)` runs only when a projection differs; None stands for no object.
     When the API server cannot be reached the last copy stays, and `problem` says why.
@@ -61,6 +62,7 @@ class Informer(Generic[Item]):
         self._backoff = Backoff(*RETRY_SECONDS)
 
     def run(self) -> None:
+        """List and watch for ever."""
         while True:
             self.follow()
             if self.absent:
@@ -86,7 +88,7 @@ class Informer(Generic[Item]):
         for count, key in enumerate([*items, *(self.items.keys() - items.keys())], 1):
             self._set(key, items.get(key))
             if count % _BATCH == 0:
-                _let_sockets_run()
+                _yield_to_loop()
 
     def _list(self) -> None:
         listed: dict[str, Item] = {}
@@ -96,7 +98,7 @@ class Informer(Generic[Item]):
             for obj in objects.items(page, "items"):
                 if isinstance(obj, dict) and (item := self._item_of(obj)) is not None:
                     listed[key_of(obj)] = item
-            _let_sockets_run()
+            _yield_to_loop()
         self.absent = False
         self._complete(listed)
         self._version = version
@@ -112,7 +114,7 @@ class Informer(Generic[Item]):
                 self._report(None)
                 self._apply(event.kind, event.object)
                 if count % _BATCH == 0:
-                    _let_sockets_run()
+                    _yield_to_loop()
 
     def _apply(self, kind: str, obj: Object) -> None:
         if kind in ("ADDED", "MODIFIED"):
@@ -140,7 +142,7 @@ class Informer(Generic[Item]):
         self._on_change(key, old, new)
 
     def _failed(self, error: ApiError) -> None:
-        self.refused = not (error.is_busy or error.status in _SAYS_NOTHING)
+        self.refused = not (error.is_busy or error.status in _TRANSIENT)
         # Every API server has the core group, so there a 404 comes from something in between.
         if error.status == HTTPStatus.NOT_FOUND and not self.path.startswith("/api/"):
             self.absent = True
@@ -149,7 +151,7 @@ class Informer(Generic[Item]):
             return
         # A restarted server may be on a restored etcd, whose versions run behind ours, and a
         # watch from a version in the future is silent. So a broken watch is not resumed.
-        if error.status not in _TURNED_AWAY:
+        if error.status not in _WATCH_RESUMABLE:
             self._version = ""
         if error.status != HTTPStatus.GONE:
             self._report(str(error))
@@ -162,6 +164,6 @@ class Informer(Generic[Item]):
         self.problem = problem
 
 
-def _let_sockets_run() -> None:
+def _yield_to_loop() -> None:
     # sleep(0) runs other callbacks only; a timer makes the loop poll its descriptors too.
     gevent.sleep(1e-4)

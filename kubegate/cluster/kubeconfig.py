@@ -18,7 +18,7 @@ _DEFAULT_PORTS = {"https": 443, "http": 80}
 
 @dataclass(frozen=True)
 class Kubeconfig:
-    """`cluster` and `user` are the chosen entries within `document`, for those who edit it."""
+    """One context of a kubeconfig. `cluster` and `user` are its entries within `document`."""
 
     path: Path
     cluster_name: str
@@ -40,7 +40,7 @@ class Kubeconfig:
 
     @classmethod
     def parse(cls, data: bytes, path: Path, context: str | None = None) -> Self:
-        """Relative file names in `data` start from the folder of `path`."""
+        """Parse a kubeconfig. Relative file names in `data` start from the folder of `path`."""
         document = parse_document(data, str(path))
         try:
             cluster_name, cluster, user = _choose(document, context)

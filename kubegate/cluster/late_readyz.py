@@ -1,4 +1,4 @@
-"""Telling a slow /readyz from a silent API server, while the answer is still awaited.
+"""Tells a slow /readyz from a silent API server, while the answer is still awaited.
 
 /readyz waits for etcd, so one stall of etcd holds up the probes of every server, and leaving one
 for another gains nothing. A second connection, on which nothing needs etcd, tells the two apart.
@@ -20,7 +20,10 @@ from kubegate.wire.sockets import deadline
 
 
 class LateReadyzDetector:
-    """Owns the second connection, which is kept only for as long as answers are late."""
+    """Reports a late /readyz answer as SLOW or SILENT, by trying a second connection.
+
+    That connection is kept only for as long as answers are late.
+    """
 
     def __init__(
         self, address: HostPort, credentials: Credentials, report: Callable[[Overdue], None]
@@ -30,13 +33,13 @@ class LateReadyzDetector:
 
     @contextmanager
     def expecting_answer(self, timeout: float) -> Iterator[None]:
-        """Report once if the block takes longer than this, and let it go on waiting."""
+        """Report once if the block takes longer than `timeout`. The block is not interrupted."""
         half, began = timeout / 2, time.monotonic()
-        watch = spawn_job("overdue probe", self._watch, half)
+        timer = spawn_job("overdue probe", self._report_if_late, half)
         try:
             yield
         finally:
-            watch.kill()
+            timer.kill()
             if time.monotonic() - began < half:
                 self.close()
 
@@ -45,15 +48,15 @@ class LateReadyzDetector:
             self._connection.close()
             self._connection = None
 
-    def _watch(self, half: float) -> None:
+    def _report_if_late(self, half: float) -> None:
         gevent.sleep(half)
         # Counted from now, so that a stall of this process is not held against the server.
         due = time.monotonic() + half
-        alive = self._answers(half)
+        alive = self._server_answers(half)
         gevent.sleep(max(0.0, due - time.monotonic()))
         self._report(Overdue.SLOW if alive else Overdue.SILENT)
 
-    def _answers(self, timeout: float) -> bool:
+    def _server_answers(self, timeout: float) -> bool:
         with suppress(OSError), deadline(timeout):
             with suppress(ConnectionError):  # The server closes idle connections.
                 if self._connection and self._connection.reusable:

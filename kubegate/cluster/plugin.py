@@ -1,4 +1,4 @@
-"""A kubeconfig's `exec` plugin, which is how people log in with OIDC. Daemons never run one."""
+"""Runs a kubeconfig's `exec` plugin, as for an OIDC login. Only commands do, never daemons."""
 
 import json
 import os
@@ -15,6 +15,8 @@ PLUGIN_TIMEOUT_SECONDS = 300
 
 @dataclass(frozen=True, repr=False)
 class PluginCredential:
+    """What a plugin printed: a token, or a certificate with its key."""
+
     token: bytes | None = None
     cert: bytes | None = None
     key: bytes | None = None

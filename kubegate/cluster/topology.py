@@ -25,6 +25,8 @@ Claimed = TypeVar("Claimed", bound=Hashable)
 
 @dataclass(frozen=True, slots=True)
 class Node:
+    """A Node, reduced to what routing and admission need."""
+
     name: str
     addresses: tuple[IPAddress, ...] = ()  # InternalIP first
     hostnames: tuple[str, ...] = ()  # in lower case
@@ -35,6 +37,8 @@ class Node:
 
 @dataclass(frozen=True, slots=True)
 class PodRange:
+    """The pod range around an address, and the nodes that claim it."""
+
     network: IPNetwork
     owner: str | None  # None when no node claims the address, or more than one does
     claimants: frozenset[str] = frozenset()
@@ -42,7 +46,7 @@ class PodRange:
 
 @dataclass(frozen=True)
 class Bounds:
-    """The operator's --pod-cidr, --node-cidr and --service-cidr."""
+    """The operator's limits on what may be claimed: --pod-cidr, --node-cidr, --service-cidr."""
 
     pod_cidrs: tuple[IPNetwork, ...] = ()
     node_cidrs: tuple[IPNetwork, ...] = ()
@@ -57,11 +61,13 @@ class Bounds:
         return _is_subnet(network, self.pod_cidrs or PRIVATE_RANGES)
 
     def allows_service_range(self, network: IPNetwork) -> bool:
-        """No node can write these, so without the flag they need not be private."""
+        """Whether a Service range counts. No node can write one, so it need not be private."""
         return not self.service_cidrs or _is_subnet(network, self.service_cidrs)
 
 
 class Topology:
+    """An index of the Nodes, their addresses, and the pod and Service ranges."""
+
     def __init__(self, bounds: Bounds | None = None) -> None:
         self.bounds = bounds or Bounds()
         self.nodes: dict[str, Node] = {}
@@ -86,7 +92,10 @@ class Topology:
         return {host} if host in self.nodes else self._hostnames.of(host)
 
     def pod_range(self, address: IPAddress) -> PodRange | None:
-        """Every range around the address counts, so a narrower claim steals nothing."""
+        """The pod range around an address, if any.
+
+        Every covering range counts, so a node cannot take another's addresses by a narrower claim.
+        """
         covering = list(self._pods.covering(address))
         if not covering:
             given = next((cidr for cidr in self.bounds.pod_cidrs if address in cidr), None)
@@ -134,7 +143,10 @@ class Topology:
         self._announce(None)
 
     def _allocates(self, name: str, address: IPAddress) -> bool:
-        """A CNI with ranges of its own ignores the Node's, and may give them to another node."""
+        """Whether this node can really hand the address to a pod.
+
+        A CNI with ranges of its own ignores the Node's, and may give them to another node.
+        """
         ranges = self._cni_ranges.get(name)
         return not ranges or any(address in network for network in ranges)
 
@@ -165,7 +177,7 @@ class Topology:
 
 
 class _Claims(Generic[Claimed]):
-    """Who claims each thing."""
+    """An index from each address or name to the nodes that claim it."""
 
     def __init__(self) -> None:
         self._claimants: dict[Claimed, set[str]] = {}

@@ -29,6 +29,7 @@ Ranges = tuple[IPNetwork, ...]
 
 
 def project_node(obj: Object) -> Node:
+    """The fields of a Node object that KubeGate uses."""
     listed = objects.items(obj, "status", "addresses")[:MAX_CLAIMS_PER_NODE]
 
     def of_type(*types: str) -> list[str]:
@@ -51,6 +52,7 @@ def project_node(obj: Object) -> Node:
 
 
 def project_cilium_node(obj: Object) -> Ranges | None:
+    """The pod ranges that Cilium has given a node."""
     ipam = objects.field(obj, "spec", "ipam")
     pools = objects.items(ipam, "pools", "allocated")
     ranges = objects.items(ipam, "podCIDRs") + [c for p in pools for c in objects.items(p, "cidrs")]
@@ -62,7 +64,7 @@ def project_service_cidr(obj: Object) -> Ranges | None:
 
 
 def project_service(obj: Object) -> Ranges | None:
-    """Cluster IPs only: whoever may create a Service may name any external address."""
+    """A Service's cluster IPs. External ones are left out: its creator may name any address."""
     listed = objects.items(obj, "spec", "clusterIPs") or [objects.text(obj, "spec", "clusterIP")]
     return objects.networks(listed) or None
 
@@ -73,7 +75,7 @@ def _type(address: object) -> str:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """What is saved: the claims as they were made, so that changed flags bound them afresh."""
+    """The content of the state file. Claims are saved unfiltered, so that new bounds apply."""
 
     nodes: dict[str, Node]
     ranges: dict[str, dict[str, Ranges]]  # by resource, then by object
@@ -124,7 +126,10 @@ class Snapshot:
 
 
 class TopologySync:
-    """With `services=False` it follows Nodes and pod ranges only, which is all a gate needs."""
+    """Feeds a Topology from informers, and saves it in a state file.
+
+    With `services=False` it follows Nodes and pod ranges only, which is all that a gate needs.
+    """
 
     def __init__(
         self, api: Api, topology: Topology, state_path: Path | None, services: bool = True
@@ -133,13 +138,15 @@ class TopologySync:
         self._state = StateFile(state_path, STATE_VERSION) if state_path else None
         self._restored = False
         self._unsaved = False
-        self._nodes = Informer(api, NODES_PATH, project_node, self._feeding(topology.set_node))
-        to_pods = self._feeding(topology.set_cni_ranges)
+        self._nodes = Informer(
+            api, NODES_PATH, project_node, self._on_change_call(topology.set_node)
+        )
+        to_pods = self._on_change_call(topology.set_cni_ranges)
         self._ranges = {
             "ciliumnodes": Informer(api, CILIUM_NODES_PATH, project_cilium_node, to_pods)
         }
         if services:
-            to_services = self._feeding(topology.set_service_ranges)
+            to_services = self._on_change_call(topology.set_service_ranges)
             self._ranges |= {
                 "servicecidrs": Informer(
                     api, SERVICE_CIDRS_PATH, project_service_cidr, to_services
@@ -167,6 +174,7 @@ class TopologySync:
         return self.synced or self._restored
 
     def warnings(self) -> list[str]:
+        """Sentences for the status page."""
         found = [
             f"cannot follow {resource}: {informer.problem}"
             for resource, informer in {"nodes": self._nodes, **self._ranges}.items()
@@ -193,6 +201,7 @@ class TopologySync:
             tasks.spawn("watch service ranges", self._follow_service_ranges)
 
     def save(self) -> None:
+        """Save the topology if it has changed. In a daemon this does not wait for the disk."""
         if self._state and (self._unsaved or self._state.problem) and self.known:
             ranges = {resource: informer.items for resource, informer in self._ranges.items()}
             self._unsaved = False
@@ -217,7 +226,9 @@ class TopologySync:
                 services.replace({})
                 services.problem = None
 
-    def _feeding(self, setter: Callable[[str, Any], None]) -> Callable[[str, Any, Any], None]:
+    def _on_change_call(
+        self, setter: Callable[[str, Any], None]
+    ) -> Callable[[str, Any, Any], None]:
         def changed(key: str, _old: object, new: object) -> None:
             self._unsaved = True
             setter(key, new)

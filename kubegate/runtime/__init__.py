@@ -1,1 +1,1 @@
-"""Being a daemon: supervised greenlets, signals, backoff, state files and logging."""
+"""What every daemon needs: supervised greenlets, signals, threads, state files and logging."""

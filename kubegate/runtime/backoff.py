@@ -1,10 +1,10 @@
-"""Pacing: how long to wait before trying again, and how much a peer may ask for."""
+"""Exponential backoff for retries, and a token bucket for rate limits."""
 
 import random
 
 
 class Backoff:
-    """Delays that double from `first` to `most`, jittered so that a fleet does not move as one."""
+    """Retry delays that double from `first` to `most`, with jitter so that nodes spread out."""
 
     def __init__(self, first: float, most: float) -> None:
         self._first, self._most = first, most
@@ -20,7 +20,7 @@ class Backoff:
 
 
 class TokenBucket:
-    """Allows `burst` at once and `rate` a second over time. The caller supplies the clock."""
+    """A rate limit of `burst` at once and `rate` a second. The caller supplies the clock."""
 
     __slots__ = ("_burst", "_counted_at", "_rate", "_tokens")
 

@@ -1,4 +1,4 @@
-"""The life of a daemon: start, serve until a signal, drain, exit."""
+"""Runs a daemon: start, serve until a signal, drain, exit."""
 
 import gc
 import resource
@@ -13,15 +13,19 @@ from prometheus_client import CollectorRegistry
 
 from kubegate import __version__
 from kubegate.runtime import files, log, state
+from kubegate.runtime.backoff import Backoff
 from kubegate.runtime.status import Check, Status
 from kubegate.runtime.systemd import Notifier
 from kubegate.runtime.tasks import Tasks, spawn_job
 
-# Python's (700, 10, 10) has the collector walk all links again and again while a fleet arrives.
+# Garbage collector thresholds. With Python's own, it rescans every link while many nodes connect.
 COLLECT_EVERY = (2000, 10, 30)
+NOTIFY_RETRY_SECONDS = (0.1, 10.0)
 
 
 class Daemon(Protocol):
+    """What `run` and the admin app need from a daemon."""
+
     @property
     def name(self) -> str: ...
 
@@ -35,7 +39,7 @@ class Daemon(Protocol):
         """Take no new work, and return when the open work has ended or its time is up."""
 
     def checks(self) -> Sequence[Check]:
-        """The conditions of readiness. Cheap, since every probe asks."""
+        """The conditions of readiness. It must be cheap, since every probe calls it."""
 
     def status(self) -> Status: ...
 
@@ -60,7 +64,8 @@ def _run(daemon: Daemon, also_start: Sequence[Callable[[Tasks], object]]) -> int
         start(tasks)
     gc.freeze()  # Imports made most objects, and no collection needs to visit them again.
     log.info("started", daemon=daemon.name, version=__version__)
-    notifier.send("READY=1")
+    if not notifier.send("READY=1"):
+        tasks.spawn("notify systemd", _keep_announcing_readiness, notifier)
     if notifier.watchdog_seconds:
         tasks.every("watchdog", notifier.watchdog_seconds / 3, lambda: notifier.send("WATCHDOG=1"))
 
@@ -79,7 +84,16 @@ def _run(daemon: Daemon, also_start: Sequence[Callable[[Tasks], object]]) -> int
     return 0
 
 
+def _keep_announcing_readiness(notifier: Notifier) -> None:
+    """Repeat READY=1 while systemd's queue is full. Without it the unit's start would time out."""
+    backoff = Backoff(*NOTIFY_RETRY_SECONDS)
+    gevent.sleep(backoff.next())
+    while not notifier.send("READY=1"):
+        gevent.sleep(backoff.next())
+
+
 def raise_descriptor_limit() -> None:
+    """Raise this process's limit on open descriptors to the hard limit."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 

@@ -1,4 +1,4 @@
-"""One reader for the YAML and JSON files that people write, however their editor saved them.
+"""Reads the YAML and JSON files that people write, in any encoding that an editor uses.
 
 These files hold keys and tokens, so an error names a line and never quotes one.
 """
@@ -24,7 +24,7 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 # What pasting from a web page or a chat leaves behind.
-_SLIPS = {
+_PASTE_MISTAKES = {
     "```": "remove the ``` lines",
     "\N{NO-BREAK SPACE}": "replace the no-break spaces there with plain ones",
     "\t": "use spaces, not tabs",
@@ -33,7 +33,7 @@ _YAML_TAG = "tag:yaml.org,2002:"
 
 
 class _Loader(yaml.SafeLoader):
-    """Types only what JSON would: YAML 1.1 takes `off` for false and `2001:0::1` for a number."""
+    """A loader that infers only JSON's types. YAML 1.1 reads `off` as false, `1:2` as a number."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen: dict[str, yaml.Node] = {}
@@ -157,5 +157,7 @@ def _locate(error: Exception) -> str:
         return ""
     lines = mark.buffer.split("\n")
     nearby = "".join(lines[max(0, mark.line - 1) : mark.line + 1])
-    hint = next((f"; {cure}" for slip, cure in _SLIPS.items() if slip in nearby), "")
+    hint = next(
+        (f"; {advice}" for mistake, advice in _PASTE_MISTAKES.items() if mistake in nearby), ""
+    )
     return f" at line {mark.line + 1}, column {mark.column + 1}{hint}"

@@ -1,4 +1,4 @@
-"""Errors as an operator reads them."""
+"""The error for a bad setting, and the wording of an error's cause for an operator."""
 
 import os
 

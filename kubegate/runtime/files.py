@@ -1,4 +1,4 @@
-"""Files that change under a running process: writing them whole, and noticing new versions."""
+"""Writing a file atomically, and reloading a value when its files change."""
 
 import fcntl
 import itertools
@@ -58,10 +58,10 @@ def try_lock(descriptor: int) -> bool:
 
 def _stamp(path: Path) -> tuple[int, ...] | None:
     try:
-        facts = os.stat(path)  # Follows symlinks, so a swapped target shows as a new inode.
+        status = os.stat(path)  # Follows symlinks, so a swapped target shows as a new inode.
     except OSError:
         return None
-    return facts.st_dev, facts.st_ino, facts.st_size, facts.st_ctime_ns
+    return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
 
 
 class Reloading(Generic[T]):
@@ -110,7 +110,7 @@ class Reloading(Generic[T]):
         try:
             self._value, self.problem = self._load(), None
         except (OSError, ValueError, SettingError) as error:
-            if _is_passing(error):
+            if _is_transient(error):
                 self._stamps = None
             if describe(error) != self.problem:
                 self.problem = describe(error)
@@ -140,7 +140,7 @@ def poll_files(timeout: float = POLL_WAIT_SECONDS) -> None:
         reloading._poll(timeout)
 
 
-def _is_passing(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     """Whether the same files may load next time, as after running out of descriptors."""
     cause = error if isinstance(error, OSError) else error.__cause__ or error.__context__
     return isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError)

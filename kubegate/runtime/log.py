@@ -146,7 +146,7 @@ def _trace(failure: BaseException) -> str:
 
 
 class RateLimited:
-    """An event that outsiders can cause at will.
+    """A log event that outsiders can cause at will, and that is therefore rate-limited.
 
     In each interval the first few are logged in full. The rest are counted by kind, and one line
     gives the counts when the interval ends.
@@ -183,5 +183,5 @@ _defects = RateLimited("unexpected error", level=logging.ERROR)
 
 
 def defect(where: str, failure: BaseException) -> None:
-    """Report an exception that our code should never have raised."""
+    """Log an exception that our code should never have raised, without its message."""
     _defects.add(where, trace=_trace(failure))

@@ -1,4 +1,4 @@
-"""What a daemon remembers across restarts: one versioned JSON object a file."""
+"""State files: what a daemon remembers across restarts, as one versioned JSON object each."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -38,7 +38,7 @@ def decode_state(data: bytes, version: int, parse: Callable[[dict[str, Any]], T]
 
 
 class StateFile:
-    """A cache. Losing it costs a slower start, so a bad file or disk never stops the daemon."""
+    """One state file. It is only a cache, so a bad file or disk never stops the daemon."""
 
     def __init__(self, path: Path, version: int) -> None:
         self.path, self._version = path, version

@@ -1,4 +1,4 @@
-"""What a daemon says about itself, as plain data for the admin app.
+"""A daemon's status, as plain data for the admin app.
 
 Keys of figures and of table rows are snake_case. One that ends in `_at` or `since` is a Unix time,
 `_seconds` a duration and `bytes` a size. A row's `state` is a word, and its `ok` a boolean.
@@ -30,6 +30,8 @@ class Check:
 
 @dataclass(frozen=True)
 class CertificateInfo:
+    """A certificate in use, for the status page and the expiry metrics."""
+
     name: str
     """What the daemon uses it for: one of a few fixed words, such as "client" or "ca"."""
     subject: str
@@ -39,6 +41,8 @@ class CertificateInfo:
 
 @dataclass(frozen=True)
 class Change:
+    """One entry of a Timeline."""
+
     at: float
     text: str
 
@@ -58,6 +62,8 @@ class Timeline:
 
 @dataclass(frozen=True, kw_only=True)
 class Status:
+    """What a daemon shows on its status page, beside its checks."""
+
     warnings: Sequence[str] = ()
     """Sentences about what needs attention although the daemon may be ready."""
     figures: Row = field(default_factory=dict)
@@ -67,7 +73,7 @@ class Status:
     workers: Mapping[str, int] = field(default_factory=dict)
     """The ids of the daemon's further processes, each by a name that its replacement inherits."""
     greenlets: int = field(default_factory=running_greenlets)
-    """Tasks and jobs at work, in all of the daemon's processes."""
+    """Running tasks and jobs, in all of the daemon's processes."""
     dropped_log_lines: int = field(default_factory=log.dropped_lines)
     """In all of the daemon's processes."""
 

@@ -12,10 +12,13 @@ _FIRST_INHERITED = 3
 
 
 class Notifier:
-    """Holds its socket open, so that running out of descriptors does not starve the watchdog."""
+    """Sends sd_notify messages, and never waits for systemd.
+
+    It keeps its socket open, so the watchdog is still fed when descriptors run out.
+    """
 
     def __init__(self, environment: MutableMapping[str, str] = os.environ) -> None:
-        # Taken out of the environment so that no child process speaks for us.
+        # Taken out of the environment so that no child process sends notifications.
         address = environment.pop("NOTIFY_SOCKET", "")
         microseconds = environment.pop("WATCHDOG_USEC", "")
         self.watchdog_seconds = int(microseconds) / 1e6 if microseconds.isdecimal() else 0.0
@@ -26,7 +29,8 @@ class Notifier:
     def supervised(self) -> bool:
         return self._socket is not None
 
-    def send(self, state: str, descriptors: Sequence[int] = ()) -> None:
+    def send(self, state: str, descriptors: Sequence[int] = ()) -> bool:
+        """Send a message. Returns False if systemd did not take it."""
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", descriptors))]
         if self._socket is not None:
             try:
@@ -34,6 +38,8 @@ class Notifier:
                 self._socket.sendmsg([state.encode()], extra, socket.MSG_DONTWAIT, self._address)
             except OSError as error:
                 log.warning("cannot notify systemd", cause=describe(error))
+                return False
+        return True
 
     def store_sockets(self, sockets: Sequence[socket.socket]) -> None:
         """Have systemd keep these, and no others, open for the unit's next start."""
@@ -42,7 +48,7 @@ class Notifier:
 
 
 def inherited_sockets() -> list[socket.socket]:
-    """Those that systemd passed to this process. Only the first call finds them."""
+    """The listening sockets that systemd passed to this process. Only the first call finds them."""
     count, owner = os.environ.pop("LISTEN_FDS", ""), os.environ.pop("LISTEN_PID", "")
     if owner != str(os.getpid()) or not count.isdecimal():
         return []

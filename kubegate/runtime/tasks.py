@@ -1,4 +1,4 @@
-"""Greenlets that cannot die quietly."""
+"""Supervised greenlets: every crash is logged, and a long-lived task is restarted."""
 
 import time
 from collections.abc import Callable
@@ -14,13 +14,13 @@ from kubegate.runtime.backoff import Backoff, TokenBucket
 Arguments = TypeVarTuple("Arguments")
 Greenlet: TypeAlias = "gevent.Greenlet[..., Any]"
 
-# A task may crash this often in a minute. Past that, a fresh process is the better cure.
+# A task may crash this often in a minute. Past that, the daemon exits and is restarted.
 MAX_CRASHES = 5
 # The first and the longest pause before a crashed task runs again.
 RESTART_SECONDS = (0.05, 1.0)
 PEER_RESTART_SECONDS = (0.05, 10.0)
 STOP_TIMEOUT = 2.0
-_LOOK_AGAIN_SECONDS = 0.02
+_POLL_SECONDS = 0.02
 
 _running_greenlets = 0
 
@@ -33,7 +33,7 @@ def spawn_job(name: str, work: Callable[[*Arguments], object], *args: *Arguments
 
 
 def _run_once(name: str, work: Callable[[], object]) -> bool:
-    """Return whether the work ended without an exception."""
+    """Run the work, log a crash, and return whether it ended without one."""
     global _running_greenlets
     _running_greenlets += 1
     try:
@@ -53,7 +53,7 @@ def _restart_for_ever(name: str, work: Callable[[], object]) -> None:
 
 
 def running_greenlets() -> int:
-    """How many tasks and jobs have begun and not ended. A count that only grows is a leak."""
+    """How many tasks and jobs are running. A count that only grows is a leak."""
     return _running_greenlets
 
 
@@ -61,11 +61,11 @@ def wait_until(condition: Callable[[], object], timeout: float) -> None:
     """Let the other greenlets run until the condition holds, or the time is up."""
     give_up_at = time.monotonic() + timeout
     while not condition() and time.monotonic() < give_up_at:
-        gevent.sleep(_LOOK_AGAIN_SECONDS)
+        gevent.sleep(_POLL_SECONDS)
 
 
 class Tasks:
-    """A daemon's long-lived greenlets. One that crashes is run again, within reason."""
+    """A daemon's long-lived greenlets. One that crashes is restarted, up to MAX_CRASHES."""
 
     def __init__(self) -> None:
         self.failure: AsyncResult[str] = AsyncResult()
@@ -96,6 +96,7 @@ class Tasks:
         return self.spawn(name, repeat)
 
     def stop(self) -> None:
+        """Kill every task, and wait up to STOP_TIMEOUT for them to end."""
         running = list(self._running)
         gevent.killall(running, block=False)
         gevent.joinall(running, timeout=STOP_TIMEOUT)

@@ -1,1 +1,1 @@
-"""Bytes, with no word of Kubernetes: TLS, the link, relays and connection preambles."""
+"""Sockets, TLS, relays and the parsers of a connection's first bytes. Nothing of Kubernetes."""

@@ -1,4 +1,4 @@
-"""Addresses and ranges, read strictly and in one form."""
+"""Parsing IP addresses and HOST:PORT strictly, and looking addresses up in ranges."""
 
 import re
 from collections.abc import Iterator
@@ -24,12 +24,14 @@ def parse_ip(text: str) -> IPAddress:
 
 
 class HostPort(NamedTuple):
+    """A host and a port, usable as a socket address."""
+
     host: str
     """A name, or an address without brackets."""
     port: int
 
     @classmethod
-    @lru_cache(maxsize=1024)  # So do the same few targets.
+    @lru_cache(maxsize=1024)  # The same few targets are dialled again and again.
     def parse(cls, text: str, default_port: int | None = None) -> Self:
         """Read HOST:PORT or [IPV6]:PORT; with a default, a host alone too. Raises ValueError."""
         bare_ipv6 = default_port is not None and text.count(":") > 1 and not text.startswith("[")
@@ -59,7 +61,7 @@ class HostPort(NamedTuple):
 
 
 class NetworkMap(Generic[T]):
-    """Values by range. A lookup costs one probe for each prefix length in use."""
+    """A map from IP ranges to values, with longest-prefix lookup. It costs a step per length."""
 
     def __init__(self) -> None:
         # By IP version, then by number of host bits in rising order, then by the network's bits.

@@ -31,7 +31,7 @@ _VERIFY_MODES = {
 
 @dataclass(frozen=True, eq=False)
 class TlsBundle:
-    """What one side brings to a handshake. Rotation makes a new one."""
+    """The trusted CAs, certificate chain and key of one side of a handshake. It is immutable."""
 
     authorities: Sequence[x509.Certificate] = ()
     chain: Sequence[x509.Certificate] = ()
@@ -102,7 +102,7 @@ def server_context(
     client_certificate: Literal["none", "optional", "required"] = "none",
     allow_tls12: bool = False,
 ) -> SSL.Context:
-    """Selects the first of `alpn` that the client offers, or no protocol at all."""
+    """A TLS server context. It selects the first of `alpn` that the client offers, or none."""
     context = _context(bundle, _VERIFY_MODES[client_certificate], allow_tls12)
     ours = [name.encode() for name in alpn]
 
@@ -117,7 +117,7 @@ def server_context(
 def client_context(
     bundle: TlsBundle, alpn: tuple[str, ...] = (), *, allow_tls12: bool = False
 ) -> SSL.Context:
-    """Verifies the server's chain, but not its name: the caller checks that."""
+    """A TLS client context. It verifies the server's chain; the caller must check its name."""
     context = _context(bundle, SSL.VERIFY_PEER, allow_tls12)
     if alpn:
         context.set_alpn_protos([name.encode() for name in alpn])
@@ -150,7 +150,7 @@ def _context(bundle: TlsBundle, verify: int, allow_tls12: bool) -> SSL.Context:
 
 
 def _note_failure(connection: SSL.Connection, _: object, code: int, depth: int, ok: int) -> bool:
-    """Leave the verdict to OpenSSL, and keep its reason, which the exception lacks."""
+    """A verify callback that keeps OpenSSL's verdict and records its reason, which errors lack."""
     if not ok:
         connection.set_app_data(code)
     return bool(ok)

@@ -27,13 +27,15 @@ class ClientHelloError(ValueError):
 
 @dataclass(frozen=True, slots=True)
 class ClientHello:
+    """The two fields of a ClientHello that the gate routes by."""
+
     server_name: bytes | None = None
     """Exactly as sent, capitals included."""
     protocols: tuple[bytes, ...] = ()
 
 
 class ClientHelloParser:
-    """Takes a connection's first bytes in pieces of any size, looking at each byte once."""
+    """Parses a ClientHello from a connection's first bytes, fed in pieces of any size."""
 
     __slots__ = ("_message", "_pending", "_records")
 

@@ -1,4 +1,4 @@
-"""Carrying a connection: two Ends, joined so that each writes what the other reads.
+"""Relaying a connection: two Ends, joined so that each writes what the other reads.
 
 Everything here runs on the event loop's callbacks and never blocks. A carried connection holds no
 greenlet, and an idle one no buffer. The rules between two joined Ends:
@@ -23,7 +23,7 @@ LARGE_READ = 256 << 10
 
 
 class End:
-    """One side of a carried connection. The base class discards what it is given."""
+    """One side of a relayed connection, such as a socket. The base class discards its input."""
 
     __slots__ = ("_relay", "cause", "closed", "paused", "peer", "received")
 
@@ -47,7 +47,7 @@ class End:
         """Half-close, after everything written so far."""
 
     def room(self) -> int:
-        """How much a bulk sender should offer in one write."""
+        """How many bytes a bulk sender should offer in one write."""
         return LARGE_READ
 
     def pause(self) -> None:
@@ -82,12 +82,12 @@ class End:
             peer.abort(cause)
 
 
-NOWHERE = End()
+NOWHERE = End()  # The peer of every closed End.
 NOWHERE.closed = True
 
 
 class Relay:
-    """Two joined Ends, as their owner sees them."""
+    """Two joined Ends: their byte counts, why they closed, and a way to abort both."""
 
     __slots__ = ("_on_close", "_open_ends", "cause", "client", "server", "started")
 
@@ -122,7 +122,9 @@ class Relay:
             on_close, self._on_close = self._on_close, None
             try:
                 on_close(self)
-            except Exception as failure:  # Whoever closed this End has others to see to.
+            except (
+                Exception
+            ) as failure:  # The caller may be closing other Ends too, and must go on.
                 log.defect("relay", failure)
 
 

@@ -1,4 +1,4 @@
-"""The opening of an HTTP/1.x CONNECT exchange: one request head in, one status line out."""
+"""Parsing an HTTP/1.x request head, and writing the answer to a CONNECT."""
 
 import re
 from dataclasses import dataclass, field
@@ -20,6 +20,8 @@ class HeadError(ValueError):
 
 @dataclass(frozen=True, slots=True)
 class Head:
+    """An HTTP request line and its headers."""
+
     method: str
     target: str = field(repr=False)
     headers: dict[str, str] = field(repr=False)
@@ -53,7 +55,7 @@ def printable(text: str) -> str:
 
 
 def reply(status: int, reason: str, body: bytes = b"", headers: tuple[str, ...] = ()) -> bytes:
-    """A final response. Go's clients show its reason phrase and nothing else."""
+    """A response that ends the connection. Go's clients show its reason phrase and nothing else."""
     lines = [f"HTTP/1.1 {status} {printable(reason) or 'Error'}", *map(printable, headers)]
     lines += [f"Content-Length: {len(body)}", "Connection: close", "", ""]
     return "\r\n".join(lines).encode() + body

@@ -28,10 +28,12 @@ class ProxyHeaderError(ValueError):
 
 @dataclass(frozen=True, slots=True)
 class ProxyHeader:
+    """A parsed PROXY header."""
+
     size: int
     """How many bytes the header took. What follows is the client's."""
     source: IPAddress | None
-    """None when the balancer speaks for itself, as in a health check."""
+    """The client's address, or None for the balancer's own connection, such as a health check."""
 
 
 def starts_proxy_header(data: bytes) -> bool | None:

@@ -34,30 +34,30 @@ _READ, _WRITE = 1, 2
 
 @cache
 def _shared_pipe() -> tuple[int, int]:
-    """The one pipe of this process. It is empty between callbacks."""
-    outlet, inlet = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    """The pipe that every splice in this process uses. It is empty between callbacks."""
+    read_end, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     with suppress(OSError):  # Over the user's quota it keeps its default size.
-        fcntl.fcntl(inlet, fcntl.F_SETPIPE_SZ, PIPE_SIZE)
-    return outlet, inlet
+        fcntl.fcntl(write_end, fcntl.F_SETPIPE_SZ, PIPE_SIZE)
+    return read_end, write_end
 
 
 os.register_at_fork(after_in_child=_shared_pipe.cache_clear)
 
 
 class SocketEnd(End):
-    """Takes the socket over. `early` is what was already read from it, and is passed on first."""
+    """A plain socket as an End, which owns it. `early` was read already, and is passed on first."""
 
     __slots__ = (
         "_backlog",
         "_bulk",
         "_early",
-        "_eof_owed",
+        "_eof_pending",
         "_eof_read",
         "_eof_sent",
         "_fd",
+        "_idle_timer",
         "_readable",
         "_sock",
-        "_watch",
         "_writable",
     )
 
@@ -72,13 +72,13 @@ class SocketEnd(End):
         if family == socket.AF_UNIX:  # Unlike TCP's, its buffer does not grow by itself.
             self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, LARGE_READ)
         else:
-            self._reset_on_close(True)  # So that not even our own death looks like a clean end.
+            self._reset_on_close(True)  # Our crash must not look like a clean end to the peer.
         self._early = early
         self._backlog: Bytes = b""
-        self._bulk = self._eof_read = self._eof_owed = self._eof_sent = False
+        self._bulk = self._eof_read = self._eof_pending = self._eof_sent = False
         self._readable = gevent.get_hub().loop.io(self._fd, _READ)
         self._writable: Any = None
-        self._watch: Any = None
+        self._idle_timer: Any = None
 
     def getsockopt(self, level: int, option: int, size: int) -> bytes:
         """Read a socket option, such as TCP_INFO. Raises OSError once the End has closed."""
@@ -99,7 +99,7 @@ class SocketEnd(End):
     def pause(self) -> None:
         self.paused = True
         self._readable.stop()
-        self._watch_over()
+        self._start_idle_checks()
 
     def resume(self) -> None:
         self.paused = False
@@ -128,11 +128,16 @@ class SocketEnd(End):
 
     def _read_bulk(self) -> None:
         peer = self.peer
-        roomy = SocketEnd.backlogged < BULK_BACKLOG_LIMIT
+        below_limit = SocketEnd.backlogged < BULK_BACKLOG_LIMIT
         # A second `join` unpauses us whatever the peer still holds, and splice would overtake that.
-        if roomy and type(self) is SocketEnd and type(peer) is SocketEnd and not peer._backlog:
+        if (
+            below_limit
+            and type(self) is SocketEnd
+            and type(peer) is SocketEnd
+            and not peer._backlog
+        ):
             size = self._splice_to(peer)
-        elif data := self._sock.recv(max(peer.room(), SMALL_READ) if roomy else SMALL_READ):
+        elif data := self._sock.recv(max(peer.room(), SMALL_READ) if below_limit else SMALL_READ):
             size = len(data)
             self._deliver(data)
         else:
@@ -142,18 +147,18 @@ class SocketEnd(End):
     def _splice_to(self, peer: "SocketEnd") -> int:
         """Move what has arrived without copying it, and return how much that was."""
         try:
-            outlet, inlet = _shared_pipe()
+            read_end, write_end = _shared_pipe()
         except OSError:  # No descriptors left for a pipe.
             return 0
-        size = left = os.splice(self._fd, inlet, PIPE_SIZE, flags=os.SPLICE_F_NONBLOCK)
+        size = left = os.splice(self._fd, write_end, PIPE_SIZE, flags=os.SPLICE_F_NONBLOCK)
         self.received += size
         try:
             while left:
-                left -= os.splice(outlet, peer._fd, left, flags=os.SPLICE_F_NONBLOCK)
+                left -= os.splice(read_end, peer._fd, left, flags=os.SPLICE_F_NONBLOCK)
         except OSError as error:
-            rest = os.read(outlet, left)  # The next user of the pipe must never see these bytes.
+            rest = os.read(read_end, left)  # The next user of the pipe must never see these bytes.
             if isinstance(error, BlockingIOError):
-                peer._hold(rest)
+                peer._queue(rest)
             else:
                 peer._write_failed(error)
         return size
@@ -180,14 +185,14 @@ class SocketEnd(End):
             self._write_failed(error)
             return
         if sent < len(data):
-            self._hold(data[sent:])
+            self._queue(data[sent:])
 
     def write_eof(self) -> None:
-        self._eof_owed = True
+        self._eof_pending = True
         if not (self._backlog or self._eof_sent or self.closed):
             self._send_eof()
 
-    def _hold(self, data: Bytes) -> None:
+    def _queue(self, data: Bytes) -> None:
         SocketEnd.backlogged += len(data)
         self._backlog = memoryview(b"".join((self._backlog, data)))
         self._writable = self._writable or gevent.get_hub().loop.io(self._fd, _WRITE)
@@ -201,7 +206,7 @@ class SocketEnd(End):
             self._backlog = self._backlog[sent:] or b""
             if not self._backlog:
                 self._writable.stop()
-                if self._eof_owed:
+                if self._eof_pending:
                     self._send_eof()
                 self.peer.resume()
         except BlockingIOError:
@@ -220,42 +225,52 @@ class SocketEnd(End):
             return
         with suppress(OSError):  # If it was reset, the next read says so.
             self._sock.shutdown(socket.SHUT_WR)
-        self._watch_over()
+        self._start_idle_checks()
 
     # Ending
 
     def _write_failed(self, error: OSError) -> None:
-        """The other side may have answered before it closed, as with an upload that it refuses."""
+        """Abort, after passing on any answer that the other side sent before it closed.
+
+        A server that refuses an upload does that.
+        """
         if not (self.paused or self.closed):
             self._deliver_early()
         if not (self.paused or self._eof_read or self.closed):
             self._eof_read = True
             with suppress(OSError):
-                if last_words := self._sock.recv(LARGE_READ):
-                    self._deliver(last_words)
+                if answer := self._sock.recv(LARGE_READ):
+                    self._deliver(answer)
         self.abort(describe(error))
 
-    def _watch_over(self) -> None:
-        """Look in now and then on a socket that is paused or half-closed."""
-        if self._watch is None and not self.closed:
-            self._watch = gevent.get_hub().loop.timer(WATCH_SECONDS)
-            self._watch.start(self._look_in, self.received, monotonic())
+    def _start_idle_checks(self) -> None:
+        """Check a paused or half-closed socket regularly, since no event shows its death."""
+        if self._idle_timer is None and not self.closed:
+            self._idle_timer = gevent.get_hub().loop.timer(WATCH_SECONDS)
+            self._idle_timer.start(self._on_idle_timer, self.received, monotonic())
 
-    def _look_in(self, received: int, quiet_since: float) -> None:
-        self._watch.stop()
+    def _on_idle_timer(self, received: int, quiet_since: float) -> None:
+        try:
+            self._check_idle(received, quiet_since)
+        except Exception as failure:  # On the loop it would end the process.
+            log.defect("relay", failure)
+            self.abort("internal error")
+
+    def _check_idle(self, received: int, quiet_since: float) -> None:
+        self._idle_timer.stop()
         if self._eof_read or not (self.paused or self._eof_sent):
-            self._watch = None
+            self._idle_timer = None
             return
         if self.paused or self.received > received:
             quiet_since = monotonic()
-        self._watch = gevent.get_hub().loop.timer(WATCH_SECONDS)
-        self._watch.start(self._look_in, self.received, quiet_since)
+        self._idle_timer = gevent.get_hub().loop.timer(WATCH_SECONDS)
+        self._idle_timer.start(self._on_idle_timer, self.received, quiet_since)
         # EPIPE only says that the other side has gone after a clean end, which is yet to be read.
         error = self._sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if error and error != errno.EPIPE:
             self.abort(os.strerror(error).lower())
         elif monotonic() - quiet_since >= HALF_CLOSED_SECONDS:
-            self._sock.close()  # Gently: the kernel may still hold bytes for a slow reader.
+            self._sock.close()  # No reset: the kernel may still hold bytes for a slow reader.
             self.abort(f"half-closed and silent for {HALF_CLOSED_SECONDS:g} s")
 
     def _reset_on_close(self, reset: bool) -> None:
@@ -263,7 +278,7 @@ class SocketEnd(End):
             self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _LINGER[reset])
 
     def _release(self, cause: str | None) -> None:
-        for watcher in (self._readable, self._writable, self._watch):
+        for watcher in (self._readable, self._writable, self._idle_timer):
             if watcher is not None:
                 watcher.stop()
         SocketEnd.backlogged -= len(self._backlog)

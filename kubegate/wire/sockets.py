@@ -1,4 +1,4 @@
-"""Getting sockets: dialling, binding, accepting, and reading a connection's first bytes."""
+"""Sockets: deadlines, dialling, binding, accepting, and reading a connection's first bytes."""
 
 import errno
 import os
@@ -83,7 +83,7 @@ def _look_up(host: str) -> list[str]:
 
 
 def resolve(address: HostPort) -> list[HostPort]:
-    """The numeric forms of an address, looked up afresh. The caller sets the deadline."""
+    """Look a name up afresh, and return its addresses. The caller sets the deadline."""
     if address.ip is not None:
         return [address]
     found = LOOKUPS.call(f"looking up {address.host}", _look_up, address.host, timeout=None)
@@ -100,7 +100,7 @@ def dial(address: HostPort, timeout: float, *, source: str | None = None) -> Soc
 
 
 def dial_plain(address: HostPort, timeout: float, *, source: str | None = None) -> socket.socket:
-    """As `dial`, for a SocketEnd. It has no use for a gevent socket, which is costly to make."""
+    """As `dial`, but returns a standard socket, which is cheaper and is all a SocketEnd needs."""
     if address.ip is not None:
         return _connect(address, timeout, source)
     give_up_at = time.monotonic() + timeout
@@ -199,17 +199,17 @@ class Acceptor:
         sock.setblocking(False)
         self._loop = gevent.get_hub().loop
         self._readable = self._loop.io(sock.fileno(), 1)
-        self._comeback: Any = self._loop.timer(0)
-        self._watch()
+        self._resume_watcher: Any = self._loop.timer(0)
+        self._resume()
 
     def close(self) -> None:
         """Stop listening. Connections already accepted carry on."""
-        for watcher in (self._readable, self._comeback):
+        for watcher in (self._readable, self._resume_watcher):
             watcher.stop()
         self._sock.close()
 
-    def _watch(self) -> None:
-        self._comeback.stop()
+    def _resume(self) -> None:
+        self._resume_watcher.stop()
         self._readable.start(self._on_readable)
 
     def _on_readable(self) -> None:
@@ -219,12 +219,12 @@ class Acceptor:
         except OSError as error:  # Out of descriptors or memory: it would fail again at once.
             _accept_failures.add(describe(error))
             # A new timer, because one that has run out fires at once when started again.
-            self._comeback = self._loop.timer(ACCEPT_RETRY_SECONDS)
-            self._comeback.start(self._watch)
+            self._resume_watcher = self._loop.timer(ACCEPT_RETRY_SECONDS)
+            self._resume_watcher.start(self._resume)
         else:
-            # gevent polls between callbacks, however many are waiting. Going to the end of their
-            # line keeps a crowd in the kernel's queue, where it holds up no open connection.
-            self._comeback = self._loop.run_callback(self._watch)
+            # Accept again only after the callbacks that are already queued. A flood then waits in
+            # the kernel's backlog, where it delays no open connection.
+            self._resume_watcher = self._loop.run_callback(self._resume)
 
     def _accept_some(self) -> None:
         for _ in range(ACCEPTS_PER_TURN):
@@ -286,7 +286,7 @@ def recv_within(sock: Socket, seconds: float) -> Callable[[int], bytes]:
 
 
 class Reader:
-    """Reads a connection's opening messages. What it read too much is left in `buffered`."""
+    """Reads a connection's first messages. Bytes beyond them are left in `buffered`."""
 
     def __init__(self, recv: Callable[[int], bytes], buffered: bytes = b"") -> None:
         self._recv = recv

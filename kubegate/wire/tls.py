@@ -56,9 +56,9 @@ def _output(connection: SSL.Connection, expected: int = 0) -> bytes:
 
 
 class TlsSocket:
-    """Owns the socket. For one greenlet at a time, which sets its own deadlines.
+    """A TLS connection with blocking calls, for one greenlet, which sets its own deadlines.
 
-    Errors are OSErrors. `early` is what was already read from the socket.
+    It owns the socket. Errors are OSErrors. `early` is what was already read from the socket.
     """
 
     def __init__(
@@ -88,7 +88,7 @@ class TlsSocket:
         self.close()
 
     def handshake(self) -> None:
-        """A TLS 1.3 client gets through this before the server has judged its certificate."""
+        """Do the handshake. A TLS 1.3 client ends it before its certificate is judged."""
         try:
             self._drive(self._connection.do_handshake)
         except EOFError:
@@ -102,7 +102,7 @@ class TlsSocket:
 
     @property
     def peer_certificate(self) -> x509.Certificate | None:
-        """Its chain is verified. Its names are for the caller to check."""
+        """The peer's certificate. Its chain is verified; its names are for the caller to check."""
         try:
             return self._connection.get_peer_certificate(as_cryptography=True)
         except (ValueError, x509.InvalidVersion) as error:
@@ -120,7 +120,7 @@ class TlsSocket:
             self._flush(len(data))
 
     def into_end(self, early: bytes = b"") -> "TlsEnd":
-        """Hand the connection over. `early` is plain text that was read and not used."""
+        """Turn the connection into an End. `early` is plain text that was read and not used."""
         return TlsEnd(self.sock, self._connection, early)
 
     def close(self) -> None:
@@ -154,7 +154,7 @@ class TlsSocket:
 
 
 class TlsEnd(SocketEnd):
-    """An established TLS connection as an End. It counts plain text."""
+    """An established TLS connection as an End. Its byte count is of plain text."""
 
     __slots__ = ("_connection", "_plain")
 

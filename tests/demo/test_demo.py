@@ -67,11 +67,11 @@ def demo(*flags):
             shutil.rmtree(scratch, ignore_errors=True)
 
 
-def test_it_tells_the_story_without_root_and_keeps_running_until_ctrl_c():
+def test_it_runs_every_step_without_root_and_keeps_running_until_ctrl_c():
     with demo("--keep") as run:
         run.read_until("Ctrl-C stops it all")
         assert all(child.uids().effective != 0 for child in run.children)
-        story = " ".join(run.output.split())
+        output = " ".join(run.output.split())
         for claim in (
             r"13 real daemons .* stand-ins",
             r"Refused with 403: .*ticket",
@@ -82,7 +82,7 @@ def test_it_tells_the_story_without_root_and_keeps_running_until_ctrl_c():
             r"cp\d answered [\d.]+ s after the freeze",
             r"All 8 steps passed",
         ):
-            assert re.search(claim, story), run.output
+            assert re.search(claim, output), run.output
 
         urls = re.findall(r"http://127\.\S+", run.output)
         assert len(urls) == 13

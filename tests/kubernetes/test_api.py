@@ -111,13 +111,15 @@ def test_one_connection_serves_many_probes(api, api_server):
 @pytest.fixture
 def nodes(api, tasks):
     changes = []
-    mirror = Informer(api, NODES_PATH, project_node, lambda key, old, new: changes.append(key))
-    mirror.changes = changes
-    tasks.spawn("nodes", mirror.run)
-    return mirror
+    informer = Informer(api, NODES_PATH, project_node, lambda key, old, new: changes.append(key))
+    informer.changes = changes
+    tasks.spawn("nodes", informer.run)
+    return informer
 
 
-def test_a_mirror_reads_every_page_and_tells_only_of_changes_that_matter(store, api_server, nodes):
+def test_an_informer_reads_every_page_and_tells_only_of_changes_that_matter(
+    store, api_server, nodes
+):
     count = 2 * PAGE_SIZE + 1
     for number in range(count):
         store.put(objects.node(f"w{number}", "10.0.0.1"))
@@ -137,17 +139,17 @@ def test_an_object_that_crashes_the_projection_stops_no_other(api, store, tasks)
     def project(node):
         return 1 / len(node["status"]["addresses"])
 
-    mirror = Informer(api, NODES_PATH, project)
+    informer = Informer(api, NODES_PATH, project)
     store.put(objects.node("listed", "10.0.0.1") | {"status": None})
     store.put(objects.node("w1", "10.0.0.2"))
-    tasks.spawn("nodes", mirror.run)
-    eventually(lambda: mirror.synced, "the list")
+    tasks.spawn("nodes", informer.run)
+    eventually(lambda: informer.synced, "the list")
     store.put(objects.node("w1", "10.0.0.2") | {"status": None})
     store.put(objects.node("w2", "10.0.0.3"))
-    eventually(lambda: set(mirror.items) == {"w1", "w2"}, "the later object")
+    eventually(lambda: set(informer.items) == {"w1", "w2"}, "the later object")
 
 
-def test_a_mirror_lists_again_when_its_version_is_too_old(store, api_server, nodes):
+def test_an_informer_lists_again_when_its_version_is_too_old(store, api_server, nodes):
     store.put(objects.node("old"))
     eventually(lambda: api_server.requests[NODES_PATH] == 2, "the watch")
     api_server.freeze()
@@ -159,7 +161,7 @@ def test_a_mirror_lists_again_when_its_version_is_too_old(store, api_server, nod
     assert nodes.problem is None
 
 
-def test_a_mirror_keeps_its_copy_through_an_outage(store, api_server, nodes):
+def test_an_informer_keeps_its_copy_through_an_outage(store, api_server, nodes):
     store.put(objects.node("w1"))
     eventually(lambda: nodes.synced, "the list")
     api_server.stop()
@@ -180,7 +182,7 @@ def test_a_watch_resumes_after_its_end_and_gives_up_on_silence(api_server, nodes
     eventually(lambda: len(lists) > 1, "a fresh list after a watch that outstayed its time")
 
 
-def test_a_survey_follows_ranges_and_a_restart_needs_no_api(
+def test_a_topology_sync_follows_ranges_and_a_restart_needs_no_api(
     api, api_server, store, tasks, tmp_path
 ):
     store.served.add("ciliumnodes")
@@ -188,35 +190,35 @@ def test_a_survey_follows_ranges_and_a_restart_needs_no_api(
     store.put(objects.cilium_node("w1", "10.8.1.0/24"))
     store.put(objects.service_cidr("kubernetes", "10.96.0.0/12"))
     path, topology = tmp_path / "topology.json", Topology()
-    survey = TopologySync(api, topology, path)
-    survey.start(tasks)
+    sync = TopologySync(api, topology, path)
+    sync.start(tasks)
     eventually(lambda: all(t in path.read_text() for t in ("10.8.", "10.96.", "192.")), "the file")
     assert topology.pod_range(ip("10.8.1.1")).owner == "w1"
-    assert "203.0.113.0/24 on w1; see --pod-cidr" in survey.warnings()[0]
+    assert "203.0.113.0/24 on w1; see --pod-cidr" in sync.warnings()[0]
     assert api_server.requests["/api/v1/services"] == 0
 
     tasks.stop()
     api_server.stop()
     again = Topology(Bounds(pod_cidrs=(net("203.0.113.0/24"),)))
-    survey = TopologySync(api, again, path)
-    survey.start(tasks)
-    assert (survey.known, survey.synced) == (True, False)
+    sync = TopologySync(api, again, path)
+    sync.start(tasks)
+    assert (sync.known, sync.synced) == (True, False)
     assert again.pod_range(ip("203.0.113.1")).owner == "w1"
     assert again.is_service(ip("10.96.0.1"))
 
     store.delete("nodes", "w1")
     api_server.start()
-    eventually(lambda: survey.synced, "the list")
+    eventually(lambda: sync.synced, "the list")
     assert not again.claimants(ip("192.0.2.1"))
 
 
 def test_services_stand_in_for_service_cidrs(api, store, tasks):
     store.served.remove("servicecidrs")
     topology = Topology()
-    survey = TopologySync(api, topology, None)
+    sync = TopologySync(api, topology, None)
     store.put(objects.service("db", "10.96.0.6"))
-    survey.start(tasks)
-    eventually(lambda: survey.complete, "every list")
+    sync.start(tasks)
+    eventually(lambda: sync.complete, "every list")
     assert topology.is_service(ip("10.96.0.6"))
     store.delete("services", "db", "default")
     store.put(objects.service("web", "10.96.0.7"))
@@ -224,7 +226,7 @@ def test_services_stand_in_for_service_cidrs(api, store, tasks):
     assert not topology.is_service(ip("10.96.0.8"))
     store.delete("services", "web", "default")
     eventually(lambda: not topology.service_ranges(), "its removal")
-    assert survey.warnings() == []
+    assert sync.warnings() == []
 
 
 def test_reads_the_topology_of_version_1(api, tasks, tmp_path):
@@ -237,27 +239,27 @@ def test_reads_the_topology_of_version_1(api, tasks, tmp_path):
     assert topology.service_ranges() == [net("10.96.0.0/12")]
 
 
-def test_the_roster_changes_with_control_planes_only(api, store, tasks):
+def test_the_member_list_changes_with_control_planes_only(api, store, tasks):
     topology, pushed = Topology(), []
-    roster = MemberWatcher(api, topology, HostPort("10.0.0.1", 8180), 8180, pushed.append)
-    roster.start(tasks)
+    watcher = MemberWatcher(api, topology, HostPort("10.0.0.1", 8180), 8180, pushed.append)
+    watcher.start(tasks)
     TopologySync(api, topology, None, services=False).start(tasks)
 
     def listed():
-        return [str(member.address) for member in roster.members]
+        return [str(member.address) for member in watcher.members]
 
     store.put(objects.endpoints(["10.0.0.2"], 6443))
     store.put(objects.node("cp1", "10.0.0.1", "fd00::1", control_plane=True))
     store.put(objects.node("cp3", "10.0.0.3", control_plane=True))
     eventually(lambda: listed() == [f"10.0.0.{n}:8180" for n in (1, 2, 3)], "three members")
-    assert roster.own_addresses() == (("10.0.0.1", 8180), ("fd00::1", 8180))
+    assert watcher.own_addresses() == (("10.0.0.1", 8180), ("fd00::1", 8180))
 
     pushed.clear()
     store.put(objects.node("w1", "10.0.1.1"))
     store.put(objects.node("cp3", "10.0.0.3", pod_cidrs=["10.244.3.0/24"], control_plane=True))
     store.delete("nodes", "cp3")
     eventually(lambda: len(listed()) == 2, "the removal")
-    assert pushed == [roster.members]
+    assert pushed == [watcher.members]
 
 
 EVENT = b'{"type": "ADDED", "object": {"metadata": {"name": "w\xc3\xbc"}}}\n'

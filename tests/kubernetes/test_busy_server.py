@@ -53,14 +53,14 @@ def test_the_topology_stays_as_it_was(api, api_server, store, tasks, code):
     store.put(objects.node("w1", "10.0.0.1"))
     topology = Topology()
     impatient = Api(api.credentials, api_server.address, timeout=1)
-    survey = TopologySync(impatient, topology, None, services=False)
-    survey.start(tasks)
-    eventually(lambda: survey.complete, "the lists")
+    sync = TopologySync(impatient, topology, None, services=False)
+    sync.start(tasks)
+    eventually(lambda: sync.complete, "the lists")
     changes = []
     topology.subscribe(changes.append)
     refused = refuse(api_server, code, lambda target: target.startswith(NODES_PATH))
     api_server.cut_connections()
-    eventually(lambda: len(refused) >= 2 and survey.warnings(), "a warning")
+    eventually(lambda: len(refused) >= 2 and sync.warnings(), "a warning")
     assert (changes, topology.claimants(ip_address("10.0.0.1"))) == ([], {"w1"})
 
 
@@ -70,10 +70,10 @@ def test_ranges_that_the_server_was_too_busy_to_list_are_not_taken_for_none(
 ):
     refuse(api_server, code, lambda target: "ciliumnodes" in target)
     impatient = Api(api.credentials, api_server.address, timeout=1)
-    survey = TopologySync(impatient, Topology(), None, services=False)
-    survey.start(tasks)
-    eventually(lambda: survey.synced and f"answered {code}" in str(survey.warnings()), "a warning")
-    assert survey.complete is complete
+    sync = TopologySync(impatient, Topology(), None, services=False)
+    sync.start(tasks)
+    eventually(lambda: sync.synced and f"answered {code}" in str(sync.warnings()), "a warning")
+    assert sync.complete is complete
 
 
 def test_a_write_is_repeated_after_a_429_and_not_after_a_503(api, api_server):

@@ -4,6 +4,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack, suppress
 from itertools import islice
 
 import pytest
@@ -66,6 +67,21 @@ def test_it_drains_on_sigterm_and_keeps_systemd_informed(launch, tmp_path):
         assert b"STOPPING=1" in iter(lambda: systemd.recv(99), None)
     assert logs(process, "drained")
     assert process.wait(60) == 0
+
+
+def test_a_busy_systemd_is_not_waited_for_and_still_hears_of_readiness(launch, tmp_path):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd, ExitStack() as senders:
+        systemd.bind(str(tmp_path / "notify"))
+        systemd.settimeout(60)
+        with suppress(BlockingIOError):
+            while True:  # A sender each, so that it is the receiver's queue that fills.
+                other = senders.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+                other.sendto(b"another unit", socket.MSG_DONTWAIT, systemd.getsockname())
+        start = "gevent.spawn_later(0.1, log.info, 'the loop runs')"
+        process = launch(start, env={"NOTIFY_SOCKET": systemd.getsockname()})
+        assert logs(process, "cannot notify systemd")
+        assert logs(process, "the loop runs")
+        assert b"READY=1" in iter(lambda: systemd.recv(99), None)
 
 
 def test_a_second_signal_cuts_the_drain_short(launch):

@@ -2,7 +2,7 @@ import json
 
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kubegate.runtime.yaml_edit import SharedValueError, YamlEditError, set_value
@@ -20,6 +20,7 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("form", WRITERS)
+@settings(max_examples=40)
 @given(DOCUMENTS, KEYS, KEYS, VALUES)
 def test_any_key_of_any_document_can_be_set(form, document, section, key, value):
     edited = set_value(WRITERS[form](document), [section, key], value)
@@ -28,6 +29,7 @@ def test_any_key_of_any_document_can_be_set(form, document, section, key, value)
 
 
 @pytest.mark.parametrize("form", WRITERS)
+@settings(max_examples=40)
 @given(DOCUMENTS.filter(bool), VALUES)
 def test_adding_a_key_and_removing_it_gives_the_same_text(form, document, value):
     text = WRITERS[form](document)

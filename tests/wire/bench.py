@@ -53,7 +53,7 @@ def fill(sock):
     return bytes(sent)
 
 
-def material(authority, identity=None):
+def bundle_of(authority, identity=None):
     pair = (identity.cert.read_bytes(), identity.key.read_bytes()) if identity else ()
     return TlsBundle.parse(authority.cert.read_bytes(), *pair)
 
@@ -70,8 +70,8 @@ class Bench(ExitStack):
 
     def tls_pair(self, authority):
         near, far = self.pair()
-        serving = server_context(material(authority, authority.api_server("cp1")))
-        client = TlsSocket(near, client_context(material(authority)), server_side=False)
+        serving = server_context(bundle_of(authority, authority.api_server("cp1")))
+        client = TlsSocket(near, client_context(bundle_of(authority)), server_side=False)
         server = TlsSocket(far, serving, server_side=True)
         gevent.joinall([gevent.spawn(side.handshake) for side in (client, server)], 10, True)
         return client, server

@@ -1,4 +1,4 @@
-"""Dialling, listening, the lobby and the TLS handshake."""
+"""Dialling, listening, pending connections and the TLS handshake."""
 
 import errno
 import os
@@ -22,7 +22,7 @@ from kubegate.wire.pending import PendingLimiter, source_key
 from kubegate.wire.sockets import Listener, deadline, dial, listen_tcp, listen_unix
 from kubegate.wire.tls import TlsError, TlsSocket
 from tests.support import free_port, read_exactly, read_to_end
-from tests.wire.bench import material
+from tests.wire.bench import bundle_of
 
 
 def serve(bench, handler):
@@ -97,26 +97,26 @@ def test_a_unix_socket_is_private_and_replaces_only_a_socket(tmp_path):
 
 @pytest.mark.parametrize("limits", [{"limit": 4}, {"limit": 100, "per_source": 3}])
 def test_a_flood_displaces_only_itself(bench, limits):
-    lobby, evicted = PendingLimiter(timeout=60, **limits), []
-    with ExitStack() as seats:
-        for party in ["honest", *["flood"] * 20]:
+    limiter, evicted = PendingLimiter(timeout=60, **limits), []
+    with ExitStack() as slots:
+        for source in ["honest", *["flood"] * 20]:
             _, sock = bench.pair()
-            seats.enter_context(lobby.slot(party, sock))
-            evicted.append((party, sock))
-        gone = [party for party, sock in evicted if gevent.select.select([sock], [], [], 0)[0]]
-        assert (gone, len(lobby)) == (["flood"] * 17, 4)
-    assert len(lobby) == 0
+            slots.enter_context(limiter.slot(source, sock))
+            evicted.append((source, sock))
+        gone = [source for source, sock in evicted if gevent.select.select([sock], [], [], 0)[0]]
+        assert (gone, len(limiter)) == (["flood"] * 17, 4)
+    assert len(limiter) == 0
 
 
-def test_a_seat_has_a_deadline(bench):
+def test_a_slot_has_a_deadline(bench):
     _, sock = bench.pair()
     with pytest.raises(TimeoutError), PendingLimiter(1, 0.05).slot("quiet", sock):
         sock.recv(1)
 
 
-def test_one_ipv6_subscriber_is_one_party():
-    parties = [source_key(ip_address(text)) for text in ("fd00::1", "fd00::2", "fd00:0:0:1::1")]
-    assert parties[0] == parties[1] != parties[2]
+def test_one_ipv6_subscriber_is_one_source():
+    sources = [source_key(ip_address(text)) for text in ("fd00::1", "fd00::2", "fd00:0:0:1::1")]
+    assert sources[0] == sources[1] != sources[2]
 
 
 def shake(bench, serving, dialling):
@@ -137,12 +137,12 @@ def shake(bench, serving, dialling):
 
 @pytest.fixture
 def mutual(authority):
-    serving = material(authority, authority.api_server("cp1"))
+    serving = bundle_of(authority, authority.api_server("cp1"))
     return server_context(serving, ("kubegate.1",), client_certificate="required")
 
 
 def test_both_sides_learn_the_protocol_and_the_peer(bench, authority, mutual):
-    node = client_context(material(authority, authority.node("w1")), ("h2", "kubegate.1"))
+    node = client_context(bundle_of(authority, authority.node("w1")), ("h2", "kubegate.1"))
     server, client = shake(bench, mutual, node)
     assert server.alpn == client.alpn == "kubegate.1"
     assert "CN=system:node:w1" in server.peer_certificate.subject.rfc4514_string()
@@ -163,14 +163,14 @@ def test_a_bad_client_certificate_is_refused_with_the_reason(
         "this use": authority.api_server("cp2"),
         "did not return": None,
     }[cause]
-    server, client = shake(bench, mutual, client_context(material(authority, identity)))
+    server, client = shake(bench, mutual, client_context(bundle_of(authority, identity)))
     assert cause in str(server)
     with pytest.raises(TlsError):
         client.recv(1)
 
 
 def test_a_server_from_another_ca_is_refused(bench, mutual, tmp_path):
-    _, client = shake(bench, mutual, client_context(material(Authority(tmp_path / "other"))))
+    _, client = shake(bench, mutual, client_context(bundle_of(Authority(tmp_path / "other"))))
     assert "not signed by a trusted CA" in str(client)
 
 

@@ -14,6 +14,7 @@ MODULES: dict[str, list[str]] = {
 }
 
 NAMES: dict[str, str] = {
+    "cli.config:blame": "cli.config:bad_value_message",
     "admin.words:duration": "kubegate.runtime.durations:readable_duration",
     "admin.server:BIND_RETRY_SECONDS": "kubegate.wire.binding:RETRY_SECONDS",
     "kubegate.wire.lobby:Lobby": "kubegate.wire.pending:PendingLimiter",
