@@ -53,7 +53,7 @@ def command(
         )
     with inputs.cluster(kubeconfig, context) as api:
         if remove:
-            configmap.update(api, lambda policy: policy.dismiss(address))
+            configmap.update(api, lambda policy: policy.end_admission(address))
             click.echo(f"{address} is no longer admitted.")
             return
         admission = Admission(math.ceil(time.time() + ttl), control_plane)

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from cli import options
-from gateway.gate.source import Balancers, ProxyProtocol
+from gateway.gate.balancer import Balancers, ProxyProtocol
 from kubegate.wire.address import HostPort, IPNetwork
 
 MAX_WORKERS = 64
@@ -122,8 +122,7 @@ def command(
     from admin.server import AdminServer
     from cli.daemon import serve
     from gateway.gate.daemon import Gate
-    from gateway.gate.settings import Settings, check
-    from gateway.gate.verdict import Mode
+    from gateway.gate.settings import Mode, Settings, check
     from kubegate.cluster.topology import Bounds
 
     given = click.get_current_context().params

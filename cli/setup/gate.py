@@ -9,9 +9,8 @@ import click
 from cli import options
 from cli.setup.api_server import DEFAULT_ADDRESS
 from cli.setup.settings import FILE
-from gateway.gate.settings import Settings, check
-from gateway.gate.source import Balancers, ProxyProtocol
-from gateway.gate.verdict import Mode
+from gateway.gate.balancer import Balancers, ProxyProtocol
+from gateway.gate.settings import Mode, Settings, check
 from kubegate.runtime.errors import SettingError
 
 

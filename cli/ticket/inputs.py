@@ -13,7 +13,7 @@ from cli import options
 from gateway.tickets import configmap, fields
 from gateway.tickets.keys import BadKeyError
 from gateway.tickets.policy import PolicyError
-from gateway.tickets.ticket import BadTicketError, Envelope, Ticket
+from gateway.tickets.ticket import BadTicketError, Ticket, UnverifiedToken
 from kubegate.cluster.api import Api, ApiError
 from kubegate.runtime.documents import MAX_DOCUMENT_BYTES, decode_text, read_bytes
 from kubegate.runtime.errors import SettingError
@@ -63,16 +63,16 @@ def read_key(path: Path, flag: str, parse: Callable[[bytes], T]) -> T:
         raise SettingError(f"cannot use the key in {_title(path)}: {error}") from None
 
 
-def read_ticket(path: Path) -> tuple[Envelope, Ticket]:
+def read_ticket(path: Path) -> tuple[UnverifiedToken, Ticket]:
     """Mail and chat fold long lines, so white space anywhere in the file is dropped."""
     text = decode_text(_read(path, "--ticket-file"), _title(path))
     return open_ticket("".join(text.split()), _title(path))
 
 
-def open_ticket(token: str, origin: str) -> tuple[Envelope, Ticket]:
+def open_ticket(token: str, origin: str) -> tuple[UnverifiedToken, Ticket]:
     try:
-        envelope = Envelope.open(token)
-        return envelope, envelope.ticket()
+        unverified = UnverifiedToken.parse(token)
+        return unverified, unverified.ticket()
     except BadTicketError as error:
         raise SettingError(f"{origin} holds no ticket that a gate would take: {error}") from None
 

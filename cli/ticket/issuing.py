@@ -16,7 +16,7 @@ from gateway.tickets.fields import show_duration, show_time
 from gateway.tickets.keys import PublicKey, SigningKey
 from gateway.tickets.kubeconfig import ticket_in, with_ticket
 from gateway.tickets.policy import Policy
-from gateway.tickets.ticket import Envelope, Ticket
+from gateway.tickets.ticket import Ticket, UnverifiedToken
 from gateway.tickets.verify import Reason, TicketRefusedError, verify
 from kubegate.cluster.kubeconfig import Kubeconfig
 from kubegate.runtime.errors import SettingError, describe
@@ -88,9 +88,9 @@ def kubeconfig(ticket_file: Path, kubeconfig: Path, context: str | None) -> None
     Examples:
       kubegate ticket kubeconfig --ticket-file operator.ticket --kubeconfig admin.conf > gated.conf
     """
-    envelope, ticket = inputs.read_ticket(ticket_file)
+    unverified, ticket = inputs.read_ticket(ticket_file)
     config = Kubeconfig.load(kubeconfig, context)
-    click.echo(with_ticket(config, envelope.token), nl=False)
+    click.echo(with_ticket(config, unverified.token), nl=False)
     if ticket.expires_at <= time.time():
         inputs.warn(f"this ticket expired on {show_time(ticket.expires_at)}")
     if config.cluster.get("insecure-skip-tls-verify"):
@@ -134,7 +134,7 @@ def inspect(
       kubegate ticket inspect --kubeconfig gated.conf
       kubegate ticket inspect --ticket-file operator.ticket --check
     """
-    envelope, ticket = (
+    unverified, ticket = (
         inputs.read_ticket(ticket_file) if ticket_file else _embedded(kubeconfig, context)
     )
     policy = Policy()
@@ -144,7 +144,7 @@ def inspect(
     for path in key_files:
         policy = policy.with_own_keys(inputs.read_key(path, "--ticket-key", PublicKey.parse_all))
     judged = check or bool(key_files)
-    refusal = _refusal(envelope, ticket, policy, cluster_name) if judged else None
+    refusal = _refusal(unverified, ticket, policy, cluster_name) if judged else None
     verdict = ("refused" if refusal else "accepted") if judged else "not checked"
     if as_json:
         cidrs = [str(cidr) for cidr in ticket.cidrs]
@@ -156,18 +156,20 @@ def inspect(
         raise click.exceptions.Exit(1)
 
 
-def _embedded(path: Path, context: str | None) -> tuple[Envelope, Ticket]:
+def _embedded(path: Path, context: str | None) -> tuple[UnverifiedToken, Ticket]:
     token = ticket_in(Kubeconfig.load(path, context))
     if token is None:
         raise SettingError(f"{path} holds no ticket; name one with --ticket-file")
     return inputs.open_ticket(token, str(path))
 
 
-def _refusal(envelope: Envelope, ticket: Ticket, policy: Policy, cluster_name: str) -> str | None:
+def _refusal(
+    unverified: UnverifiedToken, ticket: Ticket, policy: Policy, cluster_name: str
+) -> str | None:
     """As a gate would judge it from one of its ranges, with the detail that a gate withholds."""
     source = ticket.cidrs[0].network_address if ticket.cidrs else None
     try:
-        verify(envelope.token, policy, cluster_name, source, time.time())
+        verify(unverified.token, policy, cluster_name, source, time.time())
     except TicketRefusedError as refusal:
         withheld = {
             Reason.UNKNOWN_KEY: f"key {ticket.key_id} is not trusted",

@@ -196,12 +196,12 @@ def _revoke_id(api: Api, ticket_id: str) -> None:
 
 
 def _revoke_file(api: Api, path: Path) -> None:
-    envelope, ticket = inputs.read_ticket(path)
+    unverified, ticket = inputs.read_ticket(path)
 
     def change(policy: Policy) -> Policy:
         # A doctored copy with an early expiry must not get the real one forgiven early.
         trusted = policy.keys.get(ticket.key_id)
-        genuine = trusted is not None and envelope.signed_by(trusted.key)
+        genuine = trusted is not None and unverified.signed_by(trusted.key)
         end = ticket.expires_at if genuine else int(time.time()) + MAX_LIFETIME
         return policy.revoke_ticket(ticket.id, end)
 

@@ -1,4 +1,4 @@
-"""The gate's main process: its ports, its own share of the traffic, and the one view of it all."""
+"""The gate's main process: its sockets, its workers, the health port, reloads and the status."""
 
 import os
 import signal
@@ -9,16 +9,14 @@ from collections.abc import Callable
 import gevent
 from prometheus_client import CollectorRegistry
 
-from gateway.gate.crew import Crew
-from gateway.gate.engine import Departure, Engine
-from gateway.gate.handover import Succession
-from gateway.gate.metrics import GateCollector
-from gateway.gate.overview import MAX_NAMED_PEERS, Overview, status_of
-from gateway.gate.peers import header_problems, is_turned_away
-from gateway.gate.ports import FLOATING_RETRY_SECONDS, Ports
+from gateway.gate.balancer import header_problems, is_turned_away
+from gateway.gate.listeners import FLOATING_RETRY_SECONDS, Handover, ListeningSockets
 from gateway.gate.probe import ProbePort
 from gateway.gate.report import combine
+from gateway.gate.server import DrainPlan, GateServer
 from gateway.gate.settings import Settings, warnings
+from gateway.gate.status import MAX_NAMED_PEERS, GateCollector, GateSnapshot, status_of
+from gateway.gate.worker import WorkerPool
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
 from kubegate.runtime.status import Check, Status
@@ -29,53 +27,57 @@ from kubegate.wire.sockets import Listener
 
 
 class Gate:
-    """`on_replaced` runs when a successor has the ports, and must free the admin addresses too."""
+    """The Daemon that `kubegate gate` runs. It serves a share of the traffic itself.
+
+    `on_replaced` runs when a successor has the ports, and must free the admin addresses too.
+    """
 
     name = "gate"
 
     def __init__(self, settings: Settings, on_replaced: Callable[[], None]) -> None:
         self._settings, self._on_replaced = settings, on_replaced
-        self._engine = Engine(settings)
-        self._crew = Crew(settings, self._engine.timeline, lambda: self._engine.peers.probers)
+        self._server = GateServer(settings)
+        self._pool = WorkerPool(settings, self._server.timeline, lambda: self._server.peers.probers)
         self._probe = ProbePort(
-            self._engine.serving, settings.balancers, self._takes_connections, self._engine.peers
+            self._server.serving, settings.balancers, self._is_ready_for_traffic, self._server.peers
         )
         self._probe_listeners: list[Listener] = []
-        self._succession = Succession(settings.state_dir, settings.addresses[0])
+        self._handover = Handover(settings.state_dir, settings.addresses[0])
         needed = [*settings.addresses, *settings.probe_addresses]
-        self._ports = Ports(needed, self._succession, settings.floating_addresses)
-        self._ports.adopt(inherited_sockets())
-        self._environment = dict(os.environ)  # While it still names the service manager.
+        self._sockets = ListeningSockets(needed, self._handover, settings.floating_addresses)
+        self._sockets.adopt(inherited_sockets())
+        self._environment = dict(os.environ)  # For a successor, before NOTIFY_SOCKET is removed.
         self._notifier = Notifier(dict(os.environ))
         self._opening: Greenlet | None = None
-        self._upgrade: Greenlet | None = None
+        self._reloading: Greenlet | None = None
         self._open = self._draining = self._stopping = False
         self.registry = CollectorRegistry()
-        self.registry.register(GateCollector(self._overview))
+        self.registry.register(GateCollector(self._snapshot))
 
     def start(self, tasks: Tasks) -> None:
-        self._ports.bind()
-        self._engine.start(tasks)
+        self._sockets.bind()
+        self._server.start(tasks)
         self._opening = tasks.spawn("open the ports", self._open_ports, tasks)
-        gevent.signal_handler(signal.SIGHUP, self._on_hangup)
+        gevent.signal_handler(signal.SIGHUP, self._on_sighup)
 
     def drain(self) -> None:
+        """Hand the sockets to a successor if one stands by, and drain every process."""
         self._draining = True
-        gevent.killall([job for job in (self._opening, self._upgrade) if job is not None])
-        replaced = self._succession.hand_over(list(self._ports.held.values()))
-        self._stopping = not replaced  # A probe that we accepted last still gets the truth.
+        gevent.killall([job for job in (self._opening, self._reloading) if job is not None])
+        replaced = self._handover.hand_over(list(self._sockets.held.values()))
+        self._stopping = not replaced  # After a handover, a last probe must not get 503.
         if replaced:
             self._close_probe_port()
             self._on_replaced()
         delay = self._settings.shutdown_delay if self._probe.probed_lately else 0.0
-        departure = Departure(replaced, delay)
-        self._crew.dismiss(departure)
-        self._engine.drain(departure)
-        self._crew.wait()
+        plan = DrainPlan(replaced, delay)
+        self._pool.drain(plan)
+        self._server.drain(plan)
+        self._pool.wait()
 
     def checks(self) -> list[Check]:
-        state = self._engine.monitor.state
-        waiting = "; ".join(self._obstacles()) or "starting"
+        state = self._server.monitor.state
+        waiting = "; ".join(self._bind_problems()) or "starting"
         return [
             Check("listening", self._open, "" if self._open else waiting),
             Check("api-server", state.ready, state.detail),
@@ -83,40 +85,45 @@ class Gate:
         ]
 
     def status(self) -> Status:
-        return status_of(self._overview())
+        return status_of(self._snapshot())
 
     def _check_balancer(self) -> Check:
-        """The health port ignores this: a balancer that it sent away could never show a cure."""
-        engine, others, now = self._engine, self._crew.last_reports(), time.time()
-        tables = [engine.peers.rows, *(report.totals.peers for report in others)]
+        """Fail while the balancer's connections are all turned away.
+
+        The health port ignores this check. Otherwise no connection would come to clear it.
+        """
+        server, others, now = self._server, self._pool.last_reports(), time.time()
+        tables = [server.peers.rows, *(report.totals.peers for report in others)]
         if not any(is_turned_away(stats, now) for table in tables for stats in table.values()):
             return Check("balancer", True)
-        whole = combine([engine.report(), *others])
+        whole = combine([server.report(), *others])
         found = header_problems(whole.totals.peers, whole.connected, self._settings.balancers, now)
         certain = [problem.explanation for problem in found if problem.certain]
         return Check("balancer", not certain, "; ".join(certain[:MAX_NAMED_PEERS]))
 
-    def _takes_connections(self) -> bool:
-        return self._open and not self._stopping and self._engine.monitor.state.ready
+    def _is_ready_for_traffic(self) -> bool:
+        """The health port's answer."""
+        return self._open and not self._stopping and self._server.monitor.state.ready
 
     def _open_ports(self, tasks: Tasks) -> None:
+        """Serve each address as it becomes free, and start the workers once the gate listens."""
         settings = self._settings
-        self._engine.warm_up()
-        self._ports.serve(settings.addresses, self._accept)
+        self._server.warm_up()
+        self._sockets.serve(settings.addresses, self._accept)
         self._open = True
-        sockets = [sock for at, sock in self._ports.held.items() if at.port == settings.port]
+        sockets = [sock for at, sock in self._sockets.held.items() if at.port == settings.port]
+        self._notifier.store_sockets(sockets)
+        self._pool.start(tasks, sockets)
         try:
-            self._succession.open()
+            self._handover.open()
         except OSError as error:
             log.warning("no successor can take the ports over", cause=describe(error))
-        self._notifier.store_sockets(sockets)
-        self._crew.start(tasks, sockets)
-        self._ports.serve(settings.probe_addresses, self._accept)
-        self._ports.serve(settings.floating_addresses, self._accept, FLOATING_RETRY_SECONDS)
+        self._sockets.serve(settings.probe_addresses, self._accept)
+        self._sockets.serve(settings.floating_addresses, self._accept, FLOATING_RETRY_SECONDS)
 
     def _accept(self, address: HostPort, sock: socket.socket) -> None:
         if address.port == self._settings.port:
-            self._engine.accept_from(sock)
+            self._server.accept_from(sock)
         else:
             self._probe_listeners.append(Listener(sock, self._probe.serve))
 
@@ -124,47 +131,48 @@ class Gate:
         while self._probe_listeners:
             self._probe_listeners.pop().close()
 
-    def _on_hangup(self) -> None:
-        if self._open and not self._draining and self._upgrade is None:
-            self._upgrade = spawn_job("upgrade", self._make_way)
+    def _on_sighup(self) -> None:
+        if self._open and not self._draining and self._reloading is None:
+            self._reloading = spawn_job("upgrade", self._reload)
         else:
             log.warning("reload ignored: the gate is starting, stopping or already reloading")
 
-    def _make_way(self) -> None:
+    def _reload(self) -> None:
+        """Start a successor, and stop once it stands by. If it fails, this gate carries on."""
         log.info("starting a successor")
         try:
-            pid = self._succession.summon(self._environment)
+            pid = self._handover.spawn_successor(self._environment)
         except OSError as error:
             log.error("the successor did not start, so this gate stays", cause=describe(error))
-            self._engine.timeline.add(f"A reload failed: {describe(error)}")
-            self._upgrade = None
+            self._server.timeline.add(f"A reload failed: {describe(error)}")
+            self._reloading = None
             return
         self._notifier.send(f"MAINPID={pid}")
         signal.raise_signal(signal.SIGTERM)
 
-    def _obstacles(self) -> list[str]:
-        obstacles = self._ports.obstacles.items()
-        return [f"cannot listen on {address} yet: {cause}" for address, cause in obstacles]
+    def _bind_problems(self) -> list[str]:
+        problems = self._sockets.problems.items()
+        return [f"cannot listen on {address} yet: {cause}" for address, cause in problems]
 
-    def _overview(self) -> Overview:
-        engine = self._engine
-        others = self._crew.reports()
-        own = engine.report()
-        own.warnings += [*self._obstacles(), *warnings(self._settings)]
-        return Overview(
+    def _snapshot(self) -> GateSnapshot:
+        server = self._server
+        others = self._pool.reports()
+        own = server.report()
+        own.warnings += [*self._bind_problems(), *warnings(self._settings)]
+        return GateSnapshot(
             mode=self._settings.mode,
             balancers=self._settings.balancers,
             report=combine([own, *others]),
-            api_server_ready=engine.monitor.state.ready,
-            method=engine.monitor.method,
+            api_server_ready=server.monitor.state.ready,
+            method=server.monitor.method,
             probes=self._probe.results,
-            nodes=len(engine.topology.nodes),
-            ticket_keys=len(engine.policies.policy.keys),
-            workers=self._crew.rows(own),
-            worker_restarts=self._crew.restarts,
+            nodes=len(server.topology.nodes),
+            ticket_keys=len(server.policies.policy.keys),
+            workers=self._pool.rows(own),
+            worker_restarts=self._pool.restarts,
             certificates=[
-                *engine.serving.certificates("serving"),
-                *engine.credential.certificates("client", with_ca=False),
+                *server.serving.certificates("serving"),
+                *server.credential.certificates("client", with_ca=False),
             ],
-            timeline=list(engine.timeline),
+            timeline=list(server.timeline),
         )

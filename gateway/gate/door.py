@@ -7,9 +7,14 @@ import socket
 import time
 from contextlib import suppress
 
-from gateway.gate.rules import Rules
-from gateway.gate.verdict import Decision, Fault
-from gateway.gate.visit import TurnedAwayError, Visit, turned_away
+from gateway.gate.connections import Connection
+from gateway.gate.rules import (
+    AdmissionRules,
+    GateDecision,
+    NotAdmittedError,
+    RefusalReason,
+    not_admitted,
+)
 from gateway.tickets.verify import Reason
 from kubegate.wire.certificates import TlsBundle, server_context
 from kubegate.wire.http_connect import Head, HeadError, parse_head, reply
@@ -42,15 +47,16 @@ def ticket_in(head: Head) -> str:
     return ""
 
 
-def refuse_connect(decision: Decision) -> bytes:
+def refuse_connect(decision: GateDecision) -> bytes:
+    """Make the response that refuses a CONNECT: 407 without a ticket, otherwise 403."""
     reason = f"kubegate: {decision.explanation}"
     if decision.reason is Reason.MISSING:
         return reply(407, reason, headers=_CHALLENGE)
     return reply(403, reason)
 
 
-def refuse_request(head: Head, decision: Decision) -> bytes:
-    """In the form in which this client will show the message."""
+def refuse_request(head: Head, decision: GateDecision) -> bytes:
+    """Make the 403 for any other request, in the form whose message this client shows."""
     message = f"kubegate: {decision.explanation}"
     if _is_go_discovery(head):
         return reply(403, "Forbidden", f"{message}\n".encode(), ("Content-Type: text/plain",))
@@ -72,37 +78,38 @@ def _is_go_discovery(head: Head) -> bool:
     return from_go and _DISCOVERY.fullmatch(head.target) is not None
 
 
-def knock(
-    visit: Visit, sock: Socket, early: bytes, material: TlsBundle, rules: Rules
-) -> tuple[Decision, TlsSocket, bytes]:
-    """Hear one request. Returns the admission, the connection and any bytes behind the request.
+def handle_connect(
+    connection: Connection, sock: Socket, early: bytes, bundle: TlsBundle, rules: AdmissionRules
+) -> tuple[GateDecision, TlsSocket, bytes]:
+    """End the TLS, read one request, and decide on its ticket.
 
-    Raises TurnedAwayError, or an OSError. The caller sets the deadline.
+    Returns the decision, the TLS socket and any bytes that followed the request. Raises
+    NotAdmittedError after sending the refusal, or an OSError. The caller sets the deadline.
     """
-    context = server_context(material, _PROTOCOLS, allow_tls12=True)
+    context = server_context(bundle, _PROTOCOLS, allow_tls12=True)
     tls = TlsSocket(sock, context, server_side=True, early=early)
     tls.handshake()
     reader = Reader(tls.recv)
     try:
         head = reader.take(parse_head)
     except HeadError as error:
-        say_last(tls, reply(400, f"kubegate: {error}"))
-        raise turned_away(Fault.BAD_REQUEST, str(error)) from None
+        send_and_linger(tls, reply(400, f"kubegate: {error}"))
+        raise not_admitted(RefusalReason.BAD_REQUEST, str(error)) from None
     if head.method != "CONNECT":
-        decision = rules.without_connect(visit.source, time.time())
-        say_last(tls, refuse_request(head, decision))
-        raise TurnedAwayError(decision)
-    decision = rules.door(visit.source, ticket_in(head), time.time())
+        decision = rules.without_connect(connection.source, time.time())
+        send_and_linger(tls, refuse_request(head, decision))
+        raise NotAdmittedError(decision)
+    decision = rules.door(connection.source, ticket_in(head), time.time())
     if not decision.lets_in:
-        say_last(tls, refuse_connect(decision))
-        raise TurnedAwayError(decision)
+        send_and_linger(tls, refuse_connect(decision))
+        raise NotAdmittedError(decision)
     return decision, tls, reader.buffered
 
 
-def say_last(tls: TlsSocket, words: bytes) -> None:
-    """Send a refusal, and let the client hang up first."""
+def send_and_linger(tls: TlsSocket, response: bytes) -> None:
+    """Send a last response, and wait briefly for the client to close first."""
     with suppress(OSError), deadline(LINGER_SECONDS):
-        tls.sendall(words)
+        tls.sendall(response)
         tls.sock.shutdown(socket.SHUT_WR)
         for _ in range(MAX_LINGER_READS):
             if not tls.sock.recv(65536):

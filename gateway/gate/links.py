@@ -1,4 +1,4 @@
-"""Links from proxies. Their streams reach the local API server, and they are told how it is."""
+"""Links from proxies: admits each, relays its streams to the API server, and keeps it informed."""
 
 import socket
 import time
@@ -6,22 +6,18 @@ from collections.abc import Callable
 from functools import partial
 
 import gevent
-from gevent.event import Event
 
-from gateway.gate.ledger import Ledger
-from gateway.gate.readiness import ReadinessMonitor
-from gateway.gate.rules import Rules
-from gateway.gate.upstream import UNREACHABLE, Upstream
-from gateway.gate.verdict import Decision
-from gateway.gate.visit import TurnedAwayError, Visit
+from gateway.gate.connections import Connection, ConnectionTable
+from gateway.gate.rules import AdmissionRules, GateDecision, NotAdmittedError
+from gateway.gate.upstream import UNREACHABLE, ReadinessMonitor, Upstream
 from kubegate.cluster.identity import node_name
 from kubegate.cluster.member_watcher import MemberWatcher
-from kubegate.link.connection import ALPN, CONTROL_AUTHORITY, Link, LinkClosedError
+from kubegate.link.connection import ALPN, Link
 from kubegate.link.control import ControlStream
+from kubegate.link.handshake import WaitingPeer, await_hello
 from kubegate.link.keepalive import KeepaliveConfig
-from kubegate.link.messages import Draining, Hello, MemberList, Message, Refusal, Role
+from kubegate.link.messages import Draining, Hello, MemberList, Message, Role
 from kubegate.link.stream import Stream
-from kubegate.runtime.errors import describe
 from kubegate.runtime.tasks import spawn_job
 from kubegate.wire.address import HostPort
 from kubegate.wire.certificates import TlsBundle, server_context
@@ -30,95 +26,68 @@ from kubegate.wire.sockets import Socket
 from kubegate.wire.tls import TlsSocket
 
 # The proxy watches for silence far more closely. This only clears up after a node that is gone.
-PACE = KeepaliveConfig(busy=10, idle=30, timeout=15)
+KEEPALIVE = KeepaliveConfig(busy=10, idle=30, timeout=15)
 # A draining link is closed once it is idle, but not so soon that it crosses a new stream.
 IDLE_SECONDS = 0.5
 HELLO_SECONDS = 5.0
-_PUSHES_PER_TURN = 200
+_BROADCAST_BATCH = 200  # Other work gets a turn between batches.
 
 
-class _Proxy:
-    """One link. It carries nothing until `admitted`."""
+class LinkServer:
+    """The gate's end of every proxy's link. `own` is the address that it gives in its hello."""
 
-    __slots__ = ("_control", "_settled", "admitted", "link", "visit")
-
-    def __init__(
-        self, visit: Visit, tls: TlsSocket, carry: Callable[[Visit, Stream], None]
-    ) -> None:
-        self.visit, self.admitted = visit, False
-        self._control: ControlStream | None = None
-        self._settled = Event()
-        self.link = visit.link = Link(
-            tls.into_end(),
-            opens=False,
-            keepalive=PACE,
-            on_stream=partial(self._on_stream, carry),
-            on_close=lambda _: self._settled.set(),
-            preauth=True,
-        )
-
-    def _on_stream(self, carry: Callable[[Visit, Stream], None], stream: Stream) -> None:
-        if stream.authority == CONTROL_AUTHORITY and self._control is None:
-            self._control = ControlStream.accept(stream)
-            self._settled.set()
-        elif self.admitted:
-            carry(self.visit, stream)
-        else:
-            stream.refuse(403, "the link has not been admitted")
-
-    def await_control(self) -> ControlStream:
-        self._settled.wait()
-        if self._control is None:
-            raise LinkClosedError(self.link.cause)
-        return self._control
-
-
-class Links:
     def __init__(
         self,
         own: HostPort,
-        roster: MemberWatcher,
+        members: MemberWatcher,
         monitor: ReadinessMonitor,
-        rules: Rules,
-        ledger: Ledger,
+        rules: AdmissionRules,
+        table: ConnectionTable,
         upstream: Upstream,
     ) -> None:
-        self._own, self._roster, self._monitor = own, roster, monitor
-        self._rules, self._ledger, self._upstream = rules, ledger, upstream
+        self._own, self._members, self._monitor = own, members, monitor
+        self._rules, self._table, self._upstream = rules, table, upstream
         self._controls: dict[Link, ControlStream] = {}
         self._draining: Draining | None = None
 
-    def greet(
-        self, visit: Visit, sock: Socket, early: bytes, material: TlsBundle
+    def admit(
+        self, connection: Connection, sock: Socket, early: bytes, bundle: TlsBundle
     ) -> Callable[[], None]:
-        """Hear a proxy's hello, and return what serves its link to the end.
+        """End the TLS, read the proxy's hello and decide. Returns a call that serves the link.
 
-        Raises TurnedAwayError, or an OSError. The caller sets the deadline.
+        Raises NotAdmittedError, or an OSError. The caller sets the deadline.
         """
         context = server_context(
-            material, (ALPN,), client_certificate="optional" if material.authorities else "none"
+            bundle, (ALPN,), client_certificate="optional" if bundle.authorities else "none"
         )
         tls = TlsSocket(sock, context, server_side=True, early=early)
         tls.handshake()
-        visit.node = node_name(tls.peer_certificate)
-        proxy = _Proxy(visit, tls, self._carry)
+        connection.node = node_name(tls.peer_certificate)
+        proxy = await_hello(
+            tls.into_end(),
+            expect=Role.PROXY,
+            keepalive=KEEPALIVE,
+            timeout=HELLO_SECONDS,
+            on_link=connection.set_link,
+        )
         try:
-            control = proxy.await_control()
-            ticket = control.receive_hello(HELLO_SECONDS).ticket or ""
-            decision = self._rules.link(visit.source, visit.node, ticket, time.time())
-            if not decision.lets_in:
-                control.send(Refusal(decision.explanation))
-                raise TurnedAwayError(decision)
+            ticket = proxy.hello.ticket or ""
+            decision = self._rules.link(connection.source, connection.node, ticket, time.time())
         except BaseException:
-            proxy.link.close("the link was not admitted")
+            proxy.link.close("internal error")
             raise
-        return partial(self._attend, proxy, control, decision)
+        if not decision.lets_in:
+            proxy.refuse(decision.explanation)
+            raise NotAdmittedError(decision)
+        return partial(self._serve, connection, proxy, decision)
 
     def push_members(self) -> None:
-        self._push(lambda: MemberList(self._roster.members))
+        """Send every proxy the list of control planes."""
+        self._broadcast(lambda: MemberList(self._members.members))
 
     def push_readiness(self) -> None:
-        self._push(lambda: self._monitor.state)
+        """Send every proxy the API server's readiness."""
+        self._broadcast(lambda: self._monitor.state)
 
     def drain(self, *, replaced: bool = False) -> None:
         """Tell the proxies to open new streams elsewhere, and unless `replaced` to move the rest.
@@ -128,49 +97,47 @@ class Links:
         if self._draining is None:
             spawn_job("close idle links", self._close_idle_links)
         self._draining = message = Draining(replaced)
-        self._push(lambda: self._draining or message)
+        self._broadcast(lambda: self._draining or message)
 
-    def _attend(self, proxy: _Proxy, control: ControlStream, decision: Decision) -> None:
-        link, cause = proxy.link, "internal error"
-        self._ledger.admit(proxy.visit, decision)
+    def _serve(self, connection: Connection, proxy: WaitingPeer, decision: GateDecision) -> None:
+        """Answer an admitted proxy's hello, and return when its link has closed."""
+        link, control = proxy.link, proxy.control
+        self._table.admit(connection, decision)
+        self._controls[link] = control
         try:
-            proxy.admitted, self._controls[link] = True, control
-            link.lift_preauth_limit()
-            self._introduce(control)
-            while True:
-                control.receive()  # A proxy has no more to say, but the link's end shows here.
-        except OSError as error:
-            cause = link.cause or describe(error)
+            addresses, links = self._members.own_addresses(), len(self._controls)
+            hello = Hello(socket.gethostname(), Role.GATE, self._own, None, addresses, links)
+            proxy.admit(hello, partial(self._relay_stream, connection))
+            control.send(MemberList(self._members.members))
+            if self._draining is not None:
+                control.send(self._draining)
+            control.send(self._monitor.state)
+            proxy.receive_until_closed(lambda _: None)  # A proxy sends nothing after its hello.
         finally:
+            cause = link.cause or "internal error"
             del self._controls[link]
-            proxy.visit.end(cause)
-            self._ledger.close(proxy.visit, cause)
+            connection.end(cause)
+            self._table.close(connection, cause)
 
-    def _introduce(self, control: ControlStream) -> None:
-        addresses = self._roster.own_addresses()
-        links = len(self._controls)
-        control.send(Hello(socket.gethostname(), Role.GATE, self._own, None, addresses, links))
-        control.send(MemberList(self._roster.members))
-        if self._draining is not None:
-            control.send(self._draining)
-        control.send(self._monitor.state)
-
-    def _carry(self, visit: Visit, stream: Stream) -> None:
+    def _relay_stream(self, connection: Connection, stream: Stream) -> None:
         server = self._upstream.connect()
         if server is None:
             stream.refuse(503, UNREACHABLE)
         else:
             stream.accept()
-            visit.keep(join(stream, server, visit.settle))
+            connection.add_relay(join(stream, server, connection.remove_relay))
 
-    def _push(self, current: Callable[[], Message]) -> None:
-        """In batches, which each ask afresh, so that an older push never overwrites a newer one."""
+    def _broadcast(self, current: Callable[[], Message]) -> None:
+        """Send a message to every proxy, in the background.
+
+        Each batch calls `current` afresh, so a slow broadcast never undoes a newer one.
+        """
 
         def send_to_all() -> None:
             controls = list(self._controls.values())
-            for first in range(0, len(controls), _PUSHES_PER_TURN):
+            for first in range(0, len(controls), _BROADCAST_BATCH):
                 message = current()
-                for control in controls[first : first + _PUSHES_PER_TURN]:
+                for control in controls[first : first + _BROADCAST_BATCH]:
                     control.send(message)
                 gevent.sleep(0.001)
 

@@ -1,4 +1,4 @@
-"""Port 9443: tells a balancer whether to send connections here, in whichever way it asks."""
+"""Port 9443: answers a balancer's health probes, over HTTP or HTTPS."""
 
 import logging
 import time
@@ -6,9 +6,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from gateway.gate.peers import PeerTable
-from gateway.gate.source import Balancers
-from gateway.gate.throttle import Throttle
+from gateway.gate.balancer import Balancers, PeerTable
+from gateway.gate.limits import Throttle
 from kubegate.cluster.identity import Credentials
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
@@ -31,7 +30,7 @@ _TLS_HANDSHAKE = b"\x16"
 
 
 def answer(head: Head, *, ready: bool) -> tuple[str, bytes]:
-    """The result to count, and the response. The API server's own words stay private."""
+    """Return the result to count and the response, which holds none of the API server's text."""
     if head.method not in _METHODS:
         return "invalid", reply(405, "Method Not Allowed", headers=("Allow: GET, HEAD, OPTIONS",))
     if head.target.partition("?")[0] not in _PATHS:
@@ -45,7 +44,7 @@ def answer(head: Head, *, ready: bool) -> tuple[str, bytes]:
 
 
 class ProbePort:
-    """A PROXY header is skipped whoever sends it, since the answer is the same for all."""
+    """Serves the health probes. It skips anybody's PROXY header, since all get one answer."""
 
     def __init__(
         self,
@@ -57,40 +56,42 @@ class ProbePort:
         self._peers = peers or PeerTable(balancers)
         self._serving, self._balancers, self._is_ready = serving, balancers, is_ready
         self._throttle = Throttle()
-        self._lobby = PendingLimiter(MAX_PENDING_PROBES, PROBE_SECONDS)
-        self._noise = log.RateLimited("probe dropped", level=logging.INFO, burst=3)
+        self._pending = PendingLimiter(MAX_PENDING_PROBES, PROBE_SECONDS)
+        self._dropped = log.RateLimited("probe dropped", level=logging.INFO, burst=3)
         self._probed_at: float | None = None
         self.results = Counter(dict.fromkeys(("ready", "unready", "invalid"), 0))
 
     @property
     def probed_lately(self) -> bool:
+        """Whether a balancer seems to be watching this port."""
         at = self._probed_at
         return at is not None and time.monotonic() - at < PROBED_LATELY_SECONDS
 
     def serve(self, sock: Socket, peer: Any) -> None:
+        """Answer one probe. This is a Listener's handler."""
         source = parse_ip(peer[0])
         try:
-            with self._lobby.slot(source_key(source), sock):
-                self._converse(sock, source)
+            with self._pending.slot(source_key(source), sock):
+                self._serve_request(sock, source)
         except (ValueError, TimeoutError, TlsError) as error:
             self.results["invalid"] += 1
-            self._noise.add(type(error).__name__, source=source, cause=describe(error))
+            self._dropped.add(type(error).__name__, source=source, cause=describe(error))
 
-    def _converse(self, sock: Socket, source: IPAddress) -> None:
+    def _serve_request(self, sock: Socket, source: IPAddress) -> None:
         reader = Reader(sock.recv)
         reader.take(parse_optional_proxy_header)
         if not reader.take(lambda data: (data.startswith(_TLS_HANDSHAKE), 0)):
             sock.sendall(self._answer(reader, source))
             return
-        # With no refund, since anyone can complete a probe.
+        # Every handshake counts against the limit, since anyone can complete a probe.
         if not (
             source in self._balancers or self._throttle.charge(source_key(source), time.monotonic())
         ):
             raise TlsError("too many handshakes from a source that is no --load-balancer")
-        material = self._serving.bundle()
-        if material is None or not material.chain:
+        bundle = self._serving.bundle()
+        if bundle is None or not bundle.chain:
             raise TlsError("the gate has no serving certificate yet")
-        context = server_context(material, ("http/1.1",), allow_tls12=True)
+        context = server_context(bundle, ("http/1.1",), allow_tls12=True)
         with TlsSocket(sock, context, server_side=True, early=reader.buffered) as tls:
             tls.handshake()
             tls.sendall(self._answer(Reader(tls.recv), source))

@@ -1,11 +1,11 @@
-"""What one process has seen, as plain data that adds up over the workers."""
+"""One process's counts, as plain data that is sent to the main process and added up there."""
 
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from gateway.gate.peers import PeerStats, merge_peers
-from gateway.gate.verdict import Route, Verdict
+from gateway.gate.balancer import PeerStats, merge_peers
+from gateway.gate.rules import GateRoute, GateVerdict
 from gateway.tickets.ticket import Ticket
 from kubegate.wire.address import IPAddress
 
@@ -14,8 +14,8 @@ MAX_AUDITED_SOURCES = 5000
 
 
 @dataclass(frozen=True, slots=True)
-class Audited:
-    """One source's connections that `enforce` would have refused. The words are the latest's."""
+class AuditEntry:
+    """One source's connections that `enforce` would have refused, with the latest's reason."""
 
     connections: int
     first_at: float
@@ -23,10 +23,10 @@ class Audited:
     reason: str
     subject: str | None
     address: str | None = None
-    """The client's, verified or only claimed."""
+    """The client's address, verified or only claimed."""
     peer: str | None = None
 
-    def __add__(self, other: "Audited") -> "Audited":
+    def __add__(self, other: "AuditEntry") -> "AuditEntry":
         return replace(
             other if other.last_at >= self.last_at else self,
             connections=self.connections + other.connections,
@@ -36,11 +36,11 @@ class Audited:
 
 @dataclass
 class Totals:
-    """What only grows, and so is kept when a worker ends."""
+    """The counts since the start. They are kept when a worker is replaced."""
 
-    connections: Counter[tuple[Route, Verdict, str]] = field(default_factory=Counter)
+    connections: Counter[tuple[GateRoute, GateVerdict, str]] = field(default_factory=Counter)
     events: Counter[str] = field(default_factory=Counter)
-    audit: dict[str, Audited] = field(default_factory=dict)
+    audit: dict[str, AuditEntry] = field(default_factory=dict)
     peers: dict[IPAddress, PeerStats] = field(default_factory=dict)
 
     def add(self, other: "Totals") -> None:
@@ -50,7 +50,7 @@ class Totals:
         for source, entry in other.audit.items():
             self.add_audited(source, entry)
 
-    def add_audited(self, source: str, entry: Audited) -> None:
+    def add_audited(self, source: str, entry: AuditEntry) -> None:
         earlier = self.audit.pop(source, None)
         self.audit[source] = earlier + entry if earlier else entry
         if len(self.audit) > MAX_AUDITED_SOURCES:
@@ -58,26 +58,29 @@ class Totals:
 
 
 @dataclass
-class Report:
+class ProcessReport:
+    """A process's totals, and what it holds at this moment."""
+
     totals: Totals = field(default_factory=Totals)
     pending: int = 0
-    open_by_route: Counter[Route] = field(default_factory=Counter)
+    open_by_route: Counter[GateRoute] = field(default_factory=Counter)
     open_by_subject: Counter[tuple[str, str]] = field(default_factory=Counter)
-    """By the reason for which they were let in, and the ticket's subject if there is one."""
+    """Open connections, by the reason for which they were let in, and the ticket's subject."""
     streams: int = 0
     greenlets: int = 0
     tickets: dict[Ticket, float] = field(default_factory=dict)
-    """Those in use, and when each last was."""
+    """The tickets in use, and when each was last used."""
     warnings: list[str] = field(default_factory=list)
     dropped_log_lines: int = 0
     connected: set[IPAddress] = field(default_factory=set)
     """The listed peers that have admitted connections open."""
     follows_probers: bool = False
-    """Whether this process can be told who probes. One of the first release cannot."""
+    """Whether this process can be told who probes. One of release 0.1.0 cannot."""
 
 
-def combine(reports: Iterable[Report]) -> Report:
-    whole = Report()
+def combine(reports: Iterable[ProcessReport]) -> ProcessReport:
+    """Add up the reports of several processes."""
+    whole = ProcessReport()
     for part in reports:
         whole.totals.add(part.totals)
         whole.pending += part.pending

@@ -1,26 +1,124 @@
-"""Who gets in. Every answer follows from the settings, the cluster's state and the time given."""
+"""Who gets in, and by which route. It does no I/O: each answer follows from its inputs alone."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Protocol
 
-from gateway.gate.settings import Settings
-from gateway.gate.source import Source, within
-from gateway.gate.verdict import Decision, Fault, Ground, Mode, Route, Verdict
-from gateway.gate.visit import Visit
+from gateway.gate.balancer import ClientSource, within
+from gateway.gate.settings import Mode, Settings
+from gateway.tickets.kubeconfig import DOOR_NAME
 from gateway.tickets.policy import Policy
 from gateway.tickets.ticket import Ticket
 from gateway.tickets.verify import Reason, TicketRefusedError, recheck, verify
 from kubegate.cluster.topology import Topology
+from kubegate.link.connection import ALPN
 from kubegate.wire.address import parse_ip
+from kubegate.wire.client_hello import ClientHello
 
-_INSIDE = Decision(Verdict.ADMITTED, Ground.INSIDE)
-_ADMISSION = Decision(Verdict.ADMITTED, Ground.ADMISSION)
-_NODE = Decision(Verdict.ADMITTED, Ground.NODE)
-_OUTSIDE = Decision(Verdict.REFUSED, Reason.MISSING, "its address is not inside the cluster")
+
+class GateRoute(StrEnum):
+    """The way in which a connection is served. Logs and metrics call it `path`."""
+
+    NONE = "none"  # The connection ended before it had sent its ClientHello.
+    RELAY = "relay"  # Its TLS goes to the API server untouched.
+    DOOR = "door"  # An HTTPS CONNECT with a ticket comes first.
+    LINK = "link"  # A proxy's link, whose streams go to the API server.
+
+
+class GateVerdict(StrEnum):
+    """Whether a connection is let in."""
+
+    ADMITTED = "admitted"
+    AUDITED = "audited"  # Let in, though `enforce` would have refused it.
+    REFUSED = "refused"
+
+
+class AdmitReason(StrEnum):
+    """Why a connection is admitted."""
+
+    INSIDE = "inside"
+    ADMISSION = "admission"  # Inside for a while, by `kubegate admit`.
+    NODE = "node"
+    TICKET = "ticket"
+
+
+class RefusalReason(StrEnum):
+    """Why a connection is refused, when it is not for its ticket."""
+
+    ABANDONED = "abandoned"
+    BAD_PROXY_HEADER = "bad_proxy_header"
+    BAD_REQUEST = "bad_request"
+    NO_CERTIFICATE = "no_serving_certificate"
+    NOT_TLS = "not_tls"
+    SOURCE = "source_not_allowed"
+    THROTTLED = "throttled"
+    TIMEOUT = "timeout"
+    TLS_FAILED = "tls_failed"
+    UNEXPECTED_PROXY_HEADER = "unexpected_proxy_header"
+    UNKNOWN_NODE = "unknown_node"
+
+
+@dataclass(frozen=True, slots=True)
+class GateDecision:
+    """The verdict on one connection, and the reason for it."""
+
+    verdict: GateVerdict
+    reason: str
+    """An AdmitReason, a RefusalReason or a ticket's Reason: a fixed set, fit for a metric."""
+    explanation: str = ""
+    """Why it is refused, for the client and the log. It holds no secret."""
+    ticket: Ticket | None = None
+    """The ticket that it showed, if a trusted key signed it."""
+
+    @property
+    def lets_in(self) -> bool:
+        return self.verdict is not GateVerdict.REFUSED
+
+
+_INSIDE = GateDecision(GateVerdict.ADMITTED, AdmitReason.INSIDE)
+_ADMISSION = GateDecision(GateVerdict.ADMITTED, AdmitReason.ADMISSION)
+_NODE = GateDecision(GateVerdict.ADMITTED, AdmitReason.NODE)
+_OUTSIDE = GateDecision(
+    GateVerdict.REFUSED, Reason.MISSING, "its address is not inside the cluster"
+)
 _LOOPBACK = (parse_ip("127.0.0.1"), parse_ip("::1"))
 
 
-class Rules:
+class NotAdmittedError(Exception):
+    """The connection is refused. Any reply that the client should get has been sent."""
+
+    def __init__(self, decision: GateDecision) -> None:
+        super().__init__(decision.explanation)
+        self.decision = decision
+
+
+def not_admitted(reason: RefusalReason, explanation: str) -> NotAdmittedError:
+    """Make the error that refuses a connection for this reason."""
+    return NotAdmittedError(GateDecision(GateVerdict.REFUSED, reason, explanation))
+
+
+class AdmittedConnection(Protocol):
+    """What `AdmissionRules.review` needs to know of an open connection."""
+
+    source: ClientSource
+    route: GateRoute
+    node: str | None
+    decision: GateDecision
+
+
+def choose_route(hello: ClientHello, *, inside: bool, mode: Mode) -> GateRoute:
+    """Pick the route from the ClientHello, and from whether the source is inside."""
+    if ALPN.encode() in hello.protocols:
+        return GateRoute.LINK
+    if hello.server_name == DOOR_NAME.encode():
+        return GateRoute.DOOR
+    return GateRoute.RELAY if inside or mode is Mode.AUDIT else GateRoute.DOOR
+
+
+class AdmissionRules:
+    """The decisions for each route, from the settings, the Nodes and the ticket policy."""
+
     def __init__(
         self, settings: Settings, topology: Topology, policy: Callable[[], Policy]
     ) -> None:
@@ -28,8 +126,8 @@ class Rules:
         own = (*_LOOPBACK, *settings.node_ips, *settings.bind)
         self._this_host = frozenset(ip for ip in own if not ip.is_unspecified)
 
-    def inside(self, source: Source, now: float) -> Decision | None:
-        """The admission of a source that needs no ticket."""
+    def inside(self, source: ClientSource, now: float) -> GateDecision | None:
+        """Admit a source that needs no ticket, or return None for any other."""
         address = source.address
         if address is None or address in self._settings.balancers:
             return None
@@ -42,84 +140,92 @@ class Rules:
             return _INSIDE
         return _ADMISSION if self._policy().admits(address, now) else None
 
-    def relay(self, source: Source, now: float) -> Decision:
-        """An outsider is relayed in audit mode only. At the door it would have shown no ticket."""
-        return self.inside(source, now) or self._in_mode(_OUTSIDE)
+    def relay(self, source: ClientSource, now: float) -> GateDecision:
+        """Decide on a plain TLS connection.
 
-    def door(self, source: Source, token: str, now: float) -> Decision:
-        return self._in_mode(self._ticket(source, token, now))
+        An outside source counts as `no_ticket`, so only audit mode lets it in.
+        """
+        return self.inside(source, now) or self._apply_mode(_OUTSIDE)
 
-    def without_connect(self, source: Source, now: float) -> Decision:
-        """For a request that is no CONNECT. Its TLS has ended here, so no mode can let it in."""
-        return self._ticket(source, "", now)
+    def door(self, source: ClientSource, token: str, now: float) -> GateDecision:
+        """Decide on a CONNECT at the door. `token` is its ticket, or empty."""
+        return self._apply_mode(self._verify_ticket(source, token, now))
 
-    def link(self, source: Source, node: str | None, token: str, now: float) -> Decision:
-        """`node` is the name in the proxy's verified certificate."""
+    def without_connect(self, source: ClientSource, now: float) -> GateDecision:
+        """Refuse another request at the door: its TLS ended here, so no mode can relay it."""
+        return self._verify_ticket(source, "", now)
+
+    def link(self, source: ClientSource, node: str | None, token: str, now: float) -> GateDecision:
+        """Decide on a proxy's link. `node` is the name in its verified certificate, if any."""
         if member := self._member(source, node, now):
             return member
         if token or node is None:
             return self.door(source, token, now)
-        return self._in_mode(self._stranger(source, node))
+        return self._apply_mode(self._unknown_node(source, node))
 
-    def review(self, visit: Visit, now: float) -> Decision:
-        """What an open connection stands on now.
+    def review(self, connection: AdmittedConnection, now: float) -> GateDecision:
+        """Decide again on an open connection.
 
         A link that came with a ticket outlives that ticket if its node has joined since.
         """
-        if visit.route is Route.RELAY:
-            return self.relay(visit.source, now)
-        if visit.route is Route.LINK and (member := self._member(visit.source, visit.node, now)):
+        source, node = connection.source, connection.node
+        if connection.route is GateRoute.RELAY:
+            return self.relay(source, now)
+        if connection.route is GateRoute.LINK and (member := self._member(source, node, now)):
             return member
-        if visit.decision.ticket is None:
-            return self.link(visit.source, visit.node, "", now)
-        lapse = self.lapse(visit.decision.ticket, now)
-        return self._in_mode(lapse) if lapse else visit.decision
+        if connection.decision.ticket is None:
+            return self.link(source, node, "", now)
+        refusal = self.recheck_ticket(connection.decision.ticket, now)
+        return self._apply_mode(refusal) if refusal else connection.decision
 
-    def lapse(self, ticket: Ticket, now: float) -> Decision | None:
-        """The refusal of a ticket that was good, if it no longer is."""
+    def recheck_ticket(self, ticket: Ticket, now: float) -> GateDecision | None:
+        """Refuse a ticket that was valid and no longer is, or return None if it still is."""
         try:
             recheck(ticket, self._policy(), now)
         except TicketRefusedError as refusal:
             return _refused(refusal)
         return None
 
-    def _member(self, source: Source, node: str | None, now: float) -> Decision | None:
+    def _member(self, source: ClientSource, node: str | None, now: float) -> GateDecision | None:
+        """Admit a link from inside, or from a Node that exists. Otherwise return None."""
         if inside := self.inside(source, now):
             return inside
         return _NODE if node in self._topology.nodes and self._allows(source) else None
 
-    def _stranger(self, source: Source, node: str) -> Decision:
+    def _unknown_node(self, source: ClientSource, node: str) -> GateDecision:
         if not self._allows(source):
             return _wrong_source(source)
         explanation = f"there is no Node named {node}; a ticket is needed until it has joined"
-        return Decision(Verdict.REFUSED, Fault.UNKNOWN_NODE, explanation)
+        return GateDecision(GateVerdict.REFUSED, RefusalReason.UNKNOWN_NODE, explanation)
 
-    def _ticket(self, source: Source, token: str, now: float) -> Decision:
+    def _verify_ticket(self, source: ClientSource, token: str, now: float) -> GateDecision:
         try:
             ticket = verify(token, self._policy(), self._settings.cluster_name, source.address, now)
         except TicketRefusedError as refusal:
             return _refused(refusal)
         if self._allows(source) or self.inside(source, now):
-            return Decision(Verdict.ADMITTED, Ground.TICKET, ticket=ticket)
+            return GateDecision(GateVerdict.ADMITTED, AdmitReason.TICKET, ticket=ticket)
         return replace(_wrong_source(source), ticket=ticket)
 
-    def _allows(self, source: Source) -> bool:
+    def _allows(self, source: ClientSource) -> bool:
+        """Whether --source-cidr lets this outsider connect."""
         ranges = self._settings.source_cidrs
         return not ranges or within(source.address, ranges)
 
-    def _in_mode(self, decision: Decision) -> Decision:
+    def _apply_mode(self, decision: GateDecision) -> GateDecision:
+        """In audit mode, turn a refusal into the verdict `audited`."""
         if decision.lets_in or self._settings.mode is Mode.ENFORCE:
             return decision
-        return replace(decision, verdict=Verdict.AUDITED)
+        return replace(decision, verdict=GateVerdict.AUDITED)
 
 
-def _refused(refusal: TicketRefusedError) -> Decision:
-    return Decision(Verdict.REFUSED, refusal.reason, str(refusal), refusal.ticket)
+def _refused(refusal: TicketRefusedError) -> GateDecision:
+    return GateDecision(GateVerdict.REFUSED, refusal.reason, str(refusal), refusal.ticket)
 
 
-def _wrong_source(source: Source) -> Decision:
+def _wrong_source(source: ClientSource) -> GateDecision:
     explanation = (
         f"this cluster takes no connections from your address, {source}; ask the cluster's "
         "operator to add it to the gate's --source-cidr"
     )
-    return Decision(Verdict.REFUSED, Fault.SOURCE, explanation)
+    return GateDecision(GateVerdict.REFUSED, RefusalReason.SOURCE, explanation)

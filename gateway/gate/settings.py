@@ -1,11 +1,11 @@
-"""What an operator tells the gate, and the combinations that would lock the cluster out."""
+"""The gate's settings, and the checks for combinations that would lock the cluster out."""
 
 from dataclasses import dataclass, field
+from enum import StrEnum
 from ipaddress import IPv6Address
 from pathlib import Path
 
-from gateway.gate.source import Balancers, ProxyProtocol
-from gateway.gate.verdict import Mode
+from gateway.gate.balancer import Balancers, ProxyProtocol
 from kubegate.cluster.topology import Bounds
 from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import HostPort, IPAddress, IPNetwork
@@ -13,8 +13,17 @@ from kubegate.wire.address import HostPort, IPAddress, IPNetwork
 MAX_FLOATING_IPS = 64  # Each has two sockets, and one message hands at most 253 to a successor.
 
 
+class Mode(StrEnum):
+    """What the gate does with a connection that its rules refuse."""
+
+    ENFORCE = "enforce"
+    AUDIT = "audit"  # Let it in, and list its source.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The options of `kubegate gate`, parsed."""
+
     node_ips: tuple[IPAddress, ...]
     bind: tuple[IPAddress, ...] = ()
     floating_ips: tuple[IPAddress, ...] = ()
@@ -45,15 +54,17 @@ class Settings:
 
     @property
     def addresses(self) -> list[HostPort]:
+        """Where the gate must listen for clients."""
         return self._on_port(self.port)
 
     @property
     def probe_addresses(self) -> list[HostPort]:
+        """Where the gate must listen for health probes."""
         return self._on_port(self.probe_port)
 
     @property
     def floating_addresses(self) -> list[HostPort]:
-        """On both ports, without those that the gate listens on anyway."""
+        """The floating addresses on both ports, except those that the others already cover."""
         bound = self.bind or self.node_ips
         return [
             HostPort(str(ip), port)
@@ -98,7 +109,7 @@ def check(settings: Settings, *, balancer_named: bool, cluster_bypasses_balancer
 
 
 def warnings(settings: Settings) -> list[str]:
-    """What is wrong with settings that `check` lets pass."""
+    """List what is wrong with settings that `check` lets pass."""
     required = settings.balancers.proxy_protocol is ProxyProtocol.REQUIRED
     effect = (
         "are turned away for lack of a PROXY header"
@@ -134,6 +145,7 @@ def _check_addresses(settings: Settings) -> None:
 
 
 def _reaches(target: HostPort, listening: HostPort) -> bool:
+    """Whether a dial to `target` would arrive at a socket that listens there."""
     ip, bound = target.ip, listening.ip
     if target.port != listening.port or ip is None or bound is None:
         return False

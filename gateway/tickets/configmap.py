@@ -35,10 +35,12 @@ UPDATE_TIMEOUT = 30
 
 
 def text_of(configmap: Object) -> str:
+    """The policy's JSON in a ConfigMap object, or an empty string."""
     return objects.text(configmap, "data", _FILE)
 
 
 def decode(text: str) -> Policy:
+    """Read the policy's JSON. Raises PolicyError."""
     if not text:
         raise PolicyError(f"it has no {_FILE}")
     try:
@@ -82,6 +84,7 @@ def _revocations(policy: Policy) -> int:
 
 
 def read(api: Api) -> Policy:
+    """Fetch the cluster's policy, which is empty if there is no ConfigMap."""
     return _fetch(api)[1]
 
 

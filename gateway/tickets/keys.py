@@ -19,11 +19,13 @@ _UNSUPPORTED = "the key must be Ed25519, ECDSA P-256 or RSA"
 
 
 class BadKeyError(ValueError):
-    """Not a key that can sign or check tickets. The text never quotes the key."""
+    """The key cannot sign or check tickets. The message never quotes the key."""
 
 
 @dataclass(frozen=True)
 class PublicKey:
+    """The public half of a signing key, which gates use to check tickets."""
+
     id: str
     """A ticket's `kid`: the first 16 hex digits of the SHA-256 of the key's DER form."""
     algorithm: str
@@ -39,7 +41,7 @@ class PublicKey:
 
     @classmethod
     def parse_all(cls, pem: bytes) -> list[Self]:
-        """One key or more."""
+        """Read every key in a PEM file. Raises BadKeyError, also if there is none."""
         if b"PRIVATE KEY" in pem:
             raise BadKeyError("it is a private key, and gates take only the public half (.pub)")
         blocks = pem.split(_BEGIN)[1:] or [b""]
@@ -64,6 +66,8 @@ class PublicKey:
 
 @dataclass(frozen=True)
 class SigningKey:
+    """A private key that signs tickets."""
+
     public: PublicKey
     material: _Private = field(repr=False)
 

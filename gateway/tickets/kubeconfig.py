@@ -22,6 +22,7 @@ _FILE_FIELDS = {
 
 
 def ticket_in(config: Kubeconfig) -> str | None:
+    """The ticket in a kubeconfig's proxy-url, if it holds one."""
     try:
         proxy = urlsplit(config.proxy_url or "")
     except ValueError:

@@ -28,6 +28,8 @@ class PolicyError(ValueError):
 
 @dataclass(frozen=True)
 class TrustedKey:
+    """A key whose tickets the gates accept, and the limits on those tickets."""
+
     key: PublicKey
     name: str = ""
     max_lifetime: float | None = None
@@ -44,6 +46,8 @@ class Admission:
 
 @dataclass(frozen=True)
 class Policy:
+    """The trusted keys, revocations and admitted addresses. Each change returns a new Policy."""
+
     keys: Mapping[str, TrustedKey] = field(default_factory=dict)
     """By key id."""
     revoked_tickets: Mapping[str, float] = field(default_factory=dict)
@@ -96,6 +100,7 @@ class Policy:
         return replace(self, revoked_subjects=_latest(self.revoked_subjects, {subject: now}))
 
     def with_revocations_of(self, earlier: "Policy") -> Self:
+        """Add the revocations of another policy to these."""
         return replace(
             self,
             revoked_tickets=_latest(self.revoked_tickets, earlier.revoked_tickets),
@@ -105,13 +110,13 @@ class Policy:
     def admit(self, address: IPAddress, admission: Admission) -> Self:
         return replace(self, admitted={**self.admitted, address: admission})
 
-    def dismiss(self, address: IPAddress) -> Self:
+    def end_admission(self, address: IPAddress) -> Self:
         if address not in self.admitted:
             raise PolicyError(f"{address} is not admitted; `kubegate ticket list` shows who is")
         return replace(self, admitted=_without(self.admitted, address))
 
     def pruned(self, now: float) -> Self:
-        """Without the entries that can no longer change a verdict."""
+        """Drop the entries that can no longer change a verdict."""
         spent = now - KEEP_SPENT_SECONDS
         return replace(
             self,
@@ -147,7 +152,7 @@ class Policy:
 
     @classmethod
     def from_document(cls, document: object) -> Self:
-        """All or nothing: skipping one bad entry could drop a revocation or a key's limit."""
+        """Read a stored policy, or raise PolicyError: a skipped entry could be a revocation."""
         if not isinstance(document, dict):
             raise PolicyError("the policy is not a JSON object")
         if document.get("version") != VERSION:
@@ -165,7 +170,7 @@ def _without(entries: Mapping[Any, T], gone: object) -> dict[Any, T]:
 
 
 def _latest(times: Mapping[str, float], more: Mapping[str, float]) -> dict[str, float]:
-    """A second revocation never shortens the first."""
+    """Merge two sets of times, keeping the later, so no revocation shortens another."""
     return {**times, **{key: max(at, times.get(key, at)) for key, at in more.items()}}
 
 

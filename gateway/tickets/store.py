@@ -4,8 +4,6 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from gevent.event import Event
-
 from gateway.tickets import configmap
 from gateway.tickets.keys import BadKeyError, PublicKey
 from gateway.tickets.policy import VERSION, Policy, PolicyError
@@ -20,13 +18,14 @@ from kubegate.runtime.tasks import Tasks
 
 SAVED_POLICY = "policy.json"
 
-# How often key files are looked at, and a failed save is tried again.
-TEND_INTERVAL_SECONDS = 1.0
+# How often the keys of the --ticket-key files are merged in, and a failed save is repeated.
+REFRESH_SECONDS = 1.0
 
 
 class PolicyStore:
-    """`policy` is usable from the start. `on_change` runs after each later change to it.
+    """Keeps `policy` up to date from the ConfigMap, its saved copy and the key files.
 
+    `policy` is usable from the start, and `on_change` runs after each later change to it.
     Raises SettingError for a key file that exists and holds no usable public key.
     """
 
@@ -39,37 +38,34 @@ class PolicyStore:
         self._key_files = [_KeyFile(path) for path in key_files]
         self._saved = StateFile(state_dir / SAVED_POLICY, VERSION) if state_dir else None
         self._on_change = on_change
-        self._mirror: Informer[str] | None = None
+        self._informer: Informer[str] | None = None
         self._broken: str | None = None
         self._nearly_full = False
-        self._changed = Event()
         self._shared = (self._saved and self._saved.load(Policy.from_document)) or Policy()
-        self._on_disk = self._shared
+        self._loaded = self._shared
         self.policy = self._merge()
 
     @property
     def synced(self) -> bool:
         """Whether the API server has answered for the ConfigMap since this process started."""
-        return self._mirror is not None and self._mirror.synced
+        return self._informer is not None and self._informer.synced
 
     def start(self, tasks: Tasks, api: Api) -> None:
-        mirror = self._mirror = Informer(
+        informer = self._informer = Informer(
             api,
             configmap.COLLECTION,
             configmap.text_of,
             on_change=lambda key, old, new: self._receive(new),
             query={"fieldSelector": f"metadata.name={configmap.NAME}"},
-            on_synced=lambda: None if mirror.items else self._receive(None),
+            on_synced=lambda: None if informer.items else self._receive(None),
         )
-        tasks.spawn("watch ticket policy", mirror.run)
-        tasks.spawn("save ticket policy", self._keep_saving)
-        tasks.every("read ticket keys", TEND_INTERVAL_SECONDS, self._refresh)
+        tasks.spawn("watch ticket policy", informer.run)
+        tasks.every("read ticket keys", REFRESH_SECONDS, self._refresh_and_retry_save)
 
     def save(self) -> None:
-        """Changes are saved in the background. Call this before exiting, to wait for the last."""
-        shared = self._shared
-        if self._saved and shared is not self._on_disk and self._saved.save(shared.to_document()):
-            self._on_disk = shared
+        """Write the cluster's policy to the state folder. In a daemon this does not wait."""
+        if self._saved and self._shared is not self._loaded:
+            self._saved.save_soon(self._shared.to_document())
 
     def warnings(self) -> list[str]:
         found = [file.warning() for file in self._key_files]
@@ -79,8 +75,8 @@ class PolicyStore:
             )
         if self._nearly_full:
             found.append(f"{configmap.TITLE} is nearly full; {configmap.MAKE_ROOM}")
-        if self._mirror and self._mirror.problem:
-            found.append(f"new ticket keys and revocations cannot arrive: {self._mirror.problem}")
+        if self._informer and self._informer.problem:
+            found.append(f"new ticket keys and revocations cannot arrive: {self._informer.problem}")
         if self._saved:
             found.append(self._saved.problem)
         return [warning for warning in found if warning]
@@ -98,13 +94,12 @@ class PolicyStore:
         shared = published.with_revocations_of(self._shared.pruned(time.time()))
         if shared != self._shared:
             self._shared = shared
-            self._changed.set()
             self._refresh()
+            self.save()
 
-    def _keep_saving(self) -> None:
-        while True:
-            self._changed.wait(TEND_INTERVAL_SECONDS)
-            self._changed.clear()
+    def _refresh_and_retry_save(self) -> None:
+        self._refresh()
+        if self._saved and self._saved.problem:
             self.save()
 
     def _merge(self) -> Policy:

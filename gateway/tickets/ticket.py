@@ -35,7 +35,7 @@ class EndlessTicketError(BadTicketError):
 
 @dataclass(frozen=True)
 class Ticket:
-    """What a ticket claims. It holds no signature, so it is safe to log and show."""
+    """The claims of a ticket. It holds no signature, so it is safe to log and show."""
 
     id: str
     subject: str
@@ -53,15 +53,16 @@ class Ticket:
 
 
 @dataclass(frozen=True, repr=False)
-class Envelope:
-    """A JWT taken apart, with nothing in it believed yet."""
+class UnverifiedToken:
+    """A ticket's JWT, parsed but with its signature and claims not yet checked."""
 
     token: str
     key_id: str
     payload: bytes
 
     @classmethod
-    def open(cls, token: str) -> Self:
+    def parse(cls, token: str) -> Self:
+        """Take a token apart. Raises BadTicketError."""
         if len(token) > MAX_TICKET_BYTES:
             raise BadTicketError(f"it is longer than {MAX_TICKET_BYTES} bytes")
         try:
@@ -79,6 +80,7 @@ class Envelope:
         return True
 
     def ticket(self) -> Ticket:
+        """Read the claims, without checking the signature. Raises BadTicketError."""
         try:
             claims = json.loads(self.payload)
         except (ValueError, RecursionError):

@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from gateway.tickets.fields import show_duration, show_time
 from gateway.tickets.policy import Policy
-from gateway.tickets.ticket import BadTicketError, EndlessTicketError, Envelope, Ticket
+from gateway.tickets.ticket import BadTicketError, EndlessTicketError, Ticket, UnverifiedToken
 from kubegate.wire.address import IPAddress
 
 # How far the issuer's clock may run ahead of a gate's. Expiry gets no such grace.
@@ -21,6 +21,8 @@ _NEEDED = (
 
 
 class Reason(StrEnum):
+    """Why a ticket is refused, as the gate logs and counts it."""
+
     MISSING = "no_ticket"
     MALFORMED = "malformed"
     UNKNOWN_KEY = "unknown_key"
@@ -36,7 +38,7 @@ class Reason(StrEnum):
 
 
 class TicketRefusedError(Exception):
-    """Its text is for the ticket's holder: one line of ASCII, fit for an HTTP reason phrase."""
+    """A ticket is refused. The message is one line of ASCII, for the ticket's holder."""
 
     def __init__(self, reason: Reason, sentence: str, ticket: Ticket | None = None) -> None:
         super().__init__(sentence.encode("ascii", "backslashreplace").decode())
@@ -48,7 +50,10 @@ class TicketRefusedError(Exception):
 def verify(
     token: str, policy: Policy, cluster_name: str, source: IPAddress | None, now: float
 ) -> Ticket:
-    """Judge a ticket at the door. `source` is None when the client's address is not known."""
+    """Check a ticket in full, and return its claims. Raises TicketRefusedError.
+
+    `source` is the client's address, or None if that is not known.
+    """
     ticket = _authenticate(token, policy)
     if cluster_name not in ticket.clusters:
         raise TicketRefusedError(
@@ -70,7 +75,7 @@ def verify(
 
 
 def recheck(ticket: Ticket, policy: Policy, now: float) -> None:
-    """The part of the verdict that can change while a connection is open. It needs no crypto."""
+    """Repeat the checks that can change while a connection is open. Raises TicketRefusedError."""
     trusted = policy.keys.get(ticket.key_id)
     if trusted is None:
         reason, what = Reason.UNKNOWN_KEY, "ticket was signed by a key that is no longer trusted"
@@ -96,16 +101,16 @@ def _authenticate(token: str, policy: Policy) -> Ticket:
     if not token:
         raise TicketRefusedError(Reason.MISSING, _NEEDED)
     try:
-        envelope = Envelope.open(token)
+        unverified = UnverifiedToken.parse(token)
     except BadTicketError:
         raise TicketRefusedError(Reason.MALFORMED, _NOT_VALID) from None
-    trusted = policy.keys.get(envelope.key_id)
+    trusted = policy.keys.get(unverified.key_id)
     if trusted is None:
         raise TicketRefusedError(Reason.UNKNOWN_KEY, _NOT_VALID)
-    if not envelope.signed_by(trusted.key):
+    if not unverified.signed_by(trusted.key):
         raise TicketRefusedError(Reason.BAD_SIGNATURE, _NOT_VALID)
     try:
-        return envelope.ticket()
+        return unverified.ticket()
     except BadTicketError as error:
         reason = Reason.ENDLESS if isinstance(error, EndlessTicketError) else Reason.BAD_CLAIMS
         raise TicketRefusedError(reason, f"ticket is unusable because {error}; {_ASK}") from None

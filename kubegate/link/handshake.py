@@ -108,12 +108,18 @@ def send_refusal(transport: End, reason: str, *, timeout: float) -> None:
 
 
 def await_hello(
-    transport: End, *, expect: Role, keepalive: KeepaliveConfig | None, timeout: float
+    transport: End,
+    *,
+    expect: Role,
+    keepalive: KeepaliveConfig | None,
+    timeout: float,
+    on_link: Callable[[Link], object] = lambda _: None,
 ) -> WaitingPeer:
     """Start a link as the side that accepts streams, and wait for the peer's hello.
 
-    Until the peer is admitted its streams are refused, and what it may send is limited. Raises
-    RefusedError with the peer's reason, or another OSError.
+    Until the peer is admitted its streams are refused, and what it may send is limited. `on_link`
+    gets the link at once, so that the caller can close it meanwhile. Raises RefusedError with the
+    peer's reason, or another OSError.
     """
     streams = _IncomingStreams()
     link = Link(
@@ -125,6 +131,7 @@ def await_hello(
         preauth=True,
     )
     with _handshake(link, expect, timeout):
+        on_link(link)
         streams.control_or_close.wait()
         if streams.control is None:
             raise LinkClosedError(link.cause)

@@ -16,7 +16,7 @@ import gevent.socket
 
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
-from kubegate.runtime.tasks import spawn_job
+from kubegate.runtime.tasks import Tasks, spawn_job
 from kubegate.runtime.threads import LOOKUPS, MAX_THREADS
 from kubegate.wire.address import HostPort
 
@@ -27,6 +27,7 @@ BACKLOG = 8192  # A whole fleet redials at once after a restart. The kernel caps
 ACCEPTS_PER_TURN = 16  # Each may cost a TLS handshake, and open connections must not wait long.
 ACCEPT_RETRY_SECONDS = 0.1
 MAX_LOOKUPS = MAX_THREADS
+KEPT_NAME_SECONDS = 5.0  # How long a changed address of a kept name can go unnoticed.
 
 # The kernel finds a vanished peer of a quiet connection within a minute. The probes also keep
 # the connection known to NAT devices and balancers, which forget it after some minutes.
@@ -40,6 +41,7 @@ _TCP_OPTIONS = (
 
 _IP_FREEBIND = 15  # From linux/in.h. It holds for IPv6 sockets too.
 
+_kept_names: dict[str, list[str]] = {}
 _accept_failures = log.RateLimited("cannot accept a connection", burst=1)
 
 
@@ -82,11 +84,32 @@ def _look_up(host: str) -> list[str]:
     return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
 
+def keep_resolved(tasks: Tasks, address: HostPort) -> None:
+    """Look a name up in the background from now on, so that no dial to it waits for a lookup.
+
+    While lookups fail or hang, the last answer holds.
+    """
+
+    def refresh() -> None:
+        with suppress(OSError):
+            _kept_names[address.host] = _look_up_in_thread(address.host)
+
+    if address.ip is None:
+        tasks.every(f"look up {address.host}", KEPT_NAME_SECONDS, refresh)
+
+
+def _look_up_in_thread(host: str) -> list[str]:
+    return LOOKUPS.call(f"looking up {host}", _look_up, host, timeout=None)
+
+
 def resolve(address: HostPort) -> list[HostPort]:
-    """Look a name up afresh, and return its addresses. The caller sets the deadline."""
+    """The numeric forms of an address, looked up afresh unless `keep_resolved` has them.
+
+    The caller sets the deadline.
+    """
     if address.ip is not None:
         return [address]
-    found = LOOKUPS.call(f"looking up {address.host}", _look_up, address.host, timeout=None)
+    found = _kept_names.get(address.host) or _look_up_in_thread(address.host)
     return [HostPort(host, address.port) for host in found]
 
 

@@ -11,7 +11,7 @@ from demo.hosts import ControlPlane
 from demo.stack import Stack
 from demo.waiting import WaitError, eventually
 from gateway.tickets import configmap
-from gateway.tickets.ticket import Envelope
+from gateway.tickets.ticket import UnverifiedToken
 from kubegate.cluster.api import Api
 from loadtest.bench.report import Row, Settings, Table, spread, time_until
 
@@ -40,7 +40,7 @@ def _total(stack: Stack, metric: str) -> float:
 
 def _revoke(stack: Stack) -> float:
     token, api = stack.ticket(), Api.from_kubeconfig(stack.kubeconfig)
-    ticket, context = Envelope.open(token).ticket(), stack.authority.client_context()
+    ticket, context = UnverifiedToken.parse(token).ticket(), stack.authority.client_context()
     cut_before = _total(stack, "cut_connections_total")
     with ExitStack() as cleanup:
         held = [

@@ -17,7 +17,7 @@ from locust import User, events, task
 from locust.env import Environment
 
 from demo.client import DOOR_NAME, Client, ConnectRefusedError, dial, dial_door, dial_egress
-from gateway.gate.throttle import WASTED_PER_SECOND
+from gateway.gate.limits import WASTED_PER_SECOND
 from kubegate.runtime.backoff import TokenBucket
 from kubegate.wire.address import HostPort
 from loadtest.scenarios.outcome import WATCH_SECONDS, Outcome

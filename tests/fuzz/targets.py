@@ -21,7 +21,7 @@ import h2.connection
 from cli.setup.replaced import Replaced
 from gateway.lockdown import peers
 from gateway.tickets.policy import Policy
-from gateway.tickets.ticket import BadTicketError, Envelope
+from gateway.tickets.ticket import BadTicketError, UnverifiedToken
 from gateway.tunnel import egress, packets
 from kubegate.cluster import members, topology_sync
 from kubegate.cluster.events import EventParser
@@ -173,7 +173,7 @@ def _hello_record():
 
 
 def _claims(data):
-    return Envelope("", "key", data).ticket()
+    return UnverifiedToken("", "key", data).ticket()
 
 
 def _node(data):
@@ -244,7 +244,9 @@ TARGETS = {
     ),
     "objects": Target(_node, HttpError, [_OBJECT]),
     "address": Target(_text(HostPort.parse), ValueError, [b"[::ffff:10.0.0.1]:80", b"w1:10250"]),
-    "ticket": Target(_text(lambda token: Envelope.open(token).ticket()), BadTicketError, [_TICKET]),
+    "ticket": Target(
+        _text(lambda token: UnverifiedToken.parse(token).ticket()), BadTicketError, [_TICKET]
+    ),
     "ticket-claims": Target(
         _claims, BadTicketError, [base64.urlsafe_b64decode(_TICKET.split(b".")[1] + b"==")]
     ),

@@ -9,7 +9,7 @@ from demo.client import DOOR_NAME, Client, dial, dial_door
 from demo.stack import OUTSIDER, Stack
 from gateway.tickets import configmap
 from gateway.tickets.keys import SigningKey
-from gateway.tickets.ticket import Envelope, issue
+from gateway.tickets.ticket import UnverifiedToken, issue
 from kubegate.cluster.api import Api
 from tests.gate.wire import proxy_v2
 from tests.support import assert_no_defect, eventually
@@ -87,4 +87,4 @@ def status(client):
 
 
 def ticket_id(token):
-    return Envelope.open(token).ticket().id
+    return UnverifiedToken.parse(token).ticket().id

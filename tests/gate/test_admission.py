@@ -9,7 +9,7 @@ import pytest
 from demo import objects
 from demo.client import DOOR_NAME, Client, ConnectRefusedError, dial
 from demo.stack import OUTSIDER
-from gateway.gate.entrance import MAX_PENDING_PER_OUTSIDER
+from gateway.gate.limits import MAX_PENDING_PER_OUTSIDER
 from gateway.tickets.policy import Admission
 from kubegate.wire.address import parse_ip
 from tests.gate.rig import rig, status, ticket_id
@@ -43,7 +43,7 @@ def silent(r):
     return [announced, r.from_balancer(), dial(r.host.address), dial(r.host.probe)]
 
 
-def knock(r, request):
+def send_to_door(r, request):
     sock = r.context.wrap_socket(r.from_balancer(proxy_v2(OUTSIDER)), server_hostname=DOOR_NAME)
     sock.sendall(request)
     return sock
@@ -106,7 +106,7 @@ def test_the_door_leads_to_the_api_server_whatever_the_request_names(r):
     head = (
         f"CONNECT elsewhere.invalid:22 HTTP/1.0\r\nProxy-Authorization: Bearer {r.ticket()}\r\n\r\n"
     )
-    sock = knock(r, head.encode())
+    sock = send_to_door(r, head.encode())
     assert sock.recv(100) == b"HTTP/1.1 200 OK\r\n\r\n"
     assert status(Client(lambda: sock, r.context)) == 200
 
@@ -166,7 +166,7 @@ def test_what_is_not_tls_or_lacks_its_header_is_closed(r):
 
 
 def test_an_endless_request_head_is_refused(r):
-    with knock(r, b"CONNECT x:1 HTTP/1.1\r\nX: " + b"y" * 20000) as sock:
+    with send_to_door(r, b"CONNECT x:1 HTTP/1.1\r\nX: " + b"y" * 20000) as sock:
         assert sock.recv(1000).startswith(b"HTTP/1.1 400 kubegate: request head longer")
 
 
@@ -189,7 +189,7 @@ def test_an_admission_lets_an_address_in_until_it_is_withdrawn(r):
     sock = r.context.wrap_socket(
         r.from_balancer(proxy_v2(str(joining))), server_hostname="kubernetes"
     )
-    r.change_policy(lambda policy: policy.dismiss(joining))
+    r.change_policy(lambda policy: policy.end_admission(joining))
     assert is_closed(sock)
     assert status(r.client(str(joining))) == 403
 
@@ -236,7 +236,9 @@ def test_a_flood_displaces_only_itself(r):
         assert status(r.holder(r.ticket())) == 200
         assert is_closed(flood[0])
     assert 0 < r.gate.metric("kubegate_gate_evictions_total") <= 100
-    eventually(lambda: r.gate.metric("kubegate_gate_pending_connections") == 0, "empty seats")
+    eventually(
+        lambda: r.gate.metric("kubegate_gate_pending_connections") == 0, "no pending connection"
+    )
 
 
 def test_a_dead_api_server_is_explained_at_the_door(r):

@@ -4,7 +4,7 @@ import pytest
 
 from demo import objects
 from demo.stack import OUTSIDER
-from gateway.gate.entrance import MAX_PENDING_PER_OUTSIDER
+from gateway.gate.limits import MAX_PENDING_PER_OUTSIDER
 from kubegate.cluster.identity import Credentials
 from kubegate.link.connection import ALPN, CONTROL_AUTHORITY, Link, StreamRefusedError
 from kubegate.link.control import ControlStream, RefusedError
@@ -118,7 +118,7 @@ def test_a_stranger_may_send_no_more_than_a_greeting(connect, excess):
     assert "more than a greeting" in link.cause
 
 
-def test_a_link_that_has_not_been_admitted_can_lose_its_seat(r, connect):
+def test_a_link_that_has_not_been_admitted_can_lose_its_slot(r, connect):
     link = connect("198.51.100.66")
     ControlStream.open(link, PATIENCE)
     crowd = [r.from_balancer(proxy_v2("198.51.100.66")) for _ in range(MAX_PENDING_PER_OUTSIDER)]

@@ -8,14 +8,15 @@ import pytest
 
 from demo.client import dial
 from demo.stack import OUTSIDER
-from gateway.gate.peers import (
+from gateway.gate.balancer import (
     MAX_PEERS_PER_KIND,
     RECENT_SECONDS,
+    Balancers,
     PeerTable,
+    ProxyProtocol,
     header_problems,
     merge_peers,
 )
-from gateway.gate.source import Balancers, ProxyProtocol
 from kubegate.wire.address import parse_ip
 from tests.gate.rig import rig, status
 from tests.gate.test_restart import await_workers

@@ -6,7 +6,7 @@ import pytest
 
 from demo.client import dial
 from demo.serving import ANONYMOUS, RequestHandler, Server
-from gateway.gate import readiness
+from gateway.gate import upstream
 from kubegate.cluster.identity import Credentials
 from kubegate.wire.address import HostPort
 from tests.gate.rig import rig
@@ -100,8 +100,7 @@ def test_probes_add_no_load_to_the_api_server(r):
     for _ in range(300):
         r.probe()
     assert (
-        r.api.requests["/readyz"] - before
-        <= (time.monotonic() - began) / readiness.POLL_SECONDS + 2
+        r.api.requests["/readyz"] - before <= (time.monotonic() - began) / upstream.POLL_SECONDS + 2
     )
 
 
@@ -134,8 +133,8 @@ def test_an_expired_credential_is_noticed_and_so_is_its_renewal(r):
 
 
 def test_a_starting_api_server_that_still_says_403_is_not_taken_for_ready(authority, monkeypatch):
-    monkeypatch.setattr(readiness, "ANSWER_SECONDS", 30)
-    monkeypatch.setattr(readiness, "FORBIDDEN_WHILE_STARTING_SECONDS", 3600)
+    monkeypatch.setattr(upstream, "ANSWER_SECONDS", 30)
+    monkeypatch.setattr(upstream, "FORBIDDEN_WHILE_STARTING_SECONDS", 3600)
     context = authority.server_context(authority.api_server("cp1", "127.0.0.1"))
     identity = authority.admin()
 
@@ -144,16 +143,16 @@ def test_a_starting_api_server_that_still_says_403_is_not_taken_for_ready(author
 
     with Server(HostPort("127.0.0.1", 0), forbid, context) as server:
         credentials = Credentials(None, identity.cert, identity.key, authority.cert)
-        monitor = readiness.ReadinessMonitor(server.address, credentials, lambda: None)
+        monitor = upstream.ReadinessMonitor(server.address, credentials, lambda: None)
         monitor.poll()
         assert (monitor.state.ready, monitor.method) == (False, "credential")
-        monkeypatch.setattr(readiness, "FORBIDDEN_WHILE_STARTING_SECONDS", 0)
+        monkeypatch.setattr(upstream, "FORBIDDEN_WHILE_STARTING_SECONDS", 0)
         monitor.poll()
         assert (monitor.state.ready, monitor.method) == (True, "tcp")
 
 
 def test_an_answer_that_says_nothing_leaves_the_last_result_standing(authority, monkeypatch):
-    monkeypatch.setattr(readiness, "ANSWER_SECONDS", 30)
+    monkeypatch.setattr(upstream, "ANSWER_SECONDS", 30)
     context = authority.server_context(authority.api_server("cp1", "127.0.0.1"))
     identity, statuses = authority.admin(), []
 
@@ -162,7 +161,7 @@ def test_an_answer_that_says_nothing_leaves_the_last_result_standing(authority, 
 
     with Server(HostPort("127.0.0.1", 0), answer, context) as server:
         credentials = Credentials(None, identity.cert, identity.key, authority.cert)
-        monitor = readiness.ReadinessMonitor(server.address, credentials, lambda: None)
+        monitor = upstream.ReadinessMonitor(server.address, credentials, lambda: None)
         for status, ready in [(429, True), (500, False), (429, False), (200, True), (429, True)]:
             statuses.append(status)
             monitor.poll()

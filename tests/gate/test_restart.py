@@ -9,9 +9,9 @@ import pytest
 
 from demo.client import dial
 from demo.daemon import DaemonProcess
-from gateway.gate import crew
-from gateway.gate.engine import Departure
-from gateway.gate.report import Report
+from gateway.gate import worker
+from gateway.gate.report import ProcessReport
+from gateway.gate.server import DrainPlan
 from gateway.gate.settings import Settings
 from kubegate.runtime.status import Timeline
 from kubegate.runtime.tasks import Tasks, wait_until
@@ -179,24 +179,24 @@ def test_a_proxy_fails_no_request_through_the_reload_of_its_only_gate():
 
 
 def test_a_hung_worker_is_replaced(tmp_path, monkeypatch):
-    monkeypatch.setattr(crew, "HUNG_SECONDS", 2)
+    monkeypatch.setattr(worker, "HUNG_SECONDS", 2)
     loopback = parse_ip("127.0.0.1")
     nobody = HostPort(str(loopback), free_port())
     settings = Settings(node_ips=(loopback,), api_server=nobody, state_dir=tmp_path, workers=2)
-    staff = crew.Crew(settings, Timeline())
+    pool = worker.WorkerPool(settings, Timeline())
 
     def serving():
-        row = staff.rows(Report())[1]
+        row = pool.rows(ProcessReport())[1]
         return row["pid"] if row["ok"] else None
 
-    staff.start(Tasks(), [])
+    pool.start(Tasks(), [])
     try:
         wait_until(serving, 60)
         os.kill(hung := serving(), signal.SIGSTOP)
-        staff.reports()  # A scrape does not hang with it.
+        pool.reports()  # A scrape does not hang with it.
         wait_until(lambda: serving() not in (None, hung), 60)
         assert serving() not in (None, hung)
         assert gone(hung)
     finally:
-        staff.dismiss(Departure())
-        staff.wait()
+        pool.drain(DrainPlan())
+        pool.wait()

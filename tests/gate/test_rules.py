@@ -3,18 +3,17 @@ from pathlib import Path
 
 import pytest
 
+from gateway.gate.balancer import Balancers, ClientSource, ProxyProtocol
+from gateway.gate.connections import Connection
 from gateway.gate.door import ticket_in
-from gateway.gate.overview import expires_soon
-from gateway.gate.readiness import readiness_of
-from gateway.gate.report import MAX_AUDITED_SOURCES, Audited, Report, Totals, combine
-from gateway.gate.rules import Rules
-from gateway.gate.settings import Settings
-from gateway.gate.source import Balancers, ProxyProtocol, Source
-from gateway.gate.verdict import Mode, Route, choose_route
-from gateway.gate.visit import Visit
+from gateway.gate.report import MAX_AUDITED_SOURCES, AuditEntry, ProcessReport, Totals, combine
+from gateway.gate.rules import AdmissionRules, GateRoute, choose_route
+from gateway.gate.settings import Mode, Settings
+from gateway.gate.status import expires_soon
+from gateway.gate.upstream import readiness_of
 from gateway.tickets.keys import SigningKey
 from gateway.tickets.policy import Admission, Policy
-from gateway.tickets.ticket import Envelope, issue
+from gateway.tickets.ticket import UnverifiedToken, issue
 from kubegate.cluster.http import Response
 from kubegate.cluster.topology import Bounds, Topology
 from kubegate.cluster.topology_sync import project_node
@@ -35,7 +34,7 @@ def ranges(*texts):
 
 
 def source(text):
-    return Source(parse_ip(BALANCER), text and parse_ip(text))
+    return ClientSource(parse_ip(BALANCER), text and parse_ip(text))
 
 
 def node(name, *addresses, pods=()):
@@ -57,7 +56,7 @@ def rules_with(topology=None, **changes):
     topology.set_node("w1", node("w1", "10.0.0.21", "fd00::21", BALANCER, pods=["10.244.1.0/24"]))
     topology.set_node("greedy", node("greedy", "10.0.0.22", pods=["8.0.0.0/8"]))
     policy = Policy().with_own_keys([KEY.public]).admit(parse_ip("10.0.0.14"), Admission(NOW + 5))
-    return Rules(settings, topology, lambda: policy)
+    return AdmissionRules(settings, topology, lambda: policy)
 
 
 def words(decision):
@@ -157,14 +156,14 @@ def test_source_ranges_bind_outsiders_only_and_are_explained_to_ticket_holders_o
 
 def test_a_link_outlives_its_ticket_only_while_its_node_exists():
     topology = Topology(Bounds())
-    rules, visit = rules_with(topology), Visit(source(OUTSIDER))
-    visit.route, visit.node = Route.LINK, "new"
-    visit.decision = rules.link(visit.source, "new", TICKET, NOW)
-    assert words(rules.review(visit, NOW)) == "admitted ticket"
+    rules, connection = rules_with(topology), Connection(source(OUTSIDER))
+    connection.route, connection.node = GateRoute.LINK, "new"
+    connection.decision = rules.link(connection.source, "new", TICKET, NOW)
+    assert words(rules.review(connection, NOW)) == "admitted ticket"
     topology.set_node("new", node("new", "10.9.9.9"))
-    assert words(rules.review(visit, NOW + 61)) == "admitted node"
+    assert words(rules.review(connection, NOW + 61)) == "admitted node"
     topology.set_node("new", None)
-    assert words(rules.review(visit, NOW + 61)) == "refused expired"
+    assert words(rules.review(connection, NOW + 61)) == "refused expired"
 
 
 @pytest.mark.parametrize(
@@ -188,7 +187,7 @@ def test_the_ticket_is_a_password_or_a_bearer_token(value, ticket):
     [(0.5, 0.01, False), (10, 3, False), (10, 1, True), (365, 8, False), (365, 6, True)],
 )
 def test_only_long_lived_tickets_give_notice(days, days_left, soon):
-    ticket = Envelope.open(issue(KEY, "operator", "kubernetes", days * DAY, NOW)).ticket()
+    ticket = UnverifiedToken.parse(issue(KEY, "operator", "kubernetes", days * DAY, NOW)).ticket()
     assert expires_soon(ticket, ticket.expires_at - days_left * DAY) == soon
 
 
@@ -198,11 +197,11 @@ def test_an_announced_shutdown_is_told_from_other_failures():
 
 
 def test_the_audit_lists_of_workers_add_up_within_a_bound():
-    one = Totals(audit={"a": Audited(2, 10, 20, "expired", "ci-deploy")})
-    other = Totals(audit={"a": Audited(1, 5, 15, "no_ticket", None)})
-    whole = combine([Report(one), Report(other)]).totals
-    assert whole.audit == {"a": Audited(3, 5, 20, "expired", "ci-deploy")}
+    one = Totals(audit={"a": AuditEntry(2, 10, 20, "expired", "ci-deploy")})
+    other = Totals(audit={"a": AuditEntry(1, 5, 15, "no_ticket", None)})
+    whole = combine([ProcessReport(one), ProcessReport(other)]).totals
+    assert whole.audit == {"a": AuditEntry(3, 5, 20, "expired", "ci-deploy")}
     for number in range(MAX_AUDITED_SOURCES):
-        whole.add_audited(str(number), Audited(1, 30, 30, "no_ticket", None))
+        whole.add_audited(str(number), AuditEntry(1, 30, 30, "no_ticket", None))
     assert len(whole.audit) == MAX_AUDITED_SOURCES
     assert "a" not in whole.audit

@@ -58,7 +58,7 @@ def test_it_works_before_the_cluster_does_and_picks_the_files_up():
 
         for file in files:
             file.with_name(f"{file.name}.later").rename(file)
-        assert status(r.holder(r.ticket())) == 200
+        eventually(lambda: status(r.holder(r.ticket())) == 200, "the certificate to be read")
         eventually(lambda: status(r.direct(r.worker.ip)) == 200, "the Nodes to be known")
         eventually(lambda: r.gate.status()["warnings"] == [], "the warnings to clear")
 

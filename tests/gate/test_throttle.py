@@ -3,7 +3,7 @@
 from functools import partial
 
 from demo.client import dial
-from gateway.gate.throttle import MAX_PARTIES, WASTED_BURST, WASTED_PER_SECOND, Throttle
+from gateway.gate.limits import MAX_THROTTLED_SOURCES, WASTED_BURST, WASTED_PER_SECOND, Throttle
 from tests.gate.rig import rig, status
 from tests.gate.wire import client_hello, proxy_v2
 from tests.support import eventually
@@ -35,7 +35,7 @@ def test_only_the_longest_unseen_party_is_forgotten():
     throttle = Throttle()
     for party in ("gone", "persistent"):
         allowed(throttle, party, NOW)
-    for newcomer in range(MAX_PARTIES):
+    for newcomer in range(MAX_THROTTLED_SOURCES):
         throttle.charge(newcomer, NOW)
         assert not throttle.charge("persistent", NOW)
     assert throttle.charge("gone", NOW)

@@ -11,6 +11,7 @@ from gateway.tickets.keys import SigningKey
 from gateway.tickets.policy import Admission, Policy, TrustedKey
 from gateway.tickets.store import SAVED_POLICY, PolicyStore
 from kubegate.cluster.api import Api
+from kubegate.runtime import state
 from kubegate.runtime.errors import SettingError
 from kubegate.runtime.tasks import Tasks
 from tests.support import eventually
@@ -120,12 +121,13 @@ def test_a_configmap_rolled_back_or_made_afresh_forgives_nobody(stack, api, star
 
 
 def test_a_change_that_comes_just_before_the_exit_is_saved(api, start, tmp_path, monkeypatch):
-    monkeypatch.setattr(PolicyStore, "_keep_saving", lambda _: gevent.sleep(3600))
+    monkeypatch.setattr(state.StateFile, "_keep_writing", lambda *_: gevent.sleep(3600))
+    monkeypatch.setattr(state, "FLUSH_SECONDS", 60)
     publish(api, POLICY)
-    store = start()
-    eventually(lambda: store.synced)
-    assert PolicyStore([], tmp_path).policy == Policy()
-    store.save()
+    with state.saving_in_background():
+        store = start()
+        eventually(lambda: store.synced)
+        assert PolicyStore([], tmp_path).policy == Policy()
     assert PolicyStore([], tmp_path).policy == POLICY
 
 

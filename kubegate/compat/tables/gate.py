@@ -1,11 +1,88 @@
 """Old names of the gate and tickets."""
 
-MODULES: dict[str, list[str]] = {}
+MODULES: dict[str, list[str]] = {
+    "gateway.gate.crew": ["gateway.gate.worker"],
+    "gateway.gate.engine": ["gateway.gate.server"],
+    "gateway.gate.entrance": ["gateway.gate.frontend", "gateway.gate.limits"],
+    "gateway.gate.handover": ["gateway.gate.listeners"],
+    "gateway.gate.ledger": ["gateway.gate.connections"],
+    "gateway.gate.metrics": ["gateway.gate.status"],
+    "gateway.gate.overview": ["gateway.gate.status"],
+    "gateway.gate.ports": ["gateway.gate.listeners"],
+    "gateway.gate.readiness": ["gateway.gate.upstream"],
+    "gateway.gate.source": ["gateway.gate.balancer"],
+    "gateway.gate.throttle": ["gateway.gate.limits"],
+    "gateway.gate.verdict": ["gateway.gate.settings", "gateway.gate.rules"],
+    "gateway.gate.visit": ["gateway.gate.connections"],
+}
 
-NAMES: dict[str, str] = {}
+NAMES: dict[str, str] = {
+    "gateway.gate.crew:Crew": "gateway.gate.worker:WorkerPool",
+    "gateway.gate.door:knock": "gateway.gate.door:handle_connect",
+    "gateway.gate.door:say_last": "gateway.gate.door:send_and_linger",
+    "gateway.gate.engine:Departure": "gateway.gate.server:DrainPlan",
+    "gateway.gate.engine:Engine": "gateway.gate.server:GateServer",
+    "gateway.gate.entrance:Carry": "gateway.gate.frontend:StartCarrying",
+    "gateway.gate.entrance:DESCRIPTORS_PER_SEAT": "gateway.gate.limits:DESCRIPTORS_PER_SLOT",
+    "gateway.gate.entrance:Entrance": "gateway.gate.frontend:Frontend",
+    "gateway.gate.handover:Succession": "gateway.gate.listeners:Handover",
+    "gateway.gate.ledger:Event": "gateway.gate.connections:ConnectionEvent",
+    "gateway.gate.ledger:Ledger": "gateway.gate.connections:ConnectionTable",
+    "gateway.gate.links:Links": "gateway.gate.links:LinkServer",
+    "gateway.gate.links:PACE": "gateway.gate.links:KEEPALIVE",
+    "gateway.gate.overview:Overview": "gateway.gate.status:GateSnapshot",
+    "gateway.gate.ports:Ports": "gateway.gate.listeners:ListeningSockets",
+    "gateway.gate.readiness:Method": "gateway.gate.upstream:ReadinessMethod",
+    "gateway.gate.report:Audited": "gateway.gate.report:AuditEntry",
+    "gateway.gate.report:Report": "gateway.gate.report:ProcessReport",
+    "gateway.gate.rules:Rules": "gateway.gate.rules:AdmissionRules",
+    "gateway.gate.source:Source": "gateway.gate.balancer:ClientSource",
+    "gateway.gate.throttle:MAX_PARTIES": "gateway.gate.limits:MAX_THROTTLED_SOURCES",
+    "gateway.gate.verdict:Decision": "gateway.gate.rules:GateDecision",
+    "gateway.gate.verdict:Fault": "gateway.gate.rules:RefusalReason",
+    "gateway.gate.verdict:Ground": "gateway.gate.rules:AdmitReason",
+    "gateway.gate.verdict:Route": "gateway.gate.rules:GateRoute",
+    "gateway.gate.verdict:Verdict": "gateway.gate.rules:GateVerdict",
+    "gateway.gate.visit:TurnedAwayError": "gateway.gate.rules:NotAdmittedError",
+    "gateway.gate.visit:Visit": "gateway.gate.connections:Connection",
+    "gateway.gate.visit:turned_away": "gateway.gate.rules:not_admitted",
+    "gateway.gate.worker:Channel": "gateway.gate.worker:WorkerChannel",
+    "gateway.gate.worker:Worker": "gateway.gate.worker:WorkerProcess",
+    "gateway.tickets.store:TEND_INTERVAL_SECONDS": "gateway.tickets.store:REFRESH_SECONDS",
+    "gateway.tickets.ticket:Envelope": "gateway.tickets.ticket:UnverifiedToken",
+}
 
-MEMBERS: dict[str, dict[str, str]] = {}
+MEMBERS: dict[str, dict[str, str]] = {
+    "gateway.gate.connections:Connection": {"keep": "add_relay", "settle": "remove_relay"},
+    "gateway.gate.frontend:Frontend": {"take": "accept"},
+    "gateway.gate.links:LinkServer": {"greet": "admit"},
+    "gateway.gate.listeners:Handover": {"summon": "spawn_successor"},
+    "gateway.gate.listeners:ListeningSockets": {"obstacles": "problems"},
+    "gateway.gate.rules:AdmissionRules": {"lapse": "recheck_ticket"},
+    "gateway.gate.worker:WorkerPool": {"dismiss": "drain"},
+    "gateway.tickets.policy:Policy": {"dismiss": "end_admission"},
+    "gateway.tickets.ticket:UnverifiedToken": {"open": "parse"},
+}
 
-ARGUMENTS: dict[str, dict[str, str | None]] = {}
+ARGUMENTS: dict[str, dict[str, str | None]] = {
+    "gateway.gate.connections:ConnectionTable.admit": {"visit": "connection"},
+    "gateway.gate.connections:ConnectionTable.close": {"visit": "connection"},
+    "gateway.gate.connections:ConnectionTable.refuse": {"visit": "connection"},
+    "gateway.gate.door:handle_connect": {"visit": "connection", "material": "bundle"},
+    "gateway.gate.door:send_and_linger": {"words": "response"},
+    "gateway.gate.frontend:Frontend": {"ledger": "table"},
+    "gateway.gate.limits:Throttle.charge": {"party": "source"},
+    "gateway.gate.limits:Throttle.refund": {"party": "source"},
+    "gateway.gate.links:LinkServer": {"roster": "members", "ledger": "table"},
+    "gateway.gate.links:LinkServer.admit": {"visit": "connection", "material": "bundle"},
+    "gateway.gate.listeners:ListeningSockets": {"succession": "handover"},
+    "gateway.gate.rules:AdmissionRules.review": {"visit": "connection"},
+    "gateway.gate.rules:not_admitted": {"fault": "reason"},
+    "gateway.gate.server:GateServer.drain": {"departure": "plan"},
+    "gateway.gate.status:GateCollector": {"overview": "snapshot"},
+    "gateway.gate.status:status_of": {"overview": "snapshot"},
+    "gateway.gate.upstream:Upstream": {"ledger": "table"},
+    "gateway.gate.worker:WorkerPool.drain": {"departure": "plan"},
+}
 
 CALLS: dict[str, str] = {}

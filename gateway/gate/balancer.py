@@ -1,18 +1,90 @@
-"""The TCP peers that may be a balancer: what each has sent, and whether the gate turns it away.
+"""The load balancer as the gate sees it: whose PROXY header counts, and what each peer has sent.
 
-A peer is listed if --load-balancer covers it, if it probes the health port, or if it sends a PROXY
-header. The peer is the other end of the TCP connection, never the client that a header names.
+A peer is the other end of a TCP connection. The source is the client: the peer itself, or behind a
+balancer the address that its header names.
 """
 
 from collections.abc import Container, Iterable, Mapping
-from enum import Enum, auto
+from dataclasses import dataclass
+from enum import Enum, StrEnum, auto
 from typing import NamedTuple, TypedDict
 
-from gateway.gate.source import Balancers, ProxyProtocol
-from kubegate.wire.address import IPAddress
+from kubegate.wire.address import IPAddress, IPNetwork
+from kubegate.wire.proxy_header import ProxyHeader
 
 MAX_PEERS_PER_KIND = 256  # A cloud balancer connects from a few dozen addresses at most.
 RECENT_SECONDS = 65.0  # The slowest default among balancers is a probe every 30 s.
+
+
+class ProxyProtocol(StrEnum):
+    """Whether a balancer sends a PROXY header: the values of --proxy-protocol."""
+
+    OFF = "off"
+    OPTIONAL = "optional"
+    REQUIRED = "required"
+
+
+@dataclass(frozen=True, slots=True)
+class ClientSource:
+    """Where a connection comes from, as far as the gate may believe it."""
+
+    peer: IPAddress
+    """The other end of the TCP connection."""
+    address: IPAddress | None
+    """The client. None behind a balancer that does not vouch for it: that matches no range."""
+    claimed: IPAddress | None = None
+    """What an optional PROXY header said. A client could have written it, so it is only shown."""
+    local: bool = False
+    """Whether this host is connecting to a floating address from that same address."""
+
+    def __str__(self) -> str:
+        if self.address is not None:
+            return str(self.address)
+        if self.claimed is not None:
+            return f"{self.claimed} (unverified)"
+        return f"unknown (behind {self.peer})"
+
+
+def within(address: IPAddress | None, networks: tuple[IPNetwork, ...]) -> bool:
+    """Whether the address is known and lies in one of the ranges."""
+    return address is not None and any(address in network for network in networks)
+
+
+@dataclass(frozen=True, slots=True)
+class Balancers:
+    """The ranges of --load-balancer, and whether peers in them send a PROXY header."""
+
+    networks: tuple[IPNetwork, ...] = ()
+    proxy_protocol: ProxyProtocol = ProxyProtocol.OFF
+
+    def __contains__(self, address: IPAddress) -> bool:
+        return bool(self.networks) and within(address, self.networks)
+
+    def __str__(self) -> str:
+        named = (net.network_address if net.num_addresses == 1 else net for net in self.networks)
+        return ", ".join(map(str, named)) or "none"
+
+    def names_exactly(self, peer: IPAddress) -> bool:
+        """Whether the peer is named by its own address, and not only as part of a range."""
+        return any(net.num_addresses == 1 and peer in net for net in self.networks)
+
+    def header_from(self, peer: IPAddress) -> ProxyProtocol:
+        """Whether this peer must, may or must not open with a PROXY header."""
+        return self.proxy_protocol if peer in self else ProxyProtocol.OFF
+
+    def source_of(
+        self, peer: IPAddress, header: ProxyHeader | None, *, local: bool = False
+    ) -> ClientSource:
+        """Work out the source. Only a required header from a balancer is believed."""
+        if peer not in self:
+            return ClientSource(peer, peer, local=local)
+        named = header.source if header else None
+        if self.proxy_protocol is not ProxyProtocol.REQUIRED:
+            return ClientSource(peer, None, claimed=named)
+        # A client on the balancer's own loopback is not this host.
+        if named is not None and named.is_loopback and not peer.is_loopback:
+            return ClientSource(peer, None, claimed=named)
+        return ClientSource(peer, named)
 
 
 class PeerStats(TypedDict):
@@ -65,10 +137,11 @@ def _last_seen(stats: PeerStats) -> float:
 
 
 class PeerTable:
-    """One process's rows.
+    """One process's counts for each peer that may be a balancer.
 
-    A full quota gives up only a row that has been quiet for RECENT_SECONDS. Until it has one,
-    further peers of that kind go unlisted, so no number of strangers displaces an active peer.
+    A peer is listed if --load-balancer covers it, if it probes the health port, or if it sends a
+    PROXY header. A full quota gives up only a row that has been quiet for RECENT_SECONDS, so no
+    number of strangers displaces an active peer.
     """
 
     def __init__(self, balancers: Balancers) -> None:
@@ -82,7 +155,7 @@ class PeerTable:
         return frozenset(self._quotas[_Kind.PROBER])
 
     def follow_probers(self, probers: frozenset[IPAddress], now: float) -> None:
-        """List these too. A worker sees no probes, so the main process tells it."""
+        """List these peers too. A worker sees no probes, so the main process names them."""
         for peer in self.probers - probers:
             del self._quotas[_Kind.PROBER][peer], self.rows[peer]
         for peer in probers:
@@ -96,7 +169,11 @@ class PeerTable:
     def count_connection(
         self, peer: IPAddress, now: float, *, header: bool | None, hello: bool, turned_away: bool
     ) -> None:
-        """`header` is whether it began with a PROXY header, or None if it sent nothing."""
+        """Count a connection to port 6443.
+
+        `header` is whether it began with a PROXY header, or None if it sent nothing. `hello` is
+        whether its ClientHello was read, and `turned_away` whether it was refused over the header.
+        """
         stats = self.rows.get(peer)
         if stats is None and peer in self._balancers:
             stats = self._list(peer, _Kind.BALANCER, now)
@@ -137,7 +214,7 @@ class PeerTable:
 
 
 def merge_peers(tables: Iterable[Mapping[IPAddress, PeerStats]]) -> dict[IPAddress, PeerStats]:
-    """The sum of several processes' rows: of each kind, those seen last."""
+    """Add up several processes' rows, and keep the most recent of each kind."""
     whole: dict[IPAddress, PeerStats] = {}
     for table in tables:
         for peer, stats in table.items():
@@ -182,10 +259,11 @@ def header_problems(
     balancers: Balancers,
     now: float,
 ) -> list[HeaderProblem]:
-    """The problems of peers that may be the balancer. `connected` have admitted connections open.
+    """List the possible balancers that are being turned away.
 
     Anyone can send a header, directly or through the balancer. So a header proves a fault only
-    while nothing shows that the balancer works.
+    while nothing shows that the balancer works, such as being in `connected`: the peers that have
+    admitted connections open.
     """
     failing = {peer: stats for peer, stats in peers.items() if is_turned_away(stats, now)}
     balancer_works = any(

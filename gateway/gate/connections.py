@@ -1,0 +1,228 @@
+"""The record of each connection, and the table of open ones with its counts and access log."""
+
+import logging
+import time
+from enum import StrEnum
+
+from gateway.gate.balancer import ClientSource
+from gateway.gate.report import AuditEntry, ProcessReport, Totals
+from gateway.gate.rules import (
+    AdmissionRules,
+    AdmitReason,
+    GateDecision,
+    GateRoute,
+    GateVerdict,
+)
+from gateway.tickets.ticket import Ticket
+from kubegate.link.connection import Link
+from kubegate.runtime import log
+from kubegate.wire.ends import Relay
+
+# A nightly job's ticket counts as in use between its runs.
+TICKET_IN_USE_SECONDS = 25 * 3600
+# Beyond this the longest unused is forgotten, which changes nothing but the status.
+MAX_TICKETS_IN_USE = 2000
+
+
+class Connection:
+    """One connection to port 6443, from accept to close."""
+
+    __slots__ = (
+        "_bytes_in",
+        "_bytes_out",
+        "decision",
+        "link",
+        "node",
+        "relays",
+        "route",
+        "sent_header",
+        "source",
+        "started",
+    )
+
+    decision: GateDecision
+    """The decision that let it in. `ConnectionTable.admit` sets it."""
+
+    def __init__(self, source: ClientSource, route: GateRoute = GateRoute.NONE) -> None:
+        self.source = source
+        self.started = time.monotonic()
+        self.route = route
+        self.sent_header: bool | None = None
+        """Whether its first bytes were a PROXY header. None until it has sent any."""
+        self.link: Link | None = None
+        self.node: str | None = None
+        """The name in a link's verified certificate."""
+        self.relays: set[Relay] = set()
+        """Its open relays: at most one, unless this is a link."""
+        self._bytes_in = self._bytes_out = 0
+
+    @property
+    def bytes_in(self) -> int:
+        return self._bytes_in + sum(relay.bytes_up for relay in self.relays)
+
+    @property
+    def bytes_out(self) -> int:
+        return self._bytes_out + sum(relay.bytes_down for relay in self.relays)
+
+    def set_link(self, link: Link) -> None:
+        self.link = link
+
+    def end(self, cause: str) -> None:
+        """Reset the connection's relays, and close its link."""
+        for relay in list(self.relays):
+            relay.abort(cause)
+        if self.link is not None:
+            self.link.close(cause)
+
+    def add_relay(self, relay: Relay) -> None:
+        if not relay.closed:
+            self.relays.add(relay)
+
+    def remove_relay(self, relay: Relay) -> None:
+        """Forget a closed relay, and keep its byte counts."""
+        self.relays.discard(relay)
+        self._bytes_in += relay.bytes_up
+        self._bytes_out += relay.bytes_down
+
+
+class ConnectionEvent(StrEnum):
+    """What is counted beside the verdicts."""
+
+    BYTES_IN = "bytes_in"
+    BYTES_OUT = "bytes_out"
+    CUT = "cut"
+    DIAL_FAILED = "dial_failed"
+    EMPTY = "empty"
+    EVICTED = "evicted"
+
+
+class ConnectionTable:
+    """One process's open connections. It counts and logs them, and ends those no longer allowed."""
+
+    def __init__(self, rules: AdmissionRules) -> None:
+        self._rules = rules
+        self.open: set[Connection] = set()
+        # Those that can lose their right to stay, each with its latest decision.
+        self._conditional: dict[Connection, GateDecision] = {}
+        self._tickets: dict[Ticket, float] = {}  # When each was last used, the oldest first.
+        self._totals = Totals()
+        self._refusals = log.RateLimited("connection refused", level=logging.INFO)
+
+    def count(self, event: ConnectionEvent) -> None:
+        self._totals.events[event] += 1
+
+    def refuse(self, connection: Connection, decision: GateDecision) -> None:
+        """Count and log a refusal."""
+        self._totals.connections[connection.route, GateVerdict.REFUSED, decision.reason] += 1
+        self._refusals.add(
+            decision.reason, **_log_fields(connection, decision), cause=decision.explanation
+        )
+
+    def admit(self, connection: Connection, decision: GateDecision) -> None:
+        """Record an admitted connection. The caller must `close` it, whatever becomes of it."""
+        connection.decision = decision
+        self.open.add(connection)
+        self._totals.connections[connection.route, decision.verdict, decision.reason] += 1
+        if decision.verdict is GateVerdict.AUDITED:
+            self._audit(connection, decision)
+        elif _is_conditional(connection, decision):
+            self._conditional[connection] = decision
+            self._note_use(decision.ticket, time.time())
+
+    def close(self, connection: Connection, cause: str | None) -> None:
+        """Remove a connection that has ended, and write its line of the access log."""
+        self.open.remove(connection)
+        if held := self._conditional.pop(connection, None):
+            self._note_use(held.ticket, time.time())
+        fields, events = _log_fields(connection, connection.decision), self._totals.events
+        events[ConnectionEvent.BYTES_IN] += connection.bytes_in
+        events[ConnectionEvent.BYTES_OUT] += connection.bytes_out
+        log.info("connection", reason=connection.decision.reason, **fields, cause=cause)
+
+    def review(self) -> None:
+        """End each connection whose ticket, admission or Node is gone."""
+        now = time.time()
+        for connection, held in list(self._conditional.items()):
+            found = self._rules.review(connection, now)
+            if found is not held and connection in self._conditional:
+                self._apply_review(connection, found)
+
+    def report(self) -> ProcessReport:
+        """Sum up the counts so far and the open connections."""
+        report = ProcessReport(tickets=self._tickets_in_use())
+        report.totals.add(self._totals)
+        for connection in self.open:
+            decision = connection.decision
+            subject = decision.ticket.subject if decision.ticket else ""
+            report.open_by_route[connection.route] += 1
+            report.open_by_subject[decision.reason, subject] += 1
+            if connection.route is GateRoute.LINK:
+                report.streams += len(connection.relays)
+        events = report.totals.events
+        events[ConnectionEvent.BYTES_IN] += sum(each.bytes_in for each in self.open)
+        events[ConnectionEvent.BYTES_OUT] += sum(each.bytes_out for each in self.open)
+        return report
+
+    def flush(self) -> None:
+        """Log the refusals that are still waiting to be summarised."""
+        self._refusals.flush()
+
+    def _apply_review(self, connection: Connection, found: GateDecision) -> None:
+        if found.verdict is GateVerdict.ADMITTED and _is_conditional(connection, found):
+            self._conditional[connection] = found
+            return
+        del self._conditional[connection]
+        if found.verdict is GateVerdict.AUDITED:
+            self._audit(connection, found)
+        elif found.verdict is GateVerdict.REFUSED:
+            self.count(ConnectionEvent.CUT)
+            connection.end(found.explanation)
+
+    def _audit(self, connection: Connection, decision: GateDecision) -> None:
+        """List a source that enforce mode would have refused."""
+        now = time.time()
+        source, subject = connection.source, _subject(connection, decision)
+        client = source.address or source.claimed
+        address = None if client is None else str(client)
+        entry = AuditEntry(1, now, now, decision.reason, subject, address, str(source.peer))
+        self._totals.add_audited(str(connection.source), entry)
+
+    def _note_use(self, ticket: Ticket | None, now: float) -> None:
+        if ticket is not None:
+            self._tickets.pop(ticket, None)
+            self._tickets[ticket] = now
+            if len(self._tickets) > MAX_TICKETS_IN_USE:
+                del self._tickets[next(iter(self._tickets))]
+
+    def _tickets_in_use(self) -> dict[Ticket, float]:
+        now = time.time()
+        held = {held.ticket: now for held in self._conditional.values() if held.ticket}
+        return held | {
+            ticket: used_at
+            for ticket, used_at in self._tickets.items()
+            if ticket not in held
+            and now - used_at < TICKET_IN_USE_SECONDS
+            and not self._rules.recheck_ticket(ticket, now)
+        }
+
+
+def _is_conditional(connection: Connection, decision: GateDecision) -> bool:
+    """Whether it must be reviewed while open. A link must, since it keeps opening streams."""
+    return connection.route is GateRoute.LINK or decision.reason is not AdmitReason.INSIDE
+
+
+def _subject(connection: Connection, decision: GateDecision) -> str | None:
+    return decision.ticket.subject if decision.ticket else connection.node
+
+
+def _log_fields(connection: Connection, decision: GateDecision) -> dict[str, object]:
+    return {
+        "verdict": decision.verdict,
+        "source": connection.source,
+        "path": connection.route,
+        "subject": _subject(connection, decision),
+        "ticket_id": decision.ticket.id if decision.ticket else None,
+        "bytes_in": connection.bytes_in,
+        "bytes_out": connection.bytes_out,
+        "duration_seconds": round(time.monotonic() - connection.started, 3),
+    }

@@ -1,0 +1,89 @@
+"""A running gate whose installed code is replaced by another release's, in both directions."""
+
+import os
+import signal
+import subprocess
+
+import pytest
+
+from demo.stack import OUTSIDER
+from tests.gate.rig import rig, status
+from tests.gate.test_restart import await_workers, steady_traffic
+from tests.gate.wire import client_hello
+from tests.support import REPOSITORY, eventually, gone, is_closed
+
+RELEASE = "7d25795"
+
+
+@pytest.fixture
+def released(tmp_path):
+    """A folder with the source of release 0.1.0."""
+    command = ["git", "-c", "safe.directory=*", "archive", RELEASE]
+    archive = subprocess.run(command, cwd=REPOSITORY, capture_output=True)
+    if archive.returncode:
+        pytest.fail(f"this needs commit {RELEASE}; run `git fetch --unshallow`: {archive.stderr}")
+    (folder := tmp_path / "released").mkdir()
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder
+
+
+def replace_the_worker(r):
+    """The new one runs the installed code. It must serve, and its counts must reach the page."""
+    main, old = await_workers(r, 2)
+    os.kill(old, signal.SIGKILL)
+    await_workers(r, 2, without=[old])
+    relayed = r.count(path="relay", reason="inside")
+    os.kill(main, signal.SIGSTOP)
+    try:
+        assert status(r.direct()) == status(r.client(OUTSIDER)) == 200
+        assert is_closed(r.from_balancer(client_hello()))
+        held = r.door(r.ticket("holder"))
+    finally:
+        os.kill(main, signal.SIGCONT)
+    eventually(lambda: r.table("workers")[1]["open_connections"] == 1, "the worker's report")
+    assert [row["subject"] for row in r.table("tickets")] == ["holder"]
+    assert [row["source"] for row in r.table("audit")] == [OUTSIDER]
+    assert r.count(reason="bad_proxy_header") == 1
+    assert r.count(path="relay", reason="inside") == relayed + 1
+    assert r.gate.metric("kubegate_gate_bytes_total", direction="in") > 0
+    assert r.gate.metric("kubegate_gate_worker_restarts_total") == 1
+    held.close()
+
+
+def reload(r):
+    """No connection is refused, and an open one stays."""
+    old = await_workers(r, 2)
+    with r.holder(r.ticket()) as client, steady_traffic(r):
+        assert client.get("/version").status == 200
+        os.kill(old[0], signal.SIGHUP)
+        await_workers(r, 2, without=old)
+        assert (client.get("/version").status, client.connections) == (200, 1)
+    eventually(lambda: all(map(gone, old)), "the old processes to exit")
+
+
+def test_workers_and_reloads_cross_an_upgrade_and_a_rollback(released, tmp_path):
+    installed = tmp_path / "installed"
+
+    def install(source):
+        (link := tmp_path / "next").symlink_to(source)
+        link.replace(installed)
+
+    def runs_the_release():
+        return "peers" not in r.gate.status()["tables"]
+
+    with rig("--workers=2", "--mode=audit", autostart=False) as r:
+        install(released)
+        r.gate.env["PYTHONPATH"] = str(installed)
+        r.gate.start().wait_ready()
+        await_workers(r, 2)
+
+        install(REPOSITORY)
+        replace_the_worker(r)
+        assert runs_the_release()
+        reload(r)
+        assert not runs_the_release()
+
+        install(released)
+        replace_the_worker(r)
+        reload(r)
+        assert runs_the_release()
