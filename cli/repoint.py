@@ -7,7 +7,7 @@ import click
 from cli import options
 from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import HostPort
-from proxy.repoint.repointer import Repointer, RepointError, Settings
+from proxy.repoint.repointer import CONFIRM_WITHIN, Repointer, RepointError, Settings
 
 
 @click.command("repoint")
@@ -26,6 +26,12 @@ from proxy.repoint.repointer import Repointer, RepointError, Settings
     help="The shell command that restarts the kubelet after a change.",
 )
 @click.option("--interval", type=options.DURATION, default="15s", help="The time between checks.")
+@click.option(
+    "--confirm-within",
+    type=options.DURATION_OR_ZERO,
+    default=f"{CONFIRM_WITHIN:g}s",
+    help="Undo a move to the proxy unless the kubelet renews its Lease this soon. 0 does not wait.",
+)
 @click.option("--once", is_flag=True, help="Check once and exit, with 1 if no path works.")
 @click.option("--undo", is_flag=True, help="Restore the original server and exit.")
 @click.option(
@@ -40,15 +46,16 @@ def command(
     proxy: HostPort,
     restart_command: str,
     interval: float,
+    confirm_within: float,
     once: bool,
     undo: bool,
     admin: tuple[HostPort, ...],
 ) -> None:
     """Keep the kubelet on the proxy while that works.
 
-    Proves each path with an authenticated request, changes `server` and `tls-server-name` in the
-    kubelet's kubeconfig, and restarts the kubelet. While only the original server works, the
-    kubelet goes back to it. Control-plane nodes are left alone.
+    Tests each path with an authenticated request, changes `server`, `tls-server-name` and
+    `proxy-url` in the kubelet's kubeconfig, and restarts the kubelet. While only the original
+    server works, the kubelet goes back to it. Control-plane nodes are left alone.
 
     \b
     Examples:
@@ -67,6 +74,7 @@ def command(
             proxy=proxy,
             restart_command=restart_command,
             interval=interval,
+            confirm_within=confirm_within,
         )
     )
     try:

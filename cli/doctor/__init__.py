@@ -10,7 +10,16 @@ import gevent
 
 from admin import formatting
 from cli import options
-from cli.doctor import api_server, certificates, daemons, listeners, network, paths, permissions
+from cli.doctor import (
+    api_server,
+    certificates,
+    daemons,
+    listeners,
+    lockdown,
+    network,
+    paths,
+    permissions,
+)
 from cli.doctor.host import Host, examine
 from cli.doctor.results import Result, Verdict, skipped
 from cli.setup.api_server import MANIFEST
@@ -36,6 +45,7 @@ CHECKS: dict[str, Check] = {
     "agents": network.agents,
     "pod-ranges": network.pod_ranges,
     "listeners": listeners.check,
+    "lockdown": lockdown.check,
 }
 _COLOURS = {Verdict.OK: "green", Verdict.NOTE: "yellow", Verdict.PROBLEM: "red"}
 

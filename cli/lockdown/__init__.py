@@ -8,10 +8,10 @@ from typing import Any
 import click
 
 from cli import options
-from cli.lockdown.order import order_of, plan_options
+from cli.lockdown.request import plan_options, request_from_flags
 from gateway.lockdown import nft, ruleset
-from gateway.lockdown.keeper import Keeper
-from gateway.lockdown.nft import Control, FirewallError
+from gateway.lockdown.daemon import LockdownDaemon
+from gateway.lockdown.nft import FirewallError, TableControl
 from gateway.tickets.fields import show_duration
 from gateway.tickets.policy import PolicyError
 from kubegate.cluster.api import ApiError
@@ -28,7 +28,7 @@ def _reported() -> Iterator[None]:
         raise click.ClickException(f"nothing was changed, because {error}") from None
 
 
-def _refuse_during_trial(control: Control) -> None:
+def _refuse_during_trial(control: TableControl) -> None:
     if control.on_trial():
         raise FirewallError(
             "the last change is still on trial; run `kubegate lockdown confirm`, or wait until it"
@@ -62,7 +62,7 @@ def print_table(**flags: Any) -> None:
       kubegate lockdown print --load-balancer 192.0.2.2 --default-deny --cni cilium
     """
     with _reported():
-        click.echo(order_of(**flags).script(), nl=False)
+        click.echo(request_from_flags(**flags).script(), nl=False)
 
 
 @command.command()
@@ -82,14 +82,14 @@ def apply(confirm_within: float | None, state_dir: Path, **flags: Any) -> None:
       kubegate lockdown apply --load-balancer 192.0.2.2 --default-deny \\
           --ssh-source 198.51.100.0/24 --allow 9100@inside --confirm-within 2m
     """
-    order, control = order_of(**flags), Control(state_dir)
+    request, control = request_from_flags(**flags), TableControl(state_dir)
     with _reported(), control.exclusively():
         _refuse_during_trial(control)
         if confirm_within:
-            control.load_on_trial(order.script(), confirm_within)
+            control.load_on_trial(request.script(), confirm_within)
         else:
-            nft.load(order.script())
-    click.echo(f"Applied table {ruleset.TABLE} for a {order.settings.role} node.")
+            nft.load(request.script())
+    click.echo(f"Applied table {ruleset.TABLE} for a {request.settings.role} node.")
     if confirm_within:
         click.echo(
             f"It is undone in {show_duration(confirm_within)} unless you open a new connection to"
@@ -107,7 +107,7 @@ def confirm(state_dir: Path) -> None:
       ssh cp1 kubegate lockdown confirm
     """
     with _reported():
-        if not Control(state_dir).end_trial():
+        if not TableControl(state_dir).end_trial():
             raise FirewallError("no change is on trial; if there was one, it has been undone")
     click.echo("Confirmed; the table stays.")
 
@@ -122,11 +122,11 @@ def watch(state_dir: Path, **flags: Any) -> int:
     Examples:
       kubegate lockdown watch --load-balancer 192.0.2.2 --pod-cidr 10.244.0.0/16
     """
-    order, control = order_of(**flags), Control(state_dir)
+    request, control = request_from_flags(**flags), TableControl(state_dir)
     with _reported(), control.exclusively():
         _refuse_during_trial(control)
         nft.exists()  # Without nft or the right to use it, fail now.
-        return daemon.run(Keeper(order.settings, state_dir, order.view))
+        return daemon.run(LockdownDaemon(request.settings, state_dir, request.view))
 
 
 @command.command()
@@ -138,7 +138,7 @@ def remove(state_dir: Path) -> None:
     Examples:
       kubegate lockdown remove
     """
-    control = Control(state_dir)
+    control = TableControl(state_dir)
     with _reported(), control.exclusively():
         existed = nft.exists()
         control.end_trial()

@@ -1,4 +1,4 @@
-"""Learning from the cluster who its members are, once or from now on."""
+"""Reads the cluster's machines and pod ranges from the API server, once or continuously."""
 
 import time
 from collections.abc import Iterable, Mapping
@@ -23,21 +23,25 @@ from kubegate.cluster.topology_sync import (
     project_node,
 )
 from kubegate.runtime import log
+from kubegate.runtime.documents import parse_document
+from kubegate.runtime.errors import SettingError
 from kubegate.runtime.tasks import Tasks
 from kubegate.wire.address import IPAddress, IPNetwork
 
 STATE_VERSION = 1
 
-# A kubelet may not watch what it needs, so it asks. From 5,000 nodes this is 330 reads a second.
+# A kubelet may not watch what it needs, so it polls. From 5,000 nodes this is 333 reads a second.
 POLL_SECONDS = 30
 
 # An API server leaves the Endpoints whenever it restarts, and must not come back to closed ports.
 LINGER_SECONDS = 3600
 
 _ENDPOINTS = "/api/v1/namespaces/default/endpoints"
+_KUBEADM_CONFIG = "/api/v1/namespaces/kube-system/configmaps/kubeadm-config"
 
 
 def read_cluster(api: Api, bounds: Bounds) -> Peers:
+    """Read the whole cluster, with a credential that may list Nodes."""
     try:
         cni_ranges = [project_cilium_node(obj) or () for obj in api.list(CILIUM_NODES_PATH)]
     except ApiError as error:
@@ -49,9 +53,27 @@ def read_cluster(api: Api, bounds: Bounds) -> Peers:
 
 
 def read_as_node(api: Api, bounds: Bounds, name: str) -> Peers:
-    """All that a kubelet may know: its own Node, and where the API servers are."""
+    """Read what a kubelet may: its own Node, and where the API servers are."""
     node = project_node(api.get(f"{NODES_PATH}/{name}"))
+    if node.name != name:
+        raise ApiError(0, f"the answer for Node {name} is not that Node")
     return gather(bounds, [node], _read_advertised(api), [], {})
+
+
+def with_pod_subnet(api: Api, bounds: Bounds) -> Bounds:
+    """Fill in a missing --pod-cidr with kubeadm's `podSubnet`, which every kubelet may read."""
+    if bounds.pod_cidrs:
+        return bounds
+    try:
+        text = objects.text(api.get(_KUBEADM_CONFIG), "data", "ClusterConfiguration")
+        subnets = objects.text(parse_document(text.encode(), "it"), "networking", "podSubnet")
+    except SettingError:
+        return bounds
+    except ApiError as error:
+        if error.status not in (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
+            raise
+        return bounds
+    return replace(bounds, pod_cidrs=objects.networks(map(str.strip, subnets.split(","))))
 
 
 def gather(
@@ -61,7 +83,7 @@ def gather(
     cni_ranges: Iterable[Iterable[IPNetwork]],
     admitted: Mapping[IPAddress, Admission],
 ) -> Peers:
-    """Nodes write their own addresses and ranges, so those count only within the bounds."""
+    """Combine what was read. Nodes write their own addresses and ranges, so `bounds` limit them."""
     control_planes, addresses = set(advertised), set()
     ranges = {network for held in cni_ranges for network in held}
     for node in nodes:
@@ -74,7 +96,7 @@ def gather(
 
 
 def with_lingering(previous: Peers, current: Peers, now: float) -> Peers:
-    """Keep admitting the control planes that were there before, for a while."""
+    """`current`, with each control plane that has left since `previous` admitted for an hour."""
     gone = dict.fromkeys(previous.control_planes, Admission(now + LINGER_SECONDS, True))
     admitted = {
         address: admission
@@ -85,7 +107,7 @@ def with_lingering(previous: Peers, current: Peers, now: float) -> Peers:
 
 
 class ClusterView:
-    """Watches everything. `peers` stays as it began until each kind of object has been listed."""
+    """Watches the whole cluster. `peers` gives the saved ones until everything has been listed."""
 
     def __init__(self, api: Api, bounds: Bounds, peers: Peers | None) -> None:
         self._api, self._bounds, self._peers = api, bounds, peers
@@ -96,21 +118,23 @@ class ClusterView:
         self._cni = Informer(api, CILIUM_NODES_PATH, project_cilium_node, self._changed)
         only_ours = {"fieldSelector": "metadata.name=kubernetes"}
         self._endpoints = Informer(api, _ENDPOINTS, _advertised, self._changed, only_ours)
-        self._mirrors: list[Informer[Any]] = [self._nodes, self._cni, self._endpoints]
+        self._informers: list[Informer[Any]] = [self._nodes, self._cni, self._endpoints]
 
     def start(self, tasks: Tasks) -> None:
         self._store.start(tasks, self._api)
-        for mirror in self._mirrors:
-            tasks.spawn(f"watch {mirror.path}", mirror.run)
+        for informer in self._informers:
+            tasks.spawn(f"watch {informer.path}", informer.run)
 
     def peers(self) -> Peers | None:
-        if self._stale and self._store.synced and all(mirror.synced for mirror in self._mirrors):
+        listed = self._store.synced and all(informer.synced for informer in self._informers)
+        # Every cluster has Nodes and Endpoints, so a 404 for either says nothing about them.
+        if self._stale and listed and not (self._nodes.absent or self._endpoints.absent):
             self._stale = False
             self._peers = self._gather()
         return self._peers
 
     def _gather(self) -> Peers:
-        """An advertised address that no Node lists must keep etcd while its API server restarts."""
+        # An advertised address that no Node lists must keep etcd while its API server restarts.
         advertised = frozenset(ip for listed in self._endpoints.items.values() for ip in listed)
         nodes, cni_ranges = self._nodes.items.values(), self._cni.items.values()
         current = gather(self._bounds, nodes, advertised, cni_ranges, {})
@@ -123,11 +147,12 @@ class ClusterView:
 
 
 class NodeView:
-    """Asks again and again for what a kubelet may know."""
+    """Polls what a kubelet may read. A failed poll changes nothing."""
 
     def __init__(self, api: Api, bounds: Bounds, peers: Peers | None, name: str) -> None:
         self._api, self._bounds, self._peers, self._name = api, bounds, peers, name
         self._failing = False
+        self._pod_subnet_read = False
 
     def start(self, tasks: Tasks) -> None:
         tasks.every("read own node", POLL_SECONDS, self._poll)
@@ -137,6 +162,8 @@ class NodeView:
 
     def _poll(self) -> None:
         try:
+            if not self._pod_subnet_read:
+                self._bounds, self._pod_subnet_read = with_pod_subnet(self._api, self._bounds), True
             current = read_as_node(self._api, self._bounds, self._name)
         except ApiError as error:
             if not self._failing:

@@ -87,10 +87,18 @@ def connect_server(credentials: Credentials, timeout: float) -> TlsSocket:
     name = kubeconfig.tls_server_name or kubeconfig.address.host
     if kubeconfig.proxy_url is None:
         return connect_named(kubeconfig.address, name, bundle, timeout)
-    proxy = _open_proxy(kubeconfig.proxy_url, kubeconfig.tls_server_name, bundle, timeout)
+    url, given_name = kubeconfig.proxy_url, kubeconfig.tls_server_name
+    return connect_through(url, kubeconfig.address, given_name, bundle, timeout)
+
+
+def connect_through(
+    proxy_url: str, address: HostPort, name: str | None, bundle: TlsBundle, timeout: float
+) -> TlsSocket:
+    """A finished handshake through a web proxy. `name` is a kubeconfig's `tls-server-name`."""
+    proxy = _open_proxy(proxy_url, name, bundle, timeout)
     with _closing_on_failure(proxy), deadline(timeout, "the proxy's answer"):
-        _request_tunnel(proxy, kubeconfig.proxy_url, kubeconfig.address)
-        return _secure(proxy, name, bundle)
+        _request_tunnel(proxy, proxy_url, address)
+        return _secure(proxy, name or address.host, bundle)
 
 
 def _secure(sock: Socket, name: str, bundle: TlsBundle) -> TlsSocket:

@@ -7,7 +7,7 @@ from kubegate.runtime import log
 from kubegate.runtime.errors import SettingError
 from kubegate.runtime.status import Check, Status, Timeline
 from kubegate.runtime.tasks import Tasks
-from proxy.repoint.decision import Outcome
+from proxy.repoint.decision import RoundOutcome
 from proxy.repoint.repointer import Repointer, RepointError
 
 # A round that is cut short is finished by the next run, so a stop need not wait long for it.
@@ -15,6 +15,8 @@ DRAIN_TIMEOUT = 5.0
 
 
 class RepointDaemon:
+    """Runs a round every `--interval`, and reports the last one."""
+
     name = "repoint"
 
     def __init__(self, repointer: Repointer) -> None:
@@ -23,6 +25,7 @@ class RepointDaemon:
         self._in_round = Semaphore()
         self._check = Check("kubelet-path", False, "not checked yet")
         self._timeline = Timeline()
+        self._warnings: list[str] = []
         self._on_proxy = Gauge(
             "kubegate_repoint_on_proxy",
             "Whether the kubelet's kubeconfig points at a proxy that works.",
@@ -45,7 +48,11 @@ class RepointDaemon:
         return [self._check]
 
     def status(self) -> Status:
-        return Status(figures={"kubelet": self._check.detail}, timeline=list(self._timeline))
+        return Status(
+            figures={"kubelet": self._check.detail},
+            warnings=self._warnings,
+            timeline=list(self._timeline),
+        )
 
     def _round(self) -> None:
         try:
@@ -56,10 +63,14 @@ class RepointDaemon:
             self._note(False, str(error))
             return
         self._rounds.labels(result.outcome.name.lower()).inc()
-        self._on_proxy.set(result.outcome in (Outcome.ON_PROXY, Outcome.TO_PROXY))
+        if result.outcome is RoundOutcome.SERVER_BUSY:  # What the last round found still stands.
+            self._warnings = [f"cannot check the kubelet's path: {'; '.join(result.failures)}"]
+            return
+        self._on_proxy.set(result.outcome in (RoundOutcome.ON_PROXY, RoundOutcome.TO_PROXY))
         self._note(result.outcome.ok, result.outcome, "; ".join(result.failures) or None)
 
     def _note(self, ok: bool, detail: str, cause: str | None = None) -> None:
+        self._warnings = []
         if detail != self._check.detail:
             self._check = Check(self._check.name, ok, detail)
             self._timeline.add(detail if cause is None else f"{detail} ({cause})")

@@ -1,10 +1,10 @@
-"""Whether to move the kubelet, as a function of what works and a clock."""
+"""Decides whether to move the kubelet, from which paths work and the time."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from proxy.repoint.edit import Endpoint
+from proxy.repoint.edit import ServerConfig
 
 # A path that keeps flapping must not keep restarting the kubelet. Moving a kubelet that works
 # stops first, which leaves restarts in hand for one that is cut off.
@@ -13,8 +13,8 @@ MAX_ELECTIVE_RESTARTS = 5
 MAX_RESTARTS = 10
 
 
-class Outcome(StrEnum):
-    """Each completes the sentence "The kubelet is"."""
+class RoundOutcome(StrEnum):
+    """How a round ended. Each value completes the sentence "The kubelet is"."""
 
     ON_PROXY = "on the proxy"
     ON_ORIGINAL = "on the original server, because the proxy does not work"
@@ -24,28 +24,43 @@ class Outcome(StrEnum):
     BOTH_DOWN = "left as it is, because no path works"
     HELD_BACK = "left as it is, because it has been restarted too often"
     CONTROL_PLANE = "left alone, because this node is a control plane"
+    SERVER_BUSY = "left as it is, because the API server is too busy to tell which path works"
+    REVERTED = "on the original server, because it sent no heartbeat through the proxy"
+    NO_HEARTBEAT = "restarted, but has sent no heartbeat since"
 
     @property
     def ok(self) -> bool:
-        return self not in (Outcome.BOTH_DOWN, Outcome.HELD_BACK)
+        return self not in (
+            RoundOutcome.BOTH_DOWN,
+            RoundOutcome.HELD_BACK,
+            RoundOutcome.SERVER_BUSY,
+            RoundOutcome.REVERTED,
+            RoundOutcome.NO_HEARTBEAT,
+        )
 
 
 @dataclass(frozen=True)
-class Situation:
-    current: Endpoint
+class KubeletState:
+    """What the kubeconfig and the record say at the start of a round."""
+
+    current: ServerConfig
     """What the kubeconfig says."""
     on_proxy: bool
-    proxy: Endpoint
-    original: Endpoint | None
+    proxy: ServerConfig
+    original: ServerConfig | None
     restart_owed: bool = False
     """The kubeconfig was changed, and the kubelet has not been restarted since."""
     restarts: Sequence[float] = ()
+    reverted_at: float | None = None
+    """When the kubelet was last taken off the proxy for sending no heartbeat through it."""
 
 
 @dataclass(frozen=True)
-class Decision:
-    outcome: Outcome
-    target: Endpoint | None = None
+class MoveDecision:
+    """What a round is to do."""
+
+    outcome: RoundOutcome
+    target: ServerConfig | None = None
     """Where to restart the kubelet; None to leave it running."""
 
 
@@ -54,27 +69,44 @@ def recent(restarts: Sequence[float], now: float) -> tuple[float, ...]:
     return tuple(at for at in restarts if abs(now - at) < RESTART_WINDOW)
 
 
-def decide(situation: Situation, works: Callable[[Endpoint], bool], now: float) -> Decision:
-    """`works` is asked only about the paths that matter."""
-    current = situation.current
-    target = _best_path(situation, works)
-    if target is None:
-        return Decision(Outcome.BOTH_DOWN)
+def decide(
+    situation: KubeletState, works: Callable[[ServerConfig], bool | None], now: float
+) -> MoveDecision:
+    """Choose the first path that works, unless the kubelet has been restarted too often.
+
+    `works` is asked only about the paths that matter. If it cannot tell, nothing moves.
+    """
+    current, reverted_at = situation.current, situation.reverted_at
+    avoid_proxy = reverted_at is not None and bool(recent([reverted_at], now))
+    for target in _preferred_paths(situation, avoid_proxy):
+        if (verdict := works(target)) is not False:
+            break
+    else:
+        return MoveDecision(RoundOutcome.BOTH_DOWN)
+    if verdict is None:
+        return MoveDecision(RoundOutcome.SERVER_BUSY)
     if target == current and not situation.restart_owed:
-        return Decision(Outcome.ON_PROXY if situation.on_proxy else Outcome.ON_ORIGINAL)
+        on_original = RoundOutcome.REVERTED if avoid_proxy else RoundOutcome.ON_ORIGINAL
+        return MoveDecision(RoundOutcome.ON_PROXY if situation.on_proxy else on_original)
     restarts = len(recent(situation.restarts, now))
     # A dark path takes long to fail, so the current one is asked only if its answer matters.
     if restarts >= MAX_RESTARTS or (
-        restarts >= MAX_ELECTIVE_RESTARTS and target != current and works(current)
+        restarts >= MAX_ELECTIVE_RESTARTS and target != current and works(current) is not False
     ):
-        return Decision(Outcome.HELD_BACK)
+        return MoveDecision(RoundOutcome.HELD_BACK)
     if target == current:
-        return Decision(Outcome.FINISH, target)
-    return Decision(Outcome.TO_PROXY if target == situation.proxy else Outcome.TO_ORIGINAL, target)
+        return MoveDecision(RoundOutcome.FINISH, target)
+    return MoveDecision(
+        RoundOutcome.TO_PROXY if target == situation.proxy else RoundOutcome.TO_ORIGINAL, target
+    )
 
 
-def _best_path(situation: Situation, works: Callable[[Endpoint], bool]) -> Endpoint | None:
-    # A kubeconfig that reaches the proxy in its own words is not worth a restart.
-    as_written = situation.current if situation.on_proxy else None
-    paths = (as_written, situation.proxy, situation.original)
-    return next((path for path in paths if path is not None and works(path)), None)
+def _preferred_paths(situation: KubeletState, avoid_proxy: bool) -> list[ServerConfig]:
+    paths = [situation.proxy]
+    if situation.original is not None:
+        paths.insert(0 if avoid_proxy else 1, situation.original)
+    # A kubeconfig that spells the proxy's address differently is not worth a restart. One that
+    # also names a web proxy is, since that would dial its own loopback.
+    if situation.on_proxy and situation.current.proxy_url is None:
+        paths.insert(0, situation.current)
+    return paths

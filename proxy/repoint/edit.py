@@ -1,15 +1,16 @@
-"""Change `server` and `tls-server-name` in a kubeconfig's text, and not one other character."""
+"""Changes how a kubeconfig reaches its server, and leaves the rest of its text as it is."""
 
 import copy
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
 
 SERVER = "server"
 SERVER_NAME = "tls-server-name"
+PROXY_URL = "proxy-url"
 _BOM = "\ufeff"
 _PLAIN = re.compile(r"[A-Za-z][\w./:-]*[\w/]", re.ASCII)
 
@@ -19,20 +20,22 @@ class EditError(Exception):
 
 
 @dataclass(frozen=True)
-class Endpoint:
-    """Where a kubeconfig sends its client, and the name it expects there if not the URL's."""
+class ServerConfig:
+    """How a kubeconfig reaches its server: `server`, `tls-server-name` and `proxy-url`."""
 
     server: str
     server_name: str | None = None
+    proxy_url: str | None = field(default=None, repr=False)  # It may hold a password.
 
 
-def point_at(text: str, cluster: str, endpoint: Endpoint) -> str:
+def point_at(text: str, cluster: str, endpoint: ServerConfig) -> str:
     """Return `text` with the named cluster at `endpoint`. Comments and layout stay."""
     body = text.removeprefix(_BOM)
     try:
         expected = _expected(body, cluster, endpoint)
         edited = _assign(body, cluster, SERVER, endpoint.server)
         edited = _assign(edited, cluster, SERVER_NAME, endpoint.server_name)
+        edited = _assign(edited, cluster, PROXY_URL, endpoint.proxy_url)
         intact = _load(edited) == expected
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         # The parser's own message quotes the file, which may hold a key.
@@ -51,15 +54,16 @@ def _load(text: str) -> Any:
     return yaml.safe_load(_scannable(text))
 
 
-def _expected(text: str, cluster: str, endpoint: Endpoint) -> Any:
+def _expected(text: str, cluster: str, endpoint: ServerConfig) -> Any:
     index, _ = _find(text, cluster)
     document = dict(_load(text))
     clusters = document["clusters"] = list(document["clusters"])
     entry = clusters[index] = copy.deepcopy(clusters[index])
     entry["cluster"][SERVER] = endpoint.server
-    entry["cluster"][SERVER_NAME] = endpoint.server_name
-    if endpoint.server_name is None:
-        del entry["cluster"][SERVER_NAME]
+    for key, value in ((SERVER_NAME, endpoint.server_name), (PROXY_URL, endpoint.proxy_url)):
+        entry["cluster"][key] = value
+        if value is None:
+            del entry["cluster"][key]
     return document
 
 

@@ -11,7 +11,7 @@ from gevent import subprocess
 
 from kubegate.runtime.files import write_atomically
 from kubegate.runtime.threads import DISK
-from proxy.repoint.edit import EditError, Endpoint, point_at
+from proxy.repoint.edit import EditError, ServerConfig, point_at
 
 # systemd itself gives a unit 90 s to stop.
 RESTART_TIMEOUT = 120.0
@@ -22,7 +22,8 @@ class RestartError(Exception):
     """The restart command failed."""
 
 
-def edited(data: bytes, cluster: str, target: Endpoint) -> bytes:
+def edited(data: bytes, cluster: str, target: ServerConfig) -> bytes:
+    """The kubeconfig's bytes with `cluster` pointed at `target`."""
     try:
         return point_at(data.decode(), cluster, target).encode()
     except UnicodeError:

@@ -1,4 +1,4 @@
-"""What repoint remembers. It lies beside the kubeconfig, where a lost cache cannot take it."""
+"""Repoint's state file. It lies beside the kubeconfig, so that it outlives the state folder."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -7,43 +7,54 @@ from typing import Any, Self
 from kubegate.cluster.kubeconfig import url_address
 from kubegate.runtime.errors import SettingError
 from kubegate.runtime.state import StateFile
-from proxy.repoint.edit import Endpoint
+from proxy.repoint.edit import ServerConfig
 
 VERSION = 1
 
 
 @dataclass(frozen=True)
 class Record:
-    original: Endpoint | None = None
+    """What repoint knows that the kubeconfig does not say."""
+
+    original: ServerConfig | None = None
     proxy: str | None = None
     """The proxy's URL as last written, so that it is not taken for an original if it moves."""
-    pending: Endpoint | None = None
+    pending: ServerConfig | None = None
     """A change that has begun: set before the edit, cleared after the restart."""
     restarts: tuple[float, ...] = ()
+    unconfirmed: bool = False
+    """The kubelet was restarted, and no heartbeat has been seen since."""
+    reverted_at: float | None = None
+    """When the kubelet was last taken off the proxy for sending no heartbeat through it."""
 
     @classmethod
     def parse(cls, document: dict[str, Any]) -> Self:
         original, proxy, pending = (document.get(key) for key in ("original", "proxy", "pending"))
+        reverted_at = document.get("reverted_at")
         return cls(
             original=None if original is None else _endpoint(original),
             proxy=None if proxy is None else str(proxy),
             pending=None if pending is None else _endpoint(pending),
             restarts=tuple(float(at) for at in document.get("restarts", ())),
+            unconfirmed=document.get("unconfirmed") is True,
+            reverted_at=None if reverted_at is None else float(reverted_at),
         )
 
 
-def _endpoint(entry: dict[str, Any]) -> Endpoint:
-    server, name = entry["server"], entry.get("server_name")
-    if not isinstance(server, str) or not isinstance(name, str | None):
-        raise ValueError("a server or its name is not text")
+def _endpoint(entry: dict[str, Any]) -> ServerConfig:
+    server, name, via = entry["server"], entry.get("server_name"), entry.get("proxy_url")
+    if not (isinstance(server, str) and all(isinstance(v, str | None) for v in (name, via))):
+        raise ValueError("a server, its name or its proxy is not text")
     try:
         url_address(server, "a server")
     except SettingError as error:
         raise ValueError(str(error)) from None
-    return Endpoint(server, name)
+    return ServerConfig(server, name, via)
 
 
 class RecordFile:
+    """The record of one kubeconfig. Unlike a cache, it raises OSError if it cannot be saved."""
+
     def __init__(self, kubeconfig: Path) -> None:
         self.path = kubeconfig.with_name(f"{kubeconfig.name}.kubegate")
         self._file = StateFile(self.path, VERSION)

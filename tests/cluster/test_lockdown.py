@@ -3,19 +3,29 @@
 The table goes on hosts that run nothing but listeners, so a port's silence is the table's doing.
 """
 
+import json
 import selectors
 import socket
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from ipaddress import ip_address, ip_network
 
 import pytest
 
 from cli.setup import identity
-from gateway.lockdown.plan import Group, HostPolicy, Opening, Peers, Port, Role, Settings
+from gateway.lockdown.plan import (
+    AllowRule,
+    DefaultDeny,
+    Group,
+    NodeRole,
+    Peers,
+    PortRange,
+    Settings,
+)
 from gateway.lockdown.ruleset import render
 from gateway.tickets.policy import Admission
-from tests.lab import deploy, wait_for
+from tests.lab import deploy, tools, wait_for
+from tests.lab.control_plane import ADMIN_CONF
 from tests.lab.node import KUBELET_CONF
 
 GATE, PROBE, TUNNEL, KUBELET, ETCD, ETCD_PEERS, SSH, WEB = (
@@ -28,7 +38,8 @@ GATE, PROBE, TUNNEL, KUBELET, ETCD, ETCD_PEERS, SSH, WEB = (
     22,
     80,
 )
-VXLAN, BGP = 8472, 179
+VXLAN, BGP, DNS, KUBE_PROXY, NODE_PORT = 8472, 179, 53, 10256, 31000
+PUBLIC = "203.0.113.9"
 GUARDED = {GATE, PROBE, TUNNEL, KUBELET, ETCD, ETCD_PEERS}
 OTHERS = {SSH, WEB, BGP}
 FOR_NODES = {GATE, TUNNEL, KUBELET}
@@ -36,7 +47,7 @@ FOR_NODES = {GATE, TUNNEL, KUBELET}
 PATIENCE_SECONDS = 0.15
 
 
-def open_ports(source, target, address, ports=GUARDED | OTHERS):
+def open_ports(source, target, address, ports=GUARDED | OTHERS, sender=None):
     """Which ports accept. Every other one must stay silent: a reset or an ICMP error fails."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     with ExitStack() as stack, selectors.DefaultSelector() as selector:
@@ -44,6 +55,7 @@ def open_ports(source, target, address, ports=GUARDED | OTHERS):
             with source.network():
                 sock = stack.enter_context(socket.socket(family))
             sock.setblocking(False)
+            sock.bind((sender or "", 0))
             sock.connect_ex((address, port))
             selector.register(sock, selectors.EVENT_WRITE, port)
         time.sleep(PATIENCE_SECONDS)
@@ -55,10 +67,45 @@ def open_ports(source, target, address, ports=GUARDED | OTHERS):
 
 def expect(source, target, ports, versions=("ip", "ip6")):
     """The wait covers a table that is still on its way, and a late answer."""
-    for address in (getattr(target, version) for version in versions):
-        deadline = time.monotonic() + 60
-        while (found := open_ports(source, target, address)) != ports:
-            assert time.monotonic() < deadline, f"{source.name} reaches {found} at {address}"
+    for version in versions:
+        expect_at(source, target, getattr(target, version), ports)
+
+
+def expect_at(source, target, address, ports, among=GUARDED | OTHERS, sender=None):
+    deadline = time.monotonic() + 60
+    while (found := open_ports(source, target, address, among, sender)) != ports:
+        assert time.monotonic() < deadline, f"{sender or source.name} reaches {found} at {address}"
+
+
+@contextmanager
+def changed(host, *changes):
+    """Run `ip OBJECT add ...` for each change, and `ip OBJECT del ...` afterwards."""
+    with ExitStack() as stack:
+        for change in changes:
+            host.run(["ip", *change.split()])
+            stack.callback(host.run, ["ip", *change.replace(" add ", " del ").split()])
+        yield
+
+
+@contextmanager
+def holding(host, address, *neighbours):
+    """Give a host one more address, which its neighbours route to it."""
+    with ExitStack() as stack:
+        stack.enter_context(changed(host, f"address add {address}/32 dev eth0"))
+        for neighbour in neighbours:
+            stack.enter_context(changed(neighbour, f"route add {address} via {host.ip}"))
+        yield
+
+
+def datagram_arrives(source, address, receiver, port=0, protocol=0):
+    """Send a UDP datagram, or a packet of this IP protocol, and see whether `receiver` gets it."""
+    kind = socket.SOCK_RAW if protocol else socket.SOCK_DGRAM
+    with source.network(), socket.socket(socket.AF_INET, kind, protocol) as sock:
+        sock.sendto(b"from " + source.name.encode(), (address, port))
+    receiver.settimeout(PATIENCE_SECONDS)
+    with suppress(TimeoutError):
+        return receiver.recv(100).endswith(source.name.encode())
+    return False
 
 
 def listen(host, port, kind=socket.SOCK_STREAM):
@@ -109,6 +156,12 @@ class Site:
     def admit(self, address, *flags):
         self.lab.kubegate("admit", address, *flags, on="cp1")
 
+    def doctor(self, *flags):
+        """The verdicts and texts of the lockdown check on the worker."""
+        command = ["kubegate", "doctor", "--check=lockdown", "--json", *flags]
+        rows = json.loads(self.worker.run(command, check=False).stdout)
+        return [f"{row['verdict']}: {row['text']}" for row in rows]
+
     def nft(self, *arguments):
         return self.target.run(["nft", *arguments]).stdout
 
@@ -125,7 +178,8 @@ def site(whole_site):
     if "kubegate" in whole_site.target.processes:
         whole_site.target.kill("kubegate")
     for host in (whole_site.target, whole_site.worker):
-        host.run(["sh", "-c", "nft flush ruleset; rm -rf /var/lib/kubegate"])
+        files = f"/var/lib/kubegate /etc/kubegate {ADMIN_CONF}"
+        host.run(["sh", "-c", f"nft flush ruleset; rm -rf {files}"])
 
 
 def test_a_control_plane_opens_each_port_to_its_own_callers_and_touches_no_other_table(site):
@@ -147,7 +201,7 @@ def test_a_control_plane_opens_each_port_to_its_own_callers_and_touches_no_other
         (site.pod, {GATE, KUBELET}),
         (site.cluster.host("etcd"), {GATE, KUBELET}),
         (site.worker, FOR_NODES),
-        (site.peer, FOR_NODES | {ETCD, ETCD_PEERS}),
+        (site.peer, GUARDED),
         (site.target, GUARDED),
     ):
         expect(source, site.target, ports | OTHERS)
@@ -162,10 +216,19 @@ def test_a_control_plane_opens_each_port_to_its_own_callers_and_touches_no_other
 
 def test_a_worker_closes_its_kubelet_with_only_the_kubelets_credential(site):
     unguarded = (GUARDED | OTHERS) - {KUBELET}
+    assert site.doctor() == []
     assert "--node-range" in site.lockdown("apply", on=site.worker).stderr
+    expect(site.joiner, site.worker, GUARDED | OTHERS)  # It could be another worker.
+    with holding(site.outsider, PUBLIC, site.worker):
+        expect_at(site.outsider, site.worker, site.worker.ip, unguarded, sender=PUBLIC)
+    assert site.doctor() == ["note: every private address may reach this kubelet"]
+
+    assert not site.lockdown("apply", "--node-cidr=10.77.0.192/26", on=site.worker).stderr
     expect(site.outsider, site.worker, unguarded)
+    expect(site.joiner, site.worker, GUARDED | OTHERS, ["ip"])
     expect(site.pod, site.worker, GUARDED | OTHERS)
     expect(site.cluster.host("cp1"), site.worker, GUARDED | OTHERS, ["ip"])
+    assert site.doctor() == ["ok: other workers may reach this kubelet from 10.77.0.192/26"]
 
     refused = site.lockdown("apply", "--default-deny", on=site.worker, check=False)
     assert (refused.returncode, "cut the CNI off" in refused.stderr) == (2, True)
@@ -173,6 +236,222 @@ def test_a_worker_closes_its_kubelet_with_only_the_kubelets_credential(site):
     site.lockdown("apply", "--default-deny", *ranges, on=site.worker)
     expect(site.peer, site.worker, {KUBELET, SSH, BGP})
     expect(site.outsider, site.worker, {SSH})
+
+
+def test_doctor_finds_a_table_that_shuts_out_the_other_workers(site):
+    own = [f"--node-range={ip}" for ip in (site.worker.ip, site.worker.ip6)]
+    site.lockdown("apply", *own, on=site.worker)
+    expect(site.peer, site.worker, (GUARDED | OTHERS) - {KUBELET})
+    assert site.doctor() == ["problem: no other worker can reach this kubelet"]
+    (found,) = site.doctor(f"--kubeconfig={site.cluster.admin_kubeconfig}")
+    assert found.startswith("problem: the nodes at")
+    assert site.peer.ip in found
+
+
+def test_a_worker_learns_the_pod_network_from_kubeadm(site):
+    pod, nodes = "10.244.7.7", "--node-range=10.77.0.192/26"
+    site.lockdown("apply", nodes, on=site.worker)
+    configuration = "ClusterConfiguration=networking: {podSubnet: '10.244.0.0/16,fd44::/56'}"
+    role = ["--verb=get", "--resource=configmaps", "--resource-name=kubeadm-config"]
+    for what in (  # As `kubeadm init` leaves them.
+        ["configmap", "kubeadm-config", f"--from-literal={configuration}"],
+        ["role", "nodes-kubeadm-config", *role],
+        ["rolebinding", "nodes", "--role=nodes-kubeadm-config", "--group=system:nodes"],
+    ):
+        site.cluster.kubectl("create", "-nkube-system", *what)
+    try:
+        with holding(site.outsider, pod, site.worker):
+            expect_at(site.outsider, site.worker, site.worker.ip, set(), {KUBELET}, pod)
+            assert "problem: the pods in 10.244.0.0/16" in site.doctor()[-1]
+            site.lockdown("apply", nodes, on=site.worker)
+            expect_at(site.outsider, site.worker, site.worker.ip, {KUBELET}, {KUBELET}, pod)
+            assert [found[:3] for found in site.doctor()] == ["ok:"]
+    finally:
+        site.cluster.kubectl("delete", "-nkube-system", "configmap", "kubeadm-config")
+
+
+# Counts and takes the packets of its Services, at the hook and priority where IPVS does.
+IPVS_STAND_IN = """\
+table ip ipvs {{
+    set taken {{ type inet_service; flags dynamic; }}
+    chain input {{
+        type filter hook input priority 99
+        ip daddr {cluster_ip} tcp dport {{ 443, 2379, 9443 }} add @taken {{ tcp dport }} drop
+        tcp dport {node_port} add @taken {{ tcp dport }} drop
+    }}
+}}
+"""
+
+
+def test_packets_for_services_reach_ipvs_and_a_cluster_ip_is_no_way_to_the_hosts_ports(site):
+    cluster_ip, served = "10.96.0.50", {443, ETCD, PROBE}
+    stand_in = IPVS_STAND_IN.format(cluster_ip=cluster_ip, node_port=NODE_PORT)
+    site.nft("--file", site.target.write("/run/ipvs.nft", stand_in))
+    site.lockdown("apply", *site.flags, "--default-deny", "--ssh-port=2222")
+
+    def taken():
+        open_ports(site.pod, site.target, cluster_ip, served)
+        open_ports(site.outsider, site.target, site.target.ip, {NODE_PORT})
+        listing = json.loads(site.nft("--json", "list", "set", "ip", "ipvs", "taken"))
+        return set(listing["nftables"][1]["set"].get("elem", ()))
+
+    device = ["link add kube-ipvs0 type bridge", f"address add {cluster_ip}/32 dev kube-ipvs0"]
+    route = f"route add {cluster_ip} via {site.target.ip}"
+    with changed(site.target, *device), changed(site.pod, route), changed(site.outsider, route):
+        wait_for("every Service's packets", lambda: taken() == served | {NODE_PORT}, 20)
+        expect_at(site.outsider, site.target, cluster_ip, set())
+
+
+# What Cilium installs to divert a pod's packets to its proxies on the host.
+CILIUM_DIVERSION = """\
+table ip cilium {{
+    chain prerouting {{
+        type filter hook prerouting priority mangle
+        ip saddr {pod} meta l4proto {{ tcp, udp }} meta mark set 0x12340200 tproxy to :{proxy}
+    }}
+}}
+"""
+
+
+def test_what_cilium_diverts_reaches_its_proxies_but_not_the_hosts_own_etcd(site):
+    other_pod, proxy_port = "10.244.9.9", 15001
+    diversion = CILIUM_DIVERSION.format(pod=site.pod.ip, proxy=proxy_port)
+    site.nft("--file", site.target.write("/run/cilium.nft", diversion))
+    site.lockdown("apply", *site.flags, "--default-deny")
+    local = ["rule add fwmark 0x200/0xf00 lookup 2004", "route add local default dev lo table 2004"]
+    with (
+        changed(site.target, *local),
+        changed(site.pod, f"route add {other_pod} via {site.target.ip}"),
+        site.target.network(),
+        socket.socket() as l7_proxy,
+        socket.socket(type=socket.SOCK_DGRAM) as dns_proxy,
+    ):
+        for proxy in (l7_proxy, dns_proxy):
+            proxy.setsockopt(socket.SOL_IP, socket.IP_TRANSPARENT, 1)
+            proxy.bind(("0.0.0.0", proxy_port))
+        l7_proxy.listen(128)
+        expect_at(site.pod, site.target, other_pod, {WEB, ETCD, PROBE}, {WEB, ETCD, PROBE})
+        wait_for("query", lambda: datagram_arrives(site.pod, other_pod, dns_proxy, 5353), 20)
+        expect_at(site.pod, site.target, site.target.ip, {WEB}, {WEB, ETCD})
+
+
+KEEPALIVED = """\
+global_defs {{
+    vrrp_version 3
+}}
+vrrp_instance ip{number} {{
+    interface eth0
+    virtual_router_id {number}
+    priority {priority}
+    advert_int 0.1
+    virtual_ipaddress {{
+        {address}
+    }}
+}}
+"""
+
+
+def test_keepalived_keeps_one_holder_and_the_floating_address_serves_as_the_endpoint(site):
+    floating = ("10.77.0.100", "fd77::100")
+    site.target.write("/etc/kubegate/config.yaml", json.dumps({"gate": {"floating-ip": floating}}))
+    site.lockdown("apply", "--load-balancer=none", "--default-deny", "--ssh-port=2222")
+
+    def start(host, priority):
+        config = "".join(
+            KEEPALIVED.format(number=number, priority=priority, address=address)
+            for number, address in enumerate(floating, 1)
+        )
+        file = host.write("/etc/keepalived.conf", config)
+        return host.spawn([tools.KEEPALIVED, "--dont-fork", "--log-console", "--vrrp", "-f", file])
+
+    def held_by(host):
+        addresses = host.run(["ip", "-brief", "address"]).stdout
+        return sum(f"{address}/" in addresses for address in floating)
+
+    with ExitStack() as stack:
+        for host, priority in ((site.target, 100), (site.peer, 200)):
+            process = start(host, priority)
+            stack.callback(process.wait, 30)
+            stack.callback(process.terminate)
+            wait_for(f"addresses on {host.name}", lambda host=host: held_by(host) == 2)
+            if host is site.target:
+                for address in floating:
+                    expect_at(site.outsider, site.target, address, {GATE, PROBE})
+                expect(site.outsider, site.target, {PROBE})
+        # The target gives them up only if it hears the peer's advertisements.
+        wait_for("release of the addresses", lambda: held_by(site.target) == 0)
+        expect_at(site.peer, site.target, site.target.ip, {ETCD_PEERS}, {ETCD_PEERS}, floating[0])
+
+
+def test_ip_protocols_are_open_to_those_named_and_vrrp_to_nodes_alone(site):
+    allowed = [f"--allow=gre@{site.nat.ip}", "--allow=253/ip"]
+    site.lockdown("apply", *site.flags, "--default-deny", *allowed)
+    sources = (site.outsider, site.nat, site.worker)
+    for protocol, expected in (
+        (112, [site.worker]),
+        (47, [site.nat]),
+        (253, list(sources)),
+        (254, []),
+    ):
+        with site.target.network():
+            receiver = socket.socket(socket.AF_INET, socket.SOCK_RAW, protocol)
+        with receiver:
+            wait_for(
+                f"protocol {protocol} from just {[host.name for host in expected]}",
+                lambda receiver=receiver, protocol=protocol, expected=expected: (
+                    expected
+                    == [
+                        s
+                        for s in sources
+                        if datagram_arrives(s, site.target.ip, receiver, 0, protocol)
+                    ]
+                ),
+                20,
+            )
+
+
+def test_health_checks_pass_from_a_balancer_that_keeps_its_clients_addresses(site):
+    # Only ever a source here: a host of the lab's holds it, and the lab has no way out.
+    azure, checked = "168.63.129.16", {GATE, PROBE, KUBELET, KUBE_PROXY, NODE_PORT}
+
+    def expect_from(sender, ports):
+        expect_at(site.lb, site.target, site.target.ip, ports, checked, sender)
+
+    with (
+        holding(site.lb, azure, site.target),
+        holding(site.lb, PUBLIC, site.target),
+        listen(site.target, KUBE_PROXY),
+        listen(site.target, NODE_PORT),
+    ):
+        site.lockdown("apply", "--load-balancer=none", "--default-deny")
+        expect_from(azure, checked - {KUBELET})
+        expect_from(site.lb.ip, {PROBE})  # As an AWS NLB, from its private address.
+        expect_from(PUBLIC, set())
+
+        named = f"--health-check-source={PUBLIC}"
+        site.lockdown("apply", "--load-balancer=none", "--default-deny", named)
+        expect_from(PUBLIC, checked - {KUBELET})
+        expect_from(site.lb.ip, set())
+        expect_from(azure, set())
+
+
+def test_default_deny_leaves_a_stacked_balancer_and_a_node_local_dns_cache(site):
+    endpoint, cache, frontend = "10.77.0.100", "169.254.20.10", 8443
+    server = f"https://{endpoint}:{frontend}"
+    site.cluster.write_kubeconfig(site.target, ADMIN_CONF, site.cluster.admin, server)
+    site.lockdown("apply", "--load-balancer=none", "--default-deny")
+    with (
+        holding(site.target, endpoint, site.outsider),
+        holding(site.target, cache, site.pod, site.outsider),
+        listen(site.target, frontend),
+        listen(site.target, DNS),
+        listen(site.target, DNS, socket.SOCK_DGRAM) as resolver,
+    ):
+        expect_at(site.outsider, site.target, endpoint, {frontend}, {frontend, GATE, ETCD})
+        expect_at(site.outsider, site.target, site.target.ip, set(), {frontend})
+        expect_at(site.pod, site.target, cache, {DNS}, {DNS})
+        wait_for("query", lambda: datagram_arrives(site.pod, cache, resolver, DNS), 20)
+        assert not datagram_arrives(site.outsider, cache, resolver, DNS)
 
 
 def test_default_deny_leaves_ssh_the_cni_what_is_allowed_and_the_hosts_own_calls(site):
@@ -240,7 +519,7 @@ def test_an_admission_ends_by_itself_with_nothing_running(site):
     now, addresses = time.time(), (site.joiner.ip, site.joiner.ip6)
     ends = (Admission(now + 3600), Admission(now + 1))
     peers = Peers(admitted=dict(zip(map(ip_address, addresses), ends, strict=True)))
-    script = render(Settings(Role.CONTROL_PLANE), peers, now)
+    script = render(Settings(NodeRole.CONTROL_PLANE, (ip_network(site.lb.ip),)), peers, now)
     assert site.joiner.ip6 in script
     site.nft("--file", site.target.write("/run/admitting.nft", script))
     expect(site.joiner, site.target, OTHERS, ["ip6"])
@@ -255,7 +534,7 @@ def test_watch_follows_the_cluster_and_puts_a_flushed_table_back(site):
     site.admit(site.joiner.ip)
     site.admit(site.joiner.ip6, "--control-plane")
     expect(site.joiner, site.target, FOR_NODES | OTHERS, ["ip"])
-    expect(site.joiner, site.target, FOR_NODES | {ETCD, ETCD_PEERS} | OTHERS, ["ip6"])
+    expect(site.joiner, site.target, GUARDED | OTHERS, ["ip6"])
     site.admit(site.joiner.ip, "--remove")
     site.admit(site.joiner.ip6, "--remove")
     expect(site.joiner, site.target, OTHERS)
@@ -281,7 +560,7 @@ def test_watch_restores_the_table_after_a_reboot_without_the_api_server(site):
     try:
         site.watch()
         expect(site.outsider, site.target, OTHERS)
-        expect(site.peer, site.target, FOR_NODES | {ETCD, ETCD_PEERS} | OTHERS)
+        expect(site.peer, site.target, GUARDED | OTHERS)
     finally:
         site.cluster.heal()
 
@@ -293,9 +572,9 @@ def test_reloading_a_table_for_5000_nodes_neither_opens_nor_closes_a_port_meanwh
         frozenset(), frozenset(map(ip_address, nodes)), frozenset(map(ip_network, pod_ranges))
     )
     settings = Settings(
-        Role.CONTROL_PLANE,
-        allowed=(Opening(Port.parse("6443/udp"), Group.NODES),),
-        default_deny=HostPolicy((), (), ()),
+        NodeRole.CONTROL_PLANE,
+        allowed=(AllowRule(PortRange.parse("6443/udp"), Group.NODES),),
+        default_deny=DefaultDeny((), (), ()),
     )
     script = site.target.write("/run/large.nft", render(settings, peers, time.time()))
     site.nft("--file", script)

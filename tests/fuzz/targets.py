@@ -38,7 +38,7 @@ from kubegate.wire.ends import End, join
 from kubegate.wire.http_connect import HeadError, parse_head
 from kubegate.wire.proxy_header import V2_SIGNATURE, ProxyHeaderError, parse_optional_proxy_header
 from proxy import balancer
-from proxy.repoint.edit import EditError, Endpoint, point_at
+from proxy.repoint.edit import EditError, ServerConfig, point_at
 from proxy.repoint.record import Record
 
 SAMPLES = Path(__file__).parent.parent / "samples"
@@ -256,7 +256,9 @@ TARGETS = {
         [_sample("kubelet.conf")],
     ),
     "kubeconfig-edit": Target(
-        _text(partial(point_at, cluster="default-cluster", endpoint=Endpoint("https://h", "k"))),
+        _text(
+            partial(point_at, cluster="default-cluster", endpoint=ServerConfig("https://h", "k"))
+        ),
         EditError,
         [_sample("kubelet.conf")],
     ),

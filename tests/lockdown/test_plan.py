@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from ipaddress import ip_address, ip_network
 
 import pytest
@@ -11,8 +12,9 @@ from hypothesis import strategies as st
 from cli.main import main
 from demo import objects
 from demo.stack import Stack
+from demo.store import StatusError
 from gateway.lockdown import peers
-from gateway.lockdown.plan import Peers, Port, Role, Settings
+from gateway.lockdown.plan import IP_PROTOCOLS, NodeRole, Peers, PortRange, Settings
 from gateway.lockdown.ruleset import render
 from gateway.tickets.policy import Admission
 from kubegate.cluster.api import Api
@@ -25,7 +27,7 @@ from tests.tickets.test_verify import json_values
 NOW = 1_700_000_000
 SAMPLE = (REPOSITORY / "tests" / "samples" / "lockdown-v1.json").read_bytes()
 FIRST, SECOND = ip_address("192.0.2.11"), ip_address("192.0.2.12")
-WORKER = Settings(Role.WORKER)
+WORKER = Settings(NodeRole.WORKER)
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +76,7 @@ def test_print_follows_the_cluster_and_names_only_its_own_table(stack, printed):
         (["--load-balancer=none", "--ssh-source=192.0.2.0/24"], "without --default-deny"),
         (["--load-balancer=none", "--etcd-port=6443"], "port 6443 is given to two"),
         (["--allow=80/sctp"], "not a port"),
+        (["--allow=256/ip"], "or an IP protocol"),
         (["--allow=90-80"], "not a port"),
         (["--allow=80@"], "not an address range"),
         (["--allow=80@node"], "the named sources are"),
@@ -159,6 +162,41 @@ def test_etcd_stays_open_to_a_restarting_api_server_at_an_address_that_no_node_l
             tasks.stop()
 
 
+def test_a_floating_address_that_a_balancer_sends_from_is_no_control_plane():
+    settings = Settings(NodeRole.CONTROL_PLANE, (ip_network(FIRST),), floating_ips=(FIRST, SECOND))
+    assert members(render(settings, Peers(), NOW), "control_planes_v4") == [str(SECOND)]
+
+
+@pytest.mark.parametrize("status", [404, 429, 500, 503, 200])
+def test_an_answer_that_says_nothing_takes_nobody_out_of_the_table(stack, monkeypatch, status):
+    monkeypatch.setattr(peers, "POLL_SECONDS", 0.02)
+    server, worker = stack.control_planes[0].api, stack.workers[0]
+    api, tasks = Api.from_kubeconfig(stack.kubeconfig), Tasks()
+    views = [peers.NodeView(api, Bounds(), None, worker.name)]
+    known = [peers.read_as_node(api, Bounds(), worker.name)]
+    if status != 200:  # An empty list is an answer.
+        known.append(peers.read_cluster(api, Bounds()))
+        views.append(peers.ClusterView(api, Bounds(), known[-1]))
+    asked = Counter()
+
+    def say_nothing(request, query):
+        asked[query.resource] += 1
+        if status != 200:
+            raise StatusError(status, "Unavailable", "try again")
+        request.reply(200, {})
+
+    try:
+        views[0].start(tasks)
+        eventually(views[0].peers)
+        monkeypatch.setattr(server, "_serve_objects", say_nothing)
+        for view in views[1:]:
+            view.start(tasks)
+        eventually(lambda: asked["nodes"] > 10)
+        assert [view.peers() for view in views] == known
+    finally:
+        tasks.stop()
+
+
 def test_the_sample_state_reads():
     saved = decode_state(SAMPLE, peers.STATE_VERSION, peers.from_state)
     assert saved == Peers(
@@ -180,11 +218,14 @@ def test_damaged_state_is_rejected_or_still_names_a_machine(changes):
     assert saved.nodes or saved.control_planes
 
 
-@given(st.text(max_size=12) | st.from_regex(r"\d{1,6}(-\d{0,6})?(/(tcp|udp|))?", fullmatch=True))
+@given(st.text(max_size=12) | st.from_regex(r"\d{1,6}(-\d{0,6})?(/(tcp|udp|ip|))?", fullmatch=True))
 def test_any_text_is_a_valid_port_or_a_value_error(text):
     try:
-        port = Port.parse(text)
+        port = PortRange.parse(text)
     except ValueError:
+        return
+    if port.numbers is None:
+        assert 0 <= int(IP_PROTOCOLS.get(port.protocol, port.protocol)) <= 255
         return
     assert port.protocol in ("tcp", "udp")
     assert 1 <= port.numbers[0] <= port.numbers[1] <= 65535

@@ -8,35 +8,35 @@ from proxy.repoint.decision import (
     MAX_ELECTIVE_RESTARTS,
     MAX_RESTARTS,
     RESTART_WINDOW,
-    Decision,
-    Outcome,
-    Situation,
+    KubeletState,
+    MoveDecision,
+    RoundOutcome,
     decide,
 )
-from proxy.repoint.edit import Endpoint
+from proxy.repoint.edit import ServerConfig
 
-ORIGINAL = Endpoint("https://lb.example:6443")
-PROXY = Endpoint("https://127.0.0.1:7443", "kubernetes")
-NAMELESS = Endpoint(PROXY.server)
+ORIGINAL = ServerConfig("https://lb.example:6443")
+PROXY = ServerConfig("https://127.0.0.1:7443", "kubernetes")
+NAMELESS = ServerConfig(PROXY.server)
 NOW = 100_000.0
 
 
 def at(current, **more):
-    return Situation(current, current != ORIGINAL, PROXY, ORIGINAL, **more)
+    return KubeletState(current, current != ORIGINAL, PROXY, ORIGINAL, **more)
 
 
 @pytest.mark.parametrize(
     ("current", "working", "expected"),
     [
-        (ORIGINAL, {PROXY, ORIGINAL}, Decision(Outcome.TO_PROXY, PROXY)),
-        (ORIGINAL, {PROXY}, Decision(Outcome.TO_PROXY, PROXY)),
-        (ORIGINAL, {ORIGINAL}, Decision(Outcome.ON_ORIGINAL)),
-        (ORIGINAL, set(), Decision(Outcome.BOTH_DOWN)),
-        (PROXY, {PROXY, ORIGINAL}, Decision(Outcome.ON_PROXY)),
-        (PROXY, {ORIGINAL}, Decision(Outcome.TO_ORIGINAL, ORIGINAL)),
-        (PROXY, set(), Decision(Outcome.BOTH_DOWN)),
-        (NAMELESS, {NAMELESS, PROXY}, Decision(Outcome.ON_PROXY)),
-        (NAMELESS, {PROXY, ORIGINAL}, Decision(Outcome.TO_PROXY, PROXY)),
+        (ORIGINAL, {PROXY, ORIGINAL}, MoveDecision(RoundOutcome.TO_PROXY, PROXY)),
+        (ORIGINAL, {PROXY}, MoveDecision(RoundOutcome.TO_PROXY, PROXY)),
+        (ORIGINAL, {ORIGINAL}, MoveDecision(RoundOutcome.ON_ORIGINAL)),
+        (ORIGINAL, set(), MoveDecision(RoundOutcome.BOTH_DOWN)),
+        (PROXY, {PROXY, ORIGINAL}, MoveDecision(RoundOutcome.ON_PROXY)),
+        (PROXY, {ORIGINAL}, MoveDecision(RoundOutcome.TO_ORIGINAL, ORIGINAL)),
+        (PROXY, set(), MoveDecision(RoundOutcome.BOTH_DOWN)),
+        (NAMELESS, {NAMELESS, PROXY}, MoveDecision(RoundOutcome.ON_PROXY)),
+        (NAMELESS, {PROXY, ORIGINAL}, MoveDecision(RoundOutcome.TO_PROXY, PROXY)),
     ],
 )
 def test_the_kubelet_goes_where_it_works(current, working, expected):
@@ -52,13 +52,13 @@ def test_the_balancer_is_not_asked_while_the_proxy_works(current):
 
 def test_without_an_original_there_is_nowhere_to_go_back_to():
     situation = replace(at(PROXY), original=None)
-    assert decide(situation, lambda _: False, NOW) == Decision(Outcome.BOTH_DOWN)
+    assert decide(situation, lambda _: False, NOW) == MoveDecision(RoundOutcome.BOTH_DOWN)
 
 
 def test_an_interrupted_change_is_finished_unless_nothing_works():
     situation = at(PROXY, restart_owed=True)
-    assert decide(situation, lambda _: True, NOW) == Decision(Outcome.FINISH, PROXY)
-    assert decide(situation, lambda _: False, NOW) == Decision(Outcome.BOTH_DOWN)
+    assert decide(situation, lambda _: True, NOW) == MoveDecision(RoundOutcome.FINISH, PROXY)
+    assert decide(situation, lambda _: False, NOW) == MoveDecision(RoundOutcome.BOTH_DOWN)
 
 
 def test_a_flapping_proxy_leaves_the_kubelet_on_the_original_server():
@@ -76,5 +76,5 @@ def test_a_flapping_proxy_leaves_the_kubelet_on_the_original_server():
 def test_even_rescues_are_bounded_and_resume_later():
     situation = at(PROXY, restarts=[NOW] * MAX_RESTARTS)
     works = {ORIGINAL}.__contains__
-    assert decide(situation, works, NOW + 1) == Decision(Outcome.HELD_BACK)
+    assert decide(situation, works, NOW + 1) == MoveDecision(RoundOutcome.HELD_BACK)
     assert decide(situation, works, NOW + RESTART_WINDOW).target == ORIGINAL

@@ -8,10 +8,10 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from proxy.repoint.edit import EditError, Endpoint, point_at
+from proxy.repoint.edit import EditError, ServerConfig, point_at
 
-ORIGINAL = Endpoint("https://lb.example:6443")
-PROXY = Endpoint("https://127.0.0.1:7443", "kubernetes")
+ORIGINAL = ServerConfig("https://lb.example:6443")
+PROXY = ServerConfig("https://127.0.0.1:7443", "kubernetes")
 
 BLOCK = """\
 # Written for nœud-1.
@@ -86,7 +86,7 @@ def test_an_existing_name_is_replaced_or_removed(cluster):
 
 
 def test_an_ipv6_server_is_quoted():
-    endpoint = Endpoint("https://[::1]:7443", "kubernetes")
+    endpoint = ServerConfig("https://[::1]:7443", "kubernetes")
     assert settings_of(point_at(FORMS["flow"], "main", endpoint))["server"] == endpoint.server
 
 

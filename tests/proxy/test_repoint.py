@@ -1,10 +1,13 @@
 """`kubegate repoint` as a process, with a real proxy and a file for a kubelet."""
 
+import itertools
 import json
+import os
 import shlex
 import shutil
 import stat
 import subprocess
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -14,9 +17,12 @@ from hypothesis import strategies as st
 
 from demo import objects
 from demo.daemon import KUBEGATE, DaemonProcess
+from demo.store import StatusError
+from kubegate.cluster.identity import Credentials
 from kubegate.runtime.state import decode_state
 from kubegate.wire.address import HostPort
-from proxy.repoint.edit import Endpoint
+from proxy.repoint import probe
+from proxy.repoint.edit import ServerConfig
 from proxy.repoint.record import VERSION, Record, RecordFile
 from tests.proxy.scene import scene
 from tests.support import REPOSITORY, eventually, stopped
@@ -46,8 +52,15 @@ class Node:
     def on_proxy(self):
         return self.cluster["server"] == f"https://{self.s.address}"
 
-    def run(self, flag="--once", restart=None):
-        command = [*KUBEGATE, *self.arguments, flag, "--restart-command", restart or self.restart]
+    def run(self, flag="--once", *flags, restart=None):
+        command = [
+            *KUBEGATE,
+            *self.arguments,
+            flag,
+            *flags,
+            "--restart-command",
+            restart or self.restart,
+        ]
         return subprocess.run(
             list(map(str, command)), capture_output=True, text=True, timeout=100, check=False
         )
@@ -74,7 +87,7 @@ def shared():
 
 
 @pytest.fixture
-def guest(shared, tmp_path):
+def copied(shared, tmp_path):
     """A kubeconfig of its own, for a test that leaves the proxy running."""
     yield Node(shared, Path(shutil.copy(shared.worker.kubeconfig, tmp_path)))
     shared.stack.control_planes[0].api.unauthorized.clear()
@@ -136,20 +149,20 @@ def test_nothing_changes_while_both_paths_are_down(node):
     assert "connection refused" in result.stdout
 
 
-def test_a_path_that_rejects_the_kubelet_does_not_work(guest):
-    guest.s.stack.control_planes[0].api.unauthorized.add(f"system:node:{guest.s.worker.name}")
-    assert "401" in guest.run().stdout
-    assert (guest.on_proxy, guest.restarts) == (False, 0)
+def test_a_path_that_rejects_the_kubelet_does_not_work(copied):
+    copied.s.stack.control_planes[0].api.unauthorized.add(f"system:node:{copied.s.worker.name}")
+    assert "401" in copied.run().stdout
+    assert (copied.on_proxy, copied.restarts) == (False, 0)
 
 
 @pytest.mark.parametrize("accident", ["kill -9 $PPID", "echo no such unit; exit 5"])
-def test_an_interrupted_change_is_finished(guest, accident):
-    result = guest.run(restart=accident)
+def test_an_interrupted_change_is_finished(copied, accident):
+    result = copied.run(restart=accident)
     assert result.returncode == -9 or "exited with 5: no such unit" in result.stderr
-    assert (guest.on_proxy, guest.restarts) == (True, 0)
+    assert (copied.on_proxy, copied.restarts) == (True, 0)
     for _ in range(2):
-        assert guest.run().returncode == 0
-    assert (guest.on_proxy, guest.restarts) == (True, 1)
+        assert copied.run().returncode == 0
+    assert (copied.on_proxy, copied.restarts) == (True, 1)
 
 
 def test_a_node_that_joined_through_the_proxy_gets_its_name_and_a_way_back(node):
@@ -165,44 +178,124 @@ def test_a_node_that_joined_through_the_proxy_gets_its_name_and_a_way_back(node)
 
 
 @pytest.mark.parametrize("sign", ["manifest", "label"])
-def test_a_control_plane_is_left_alone(guest, sign):
-    worker = guest.s.worker
+def test_a_control_plane_is_left_alone(copied, sign):
+    worker = copied.s.worker
     if sign == "label":
-        guest.s.stack.store.put(objects.node(worker.name, worker.ip, control_plane=True))
+        copied.s.stack.store.put(objects.node(worker.name, worker.ip, control_plane=True))
     else:
-        (manifests := guest.kubeconfig.parent / "manifests").mkdir()
+        (manifests := copied.kubeconfig.parent / "manifests").mkdir()
         (manifests / "kube-apiserver.yaml").touch()
-    assert "control plane" in guest.run().stdout
-    assert (guest.kubeconfig.read_bytes(), guest.restarts) == (guest.original, 0)
+    assert "control plane" in copied.run().stdout
+    assert (copied.kubeconfig.read_bytes(), copied.restarts) == (copied.original, 0)
 
 
-def test_nothing_is_edited_if_the_original_cannot_be_kept(guest):
-    RecordFile(guest.kubeconfig).path.mkdir()
-    result = guest.run()
+def test_nothing_is_edited_if_the_original_cannot_be_kept(copied):
+    RecordFile(copied.kubeconfig).path.mkdir()
+    result = copied.run()
     assert result.returncode == 1
     assert "cannot write" in result.stderr
-    assert (guest.kubeconfig.read_bytes(), guest.restarts) == (guest.original, 0)
+    assert (copied.kubeconfig.read_bytes(), copied.restarts) == (copied.original, 0)
+
+
+@contextmanager
+def answering(node, status, when=lambda: True):
+    """Have the API server refuse reads of Nodes with this status."""
+    api = node.s.stack.control_planes[0].api
+    serve = api._serve_objects
+
+    def overloaded(request, query):
+        if query.resource == "nodes" and when():
+            raise StatusError(status, "Overloaded", "try again later")
+        serve(request, query)
+
+    api._serve_objects = overloaded
+    try:
+        yield
+    finally:
+        del api._serve_objects
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_an_overloaded_api_server_moves_nothing(copied, status):
+    with answering(copied, status):
+        assert "too busy to tell" in copied.run().stdout
+    assert (copied.on_proxy, copied.restarts) == (False, 0)
+    copied.run()
+    # Every request through the proxy is refused, and every one to the original would succeed.
+    with answering(copied, status, itertools.cycle([True, False]).__next__):
+        assert str(status) in copied.run().stdout
+    assert (copied.on_proxy, copied.restarts) == (True, 1)
+
+
+def test_a_slow_api_server_says_nothing_of_the_path(copied, monkeypatch):
+    monkeypatch.setattr(probe, "TIMEOUT", 1)
+    path = ServerConfig(f"https://{copied.s.address}", "kubernetes")
+    credentials = Credentials(copied.kubeconfig)
+    with answering(copied, 504, lambda: time.sleep(2)):
+        eventually(lambda: probe.PathProbe(credentials).works(path) is None)
+
+
+def test_one_busy_answer_does_not_put_off_a_rescue(node):
+    node.run()
+    node.s.proxy.kill()
+    with answering(node, 429, iter([False, True, True]).__next__):
+        node.run()
+    assert (node.kubeconfig.read_bytes(), node.restarts) == (node.original, 2)
+
+
+def test_a_kubelet_that_sends_no_heartbeat_through_the_proxy_is_put_back_and_left_there(copied):
+    store, name = copied.s.stack.store, copied.s.worker.name
+    metadata = {"name": name, "namespace": "kube-node-lease"}
+    store.put({"kind": "Lease", "metadata": metadata, "spec": {"renewTime": "2026-01-01T00:00Z"}})
+    try:
+        for _ in range(2):
+            result = copied.run("--once", "--confirm-within=300ms")
+            assert (result.returncode, "no heartbeat through" in result.stdout) == (1, True)
+            assert (copied.kubeconfig.read_bytes(), copied.restarts) == (copied.original, 2)
+    finally:
+        store.delete("leases", name, "kube-node-lease")
+
+
+def test_the_service_answers_while_a_read_from_disk_hangs(copied):
+    workspace = copied.s.stack.workspace
+    admin = HostPort(copied.s.worker.ip, workspace.free_port())
+    arguments = [*copied.arguments, "--restart-command", copied.restart]
+    record = RecordFile(copied.kubeconfig).path
+    os.mkfifo(record)  # Opening it hangs, as on a disk that has stalled.
+    service = DaemonProcess(workspace, "repoint", arguments, admin).start()
+    try:
+        service.wait_live()
+        writer = eventually(lambda: os.open(record, os.O_WRONLY | os.O_NONBLOCK), "a stuck read")
+        assert (service.status()["daemon"], copied.restarts) == ("repoint", 0)
+        record.unlink()
+        os.close(writer)
+        eventually(lambda: copied.on_proxy and copied.restarts == 1, "the move")
+    finally:
+        service.kill()
 
 
 def test_the_first_record_is_still_read(tmp_path):
     file = RecordFile(tmp_path / "kubelet.conf")
     shutil.copy(SAMPLE, file.path)
-    proxy = Endpoint("https://127.0.0.1:7443", "kubernetes")
-    original = Endpoint("https://lb.example.com:6443")
+    proxy = ServerConfig("https://127.0.0.1:7443", "kubernetes")
+    original = ServerConfig("https://lb.example.com:6443")
     assert file.load() == Record(original, proxy.server, proxy, (1790000000.0,))
 
 
 JSON = st.recursive(
     st.none() | st.integers() | st.text(max_size=8) | st.just("https://a"),
     lambda inner: (
-        st.lists(inner) | st.dictionaries(st.sampled_from(["server", "server_name"]), inner)
+        st.lists(inner)
+        | st.dictionaries(st.sampled_from(["server", "server_name", "proxy_url"]), inner)
     ),
     max_leaves=4,
 )
 
 
 @settings(max_examples=60)
-@given(st.sampled_from(["version", "original", "proxy", "pending", "restarts"]), JSON)
+@given(
+    st.sampled_from(["version", "original", "proxy", "pending", "restarts", "reverted_at"]), JSON
+)
 def test_a_damaged_record_is_read_or_rejected(key, value):
     damaged = json.dumps(json.loads(SAMPLE.read_text()) | {key: value}).encode()
     with suppress(ValueError):

@@ -1,4 +1,4 @@
-"""The daemon behind `kubegate lockdown watch`: it keeps the table equal to the plan."""
+"""The daemon behind `kubegate lockdown watch`: it keeps the table in step with the cluster."""
 
 import time
 from collections.abc import Callable
@@ -22,8 +22,11 @@ STEP_SECONDS = 0.5
 INSPECT_SECONDS = 5.0
 
 
-class Keeper:
-    """It applies nothing until it knows the cluster, from the API server or from its last run."""
+class LockdownDaemon:
+    """Reloads the table when the cluster changes, or when another program has changed the table.
+
+    It loads nothing until it knows the cluster, from the API server or from its last run.
+    """
 
     name = "lockdown"
 
@@ -47,7 +50,7 @@ class Keeper:
         tasks.every("keep the table", STEP_SECONDS, self._step)
 
     def drain(self) -> None:
-        """The table stays, so that a restart opens nothing."""
+        """Do nothing: the table stays, so that a restart opens nothing."""
 
     def checks(self) -> list[Check]:
         return [Check("table", self._problem is None, self._problem or "")]

@@ -1,38 +1,48 @@
-"""The flags that describe a table, checked against each other."""
+"""The flags that describe a table: their definitions, defaults and checks."""
 
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from cli import options
+from cli import config, options
 from gateway.lockdown import peers, ruleset
-from gateway.lockdown.plan import CNI_PORTS, Group, HostPolicy, Opening, Peers, Port, Role, Settings
+from gateway.lockdown.plan import (
+    CNI_PORTS,
+    AllowRule,
+    DefaultDeny,
+    Group,
+    NodeRole,
+    Peers,
+    PortRange,
+    Settings,
+)
 from kubegate.cluster import identity
 from kubegate.cluster.api import Api
-from kubegate.cluster.topology import Bounds
+from kubegate.cluster.kubeconfig import Kubeconfig
+from kubegate.cluster.topology import PRIVATE_RANGES, Bounds
 from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import IPNetwork
 
 _API_SERVER_CERTIFICATE = "/etc/kubernetes/pki/apiserver.crt"
-_DEFAULTS = Settings(Role.CONTROL_PLANE)
+_DEFAULTS = Settings(NodeRole.CONTROL_PLANE)
 
 
-def _parse_opening(text: str) -> Opening:
+def _parse_allow_rule(text: str) -> AllowRule:
     port, at, source = text.partition("@")
     if not at:
-        return Opening(Port.parse(port), None)
+        return AllowRule(PortRange.parse(port), None)
     if source in list(Group):
-        return Opening(Port.parse(port), Group(source))
+        return AllowRule(PortRange.parse(port), Group(source))
     try:
         network = options.parse_cidr(source)
     except ValueError as error:
         raise ValueError(f"{error}; the named sources are {', '.join(Group)}") from None
-    return Opening(Port.parse(port), network)
+    return AllowRule(PortRange.parse(port), network)
 
 
 def _port(flag: str, default: int, owner: str) -> Callable[[Any], Any]:
@@ -42,7 +52,7 @@ def _port(flag: str, default: int, owner: str) -> Callable[[Any], Any]:
 plan_options = options.together(
     click.option(
         "--role",
-        type=click.Choice([role.value for role in Role]),
+        type=click.Choice([role.value for role in NodeRole]),
         show_default=f"control-plane if {_API_SERVER_CERTIFICATE} exists",
         help="What this host is.",
     ),
@@ -59,6 +69,19 @@ plan_options = options.together(
         multiple=True,
         help="The balancer's own addresses, or `none`. A control plane needs it. Repeatable.",
     ),
+    options.cidrs(
+        "--health-check-source",
+        "health_check_sources",
+        "Where the balancer's health checks come from, if not from --load-balancer.",
+    ),
+    click.option(
+        "--floating-ip",
+        "floating_ips",
+        type=options.IP,
+        multiple=True,
+        show_default="the gate's",
+        help="An address of the endpoint that moves between the control planes. Repeatable.",
+    ),
     options.cidrs("--link-source", "link_sources", "Open the gate and tunnel to nodes behind NAT."),
     options.cidrs("--inside", "inside", "Count this range as inside, as at the gate."),
     options.cidrs("--pod-cidr", "pod_cidrs", "The cluster's pod range, as at the gate."),
@@ -70,9 +93,10 @@ plan_options = options.together(
     click.option(
         "--allow",
         "allowed",
-        type=options.Parsed("port[/udp][@source]", _parse_opening),
+        type=options.Parsed("port[/udp][@source]", _parse_allow_rule),
         multiple=True,
-        help=f"Open a port to anyone, a range, or one of {', '.join(Group)}. Repeatable.",
+        help="Open a port, or an IP protocol such as vrrp or 112/ip, to anyone, a range, or one of"
+        f" {', '.join(Group)}. Repeatable.",
     ),
     click.option("--default-deny", is_flag=True, help="Close every other port of the host too."),
     click.option(
@@ -108,8 +132,8 @@ plan_options = options.together(
 
 
 @dataclass(frozen=True)
-class Order:
-    """What to open, and where to learn for whom."""
+class LockdownRequest:
+    """The parsed flags: what to open, and the API server that knows the cluster's machines."""
 
     settings: Settings
     bounds: Bounds
@@ -118,20 +142,23 @@ class Order:
     """Set when the credential is a kubelet's, which may not list the other Nodes."""
 
     def script(self) -> str:
+        """The nftables script for the cluster as it is now."""
         if self.node_name:
-            found = peers.read_as_node(self.api, self.bounds, self.node_name)
+            bounds = peers.with_pod_subnet(self.api, self.bounds)
+            found = peers.read_as_node(self.api, bounds, self.node_name)
         else:
             found = peers.read_cluster(self.api, self.bounds)
         return ruleset.render(self.settings, found, time.time())
 
     def view(self, saved: Peers | None) -> peers.ClusterView | peers.NodeView:
+        """What follows the cluster for `watch`, starting from the saved peers."""
         if self.node_name:
             return peers.NodeView(self.api, self.bounds, saved, self.node_name)
         return peers.ClusterView(self.api, self.bounds, saved)
 
 
 def _settings(
-    role: Role,
+    role: NodeRole,
     balancers: tuple[tuple[IPNetwork, ...], ...],
     default_deny: bool,
     ssh_ports: tuple[int, ...],
@@ -140,14 +167,14 @@ def _settings(
     **plain: Any,
 ) -> Settings:
     ranges = options.balancer_ranges(balancers)
-    if role is Role.CONTROL_PLANE and not balancers:
+    if role is NodeRole.CONTROL_PLANE and not balancers:
         raise SettingError(
             "a control plane needs --load-balancer, or its balancer would be shut out; give the"
             " balancer's addresses, or `none`"
         )
     if ssh_sources and not default_deny:
         raise SettingError("--ssh-source limits nothing without --default-deny")
-    host = HostPolicy(ssh_ports, ssh_sources, cnis) if default_deny else None
+    host = DefaultDeny(ssh_ports, ssh_sources, cnis) if default_deny else None
     settings = Settings(role, ranges, default_deny=host, **plain)
     ports = [settings.gate_port, settings.probe_port, settings.tunnel_port, settings.kubelet_port]
     ports += settings.etcd_ports
@@ -156,42 +183,59 @@ def _settings(
     return settings
 
 
-def _check_node_view(settings: Settings) -> None:
-    if settings.role is Role.CONTROL_PLANE:
+def _for_control_plane(settings: Settings) -> Settings:
+    """Add what this host's other files say of the cluster's endpoint."""
+    floating_ips = settings.floating_ips or config.settings_of("gate").get("floating_ips") or ()
+    try:
+        endpoint = Kubeconfig.load(Path(options.ADMIN_KUBECONFIG)).address
+    except SettingError:
+        endpoint = None
+    return replace(settings, floating_ips=tuple(floating_ips), endpoint=endpoint)
+
+
+def _for_kubelet_credential(settings: Settings, bounds: Bounds) -> Settings:
+    """Make up for a credential that cannot list Nodes, or refuse where a guess is not safe."""
+    if settings.role is NodeRole.CONTROL_PLANE:
         raise SettingError(
             "a kubelet's credential cannot list Nodes, which a control plane must; give"
             f" --kubeconfig {options.CONTROL_PLANE_KUBECONFIG}"
         )
     if settings.node_ranges:
-        return
+        return settings
     cure = "give --node-range, or a --kubeconfig that can"
     if settings.default_deny and any(CNI_PORTS[cni] for cni in settings.default_deny.cnis):
         raise SettingError(
             "a kubelet's credential cannot list Nodes, so --default-deny would cut the CNI off"
             f" from the other workers; {cure}"
         )
-    click.echo(
-        "kubegate: warning: a kubelet's credential cannot list Nodes, so the other workers will"
-        f" not reach this kubelet; if they must, {cure}",
-        err=True,
-    )
+    if not bounds.node_cidrs:
+        click.echo(
+            "kubegate: warning: a kubelet's credential cannot list Nodes, so every private address"
+            f" may reach this kubelet, and no other worker with a public one; {cure}",
+            err=True,
+        )
+    return replace(settings, assumed_nodes=bounds.node_cidrs or PRIVATE_RANGES)
 
 
-def order_of(
+def request_from_flags(
     role: str | None,
     kubeconfig: Path | None,
     pod_cidrs: tuple[IPNetwork, ...],
     node_cidrs: tuple[IPNetwork, ...],
     **rest: Any,
-) -> Order:
-    seen = Role.CONTROL_PLANE if os.path.exists(_API_SERVER_CERTIFICATE) else Role.WORKER
-    settings = _settings(Role(role or seen), **rest)
+) -> LockdownRequest:
+    """Check the flags against each other and against the credential. Raises SettingError."""
+    seen = NodeRole.CONTROL_PLANE if os.path.exists(_API_SERVER_CERTIFICATE) else NodeRole.WORKER
+    settings = _settings(NodeRole(role or seen), **rest)
     usual = {
-        Role.CONTROL_PLANE: options.CONTROL_PLANE_KUBECONFIG,
-        Role.WORKER: options.KUBELET_KUBECONFIG,
+        NodeRole.CONTROL_PLANE: options.CONTROL_PLANE_KUBECONFIG,
+        NodeRole.WORKER: options.KUBELET_KUBECONFIG,
     }
     api = Api.from_kubeconfig(kubeconfig or Path(usual[settings.role]))
     node_name = identity.node_name(api.credentials.certificate())
+    bounds = Bounds(pod_cidrs, node_cidrs)
     if node_name:
-        _check_node_view(settings)
-    return Order(settings, Bounds(pod_cidrs, node_cidrs), api, node_name)
+        settings = _for_kubelet_credential(settings, bounds)
+    elif settings.role is NodeRole.CONTROL_PLANE:
+        settings = _for_control_plane(settings)
+    return LockdownRequest(settings, bounds, api, node_name)
