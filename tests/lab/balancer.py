@@ -28,10 +28,17 @@ listen api
 
 
 def start_balancer(
-    host: Host, targets: Sequence[Host], *, send_proxy: bool, readyz_port: int | None
+    host: Host,
+    targets: Sequence[Host],
+    *,
+    send_proxy: bool,
+    readyz_port: int | None,
+    source: str = "",
 ) -> Process:
     """Start HAProxy, in place of the one that runs. A `readyz_port` of 6443 is asked over TLS."""
     config, options = _PREAMBLE, "check send-proxy-v2" if send_proxy else "check"
+    if source:
+        options += f" source {source}"
     if readyz_port:
         config += "    option httpchk GET /readyz\n"
         options += f" port {readyz_port}"

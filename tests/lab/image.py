@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import re
 import subprocess
 import tarfile
 from collections.abc import Mapping, Sequence
@@ -33,15 +34,26 @@ def build_image(busybox: Path, target: Path) -> None:
     _write(target, busybox, [IMAGE], {"Cmd": ["sleep", "2147483647"]})
 
 
-def build_kubernetes_image(busybox: Path, tags: Sequence[str], target: Path) -> None:
-    """Write one image for all that kubeadm would pull. Its programs are mounted at PROGRAMS."""
-    _write(target, busybox, tags, {"Entrypoint": ["true"]})
+def build_kubernetes_image(busybox: Path, tags: Sequence[str], target: Path, *added: Path) -> None:
+    """Write one image for all that kubeadm would pull. Kubernetes is mounted at PROGRAMS."""
+    _write(target, busybox, tags, {"Entrypoint": ["true"]}, added)
 
 
-def _write(target: Path, busybox: Path, tags: Sequence[str], start: Mapping[str, object]) -> None:
+def _write(
+    target: Path,
+    busybox: Path,
+    tags: Sequence[str],
+    start: Mapping[str, object],
+    added: Sequence[Path] = (),
+) -> None:
     applets = subprocess.check_output([busybox, "--list"], text=True).split()
     links = {f"bin/{applet}": "busybox" for applet in applets if applet != "busybox"}
     programs = {"bin/busybox": busybox.read_bytes()}
+    for program in added:
+        programs[f"bin/{program.name}"] = program.read_bytes()
+        linked = subprocess.check_output(["ldd", program], text=True)
+        for library in re.findall(r"=> /(\S+)", linked):
+            programs[library] = Path("/", library).read_bytes()
     # Kubernetes' programs need no library, but they name the loader.
     for loader in Path("/").glob("lib*/ld-linux-*.so.?"):
         programs[str(loader.relative_to("/"))] = loader.read_bytes()

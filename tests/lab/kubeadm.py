@@ -1,7 +1,7 @@
 """A cluster that real kubeadm makes, on hosts that run real systemd.
 
-Hosts: client, lb, etcd (external), and the nodes. The control plane runs as static pods and the
-kubelet as a unit. There is no DNS and no kube-proxy.
+Hosts: client, lb, etcd (unless it is stacked), and the nodes. The control plane runs as static
+pods and the kubelet as a unit. There is no DNS and no kube-proxy.
 """
 
 import json
@@ -43,6 +43,17 @@ _SHARED_BY_CONTROL_PLANES = [
     "sa.pub",
 ]
 
+PATCHES = "/etc/kubernetes/patches"
+# Debian's etcd is older than the health paths that kubeadm probes.
+_ETCD_TAG = "3.4.23-0"
+_ETCD_PROBES = {
+    f"{kind}Probe": {"httpGet": {"path": "/health"}}
+    for kind in ("startup", "liveness", "readiness")
+}
+_ETCD_PATCH = {"spec": {"containers": [{"name": "etcd", **_ETCD_PROBES}]}}
+# Without this flag, open watches hold up each restart of an API server for half a minute.
+BRISK = {"name": "shutdown-watch-termination-grace-period", "value": "1s"}
+
 _KUBELET_UNIT = f"""\
 [Unit]
 ConditionPathExists=/var/lib/kubelet/config.yaml
@@ -63,20 +74,25 @@ WantedBy=multi-user.target
 class KubeadmCluster(Network):
     """Machines that are ready for `init` and `join`, behind a balancer."""
 
-    def __init__(self, control_planes: int = 1, workers: int = 1) -> None:
+    def __init__(self, control_planes: int = 1, workers: int = 1, *, stacked: bool = False) -> None:
+        self._stacked, self.api_port = stacked, PORT
         self.cp_names = [f"cp{n + 1}" for n in range(control_planes)]
         self.worker_names = [f"w{n + 1}" for n in range(workers)]
 
     def _populate(self) -> None:
         self.endpoint = f"{self.add_host('lb', 2).ip}:{PORT}"
-        self._etcd_url = control_plane.start_etcd(self.add_host("etcd", 3))
+        self._etcd: dict[str, Any] = {"local": {"imageTag": _ETCD_TAG}}
+        if not self._stacked:
+            url = control_plane.start_etcd(self.add_host("etcd", 3))
+            self._etcd = {"external": {"endpoints": [url]}}
         client = self.add_host("client", 4)
         self.version = client.run(["kubeadm", "version", "-oshort"]).stdout.strip()
         listing = ["kubeadm", "config", "images", "list", "--image-repository=localhost"]
         tags = client.run([*listing, f"--kubernetes-version={self.version}"]).stdout.split()
         images = [self.dir / "busybox.tar", self.dir / "kubernetes.tar"]
         build_image(tools.BUSYBOX, images[0])
-        build_kubernetes_image(tools.BUSYBOX, tags, images[1])
+        tags.append(f"localhost/etcd:{_ETCD_TAG}")
+        build_kubernetes_image(tools.BUSYBOX, tags, images[1], *[tools.ETCD] * self._stacked)
         for number, name in enumerate([*self.cp_names, *self.worker_names], start=11):
             self._prepare(
                 self.add_host(name, number, systemd=True), f"10.244.{number}.0/24", images
@@ -89,28 +105,30 @@ class KubeadmCluster(Network):
         host.run(["ip", "route", "add", "default", "dev", "eth0"])
         node.start_container_runtime(host, pod_cidr, *images)
         host.run(["systemctl", "enable", "kubelet"])
+        if self._stacked:
+            host.write(f"{PATCHES}/etcd.yaml", yaml.safe_dump(_ETCD_PATCH))
 
-    def balance(self, *, gates: bool) -> None:
+    def balance(self, *, gates: bool, source: str = "") -> None:
         """Restart the balancer: with PROXY headers and probes for gates, or as for bare servers."""
         targets = [self.host(cp) for cp in self.cp_names]
         port = 9443 if gates else PORT
-        start_balancer(self.host("lb"), targets, send_proxy=gates, readyz_port=port)
+        start_balancer(self.host("lb"), targets, send_proxy=gates, readyz_port=port, source=source)
 
     def init(self, *given: dict[str, Any]) -> None:
         """Run `kubeadm init` on cp1, with the lab's settings added to the given documents."""
         by_kind = {document["kind"]: document for document in given}
-        cluster = by_kind.get("ClusterConfiguration", {}) | {
+        cluster = {
             "kind": "ClusterConfiguration",
             "kubernetesVersion": self.version,
             "controlPlaneEndpoint": self.endpoint,
             "imageRepository": "localhost",
-            "etcd": {"external": {"endpoints": [self._etcd_url]}},
+            "etcd": self._etcd,
             "networking": {"serviceSubnet": SERVICE_CIDR},
             "dns": {"disabled": True},
             "proxy": {"disabled": True},
             "encryptionAlgorithm": "ECDSA-P256",
-        }
-        init = _for_lab(by_kind.get("InitConfiguration", {"kind": "InitConfiguration"}))
+        } | by_kind.get("ClusterConfiguration", {})
+        init = self._for_lab(by_kind.get("InitConfiguration", {"kind": "InitConfiguration"}))
         # systemd would sweep away the cgroups of the classes that have no pod yet.
         kubelet = node.KUBELET_SETTINGS | {
             "cgroupsPerQOS": False,
@@ -130,9 +148,9 @@ class KubeadmCluster(Network):
         join = {"kind": "JoinConfiguration", "discovery": discovery}
         if name in self.cp_names:
             join["controlPlane"] = {}
-            for file in _SHARED_BY_CONTROL_PLANES:
+            for file in _SHARED_BY_CONTROL_PLANES + ["etcd/ca.crt", "etcd/ca.key"] * self._stacked:
                 self.copy(f"{control_plane.PKI}/{file}", "cp1", name)
-        self._kubeadm(name, "join", _for_lab(join | given))
+        self._kubeadm(name, "join", self._for_lab(join | given))
 
     def copy(self, path: str, source: str, target: str) -> str:
         return self.host(target).write(path, self.host(source).path(path).read_bytes(), 0o600)
@@ -141,6 +159,13 @@ class KubeadmCluster(Network):
         """Run commands as root would in a login shell, stopping at the first that fails."""
         options.setdefault("timeout", _KUBEADM_SECONDS)
         return self.host(on).run(["bash", "-euc", f"cd /run\n{script}"], **options)
+
+    def shell_on_all(
+        self, names: Sequence[str], script: str, **options: Any
+    ) -> list[subprocess.CompletedProcess[str]]:
+        """Start the same commands on several hosts at once, as a configuration tool would."""
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(lambda name: self.shell(name, script, **options), names))
 
     def kubectl(self, *args: str, on: str = "cp1", **options: Any) -> subprocess.CompletedProcess:
         """Run with a control plane's admin.conf, which names the balancer."""
@@ -171,7 +196,7 @@ class KubeadmCluster(Network):
         """A pod's log by way of one control plane. It waits for a kubelet that is restarting."""
 
         def attempt() -> str:
-            server = f"--server=https://{self.host(through).ip}:{PORT}"
+            server = f"--server=https://{self.host(through).ip}:{self.api_port}"
             result = self.kubectl(server, "logs", pod, on=through, check=False)
             if result.returncode:
                 raise OSError(result.stderr)
@@ -192,9 +217,9 @@ class KubeadmCluster(Network):
         process = host.spawn(["kubeadm", verb, f"--config={config}"])
         assert process.wait(_KUBEADM_SECONDS) == 0, host.read_log("kubeadm")[-3000:]
 
-
-def _for_lab(document: dict[str, Any]) -> dict[str, Any]:
-    registration = document.get("nodeRegistration", {})
-    ignored = [*registration.get("ignorePreflightErrors", []), *IGNORED]
-    registration = registration | {"imagePullPolicy": "Never", "ignorePreflightErrors": ignored}
-    return _API_VERSION | document | {"nodeRegistration": registration}
+    def _for_lab(self, document: dict[str, Any]) -> dict[str, Any]:
+        given = document.get("nodeRegistration", {})
+        ignored = [*given.get("ignorePreflightErrors", []), *IGNORED]
+        registration = given | {"imagePullPolicy": "Never", "ignorePreflightErrors": ignored}
+        patches = {"patches": {"directory": PATCHES}} if self._stacked else {}
+        return _API_VERSION | patches | document | {"nodeRegistration": registration}

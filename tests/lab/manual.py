@@ -1,6 +1,7 @@
 """Follows a page of the docs on a lab cluster, so that the page cannot drift from the product.
 
-Each `sh` block starts with a comment that says where it runs.
+Each `sh` block starts with a comment that says where it runs, and runs on all of those at once
+unless the comment adds "one at a time".
 """
 
 import re
@@ -16,7 +17,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 _LAB_KUBEADM = f"""\
 kubeadm() {{
     local more=()
-    [[ $1 == token ]] || more+=(--ignore-preflight-errors={",".join(IGNORED)},ImagePull)
+    [[ $1 =~ token|certs ]] || more+=(--ignore-preflight-errors={",".join(IGNORED)},ImagePull)
     [[ $2 != apply ]] || more+=(--yes)
     command kubeadm "$@" "${{more[@]}}"
 }}
@@ -37,14 +38,19 @@ class Manual:
     def follow(self, chapter: str, section: str, **variables: str) -> str:
         """Run the blocks under two headings, and return all that they printed."""
         text = _under(_under(self._text, f"## {chapter}"), f"### {section}")
-        blocks = re.findall(r"^```sh\n# On ([^,\n]+).*\n((?:.*\n)*?)```", text, re.MULTILINE)
+        blocks = re.findall(r"^```sh\n# On ([^,\n]+)(.*)\n((?:.*\n)*?)```", text, re.MULTILINE)
         assert blocks, f"{section!r} has no commands"
         env = self.variables | variables
         return "".join(
-            self._cluster.shell(host, _LAB_KUBEADM + script, env=env).stdout
-            for place, script in blocks
-            for host in self._places()[place]
+            result.stdout
+            for place, rest, script in blocks
+            for hosts in self._batches(place, one_at_a_time="one at a time" in rest)
+            for result in self._cluster.shell_on_all(hosts, _LAB_KUBEADM + script, env=env)
         )
+
+    def _batches(self, place: str, *, one_at_a_time: bool) -> list[Sequence[str]]:
+        hosts = self._places()[place]
+        return [[host] for host in hosts] if one_at_a_time else [hosts]
 
     def _places(self) -> Mapping[str, Sequence[str]]:
         control_planes, workers = self._cluster.cp_names, self._cluster.worker_names
@@ -56,6 +62,8 @@ class Manual:
             "the first control plane": control_planes[:1],
             "every other control plane": control_planes[1:],
             "the new control plane": control_planes[-1:],
+            "the control plane that goes": control_planes[-1:],
+            "that worker": workers[-1:],
             "the new worker": workers[-1:],
         }
 
