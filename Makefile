@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo dist dist-lock docs lint loadtest bench chaos fuzz
-.PHONY: test test-cluster test-dist test-pythons test-tarball
+.PHONY: test test-cluster test-dist test-pythons test-shapes test-tarball
 
 demo: $(VENV)/.runtime
 	@$(BIN)/kubegate demo
@@ -25,7 +25,11 @@ test: $(VENV)/.dev
 test-cluster: $(VENV)/.dev
 	tests/lab/setup
 	$(BIN)/pytest tests/cluster --numprocesses=3 --dist=loadfile --no-loadscope-reorder \
-		--ignore-glob='*/test_package_*' $(ARGS)
+		--ignore-glob='*/test_package_*' -m "not slow" $(ARGS)
+
+test-shapes: $(VENV)/.dev
+	tests/lab/setup
+	$(BIN)/pytest tests/cluster/test_shapes.py --numprocesses=2 $(ARGS)
 
 test-tarball: $(VENV)/.dev
 	$(BIN)/pytest tests/packaging/test_tarball.py $(ARGS)

@@ -12,8 +12,10 @@ from cli.setup.api_server import (
     EGRESS,
     LOOPBACK,
     PROBE_PATCH,
+    SHARED_SELECTION_CURE,
     ClusterConfiguration,
     Pod,
+    shared_selections,
     socket_of,
 )
 from kubegate.cluster import objects
@@ -41,12 +43,17 @@ def egress(host: Host) -> Iterator[Result]:
         return
     file = Path(pod.host_path(selector))
     try:
-        socket = socket_of(read_document(file))
+        document = read_document(file)
     except SettingError as error:
         yield problem(f"the API server cannot start again: {error}", _SETUP)
         return
-    if socket is not None:
+    if (socket := socket_of(document)) is not None:
         yield _socket(host, pod, socket)
+        for kind in shared_selections(document) if tunnel else ():
+            yield problem(
+                f"{file} sends `{kind}` traffic to the tunnel's socket too, which refuses it",
+                SHARED_SELECTION_CURE,
+            )
     elif tunnel:
         yield problem(
             f"{file} does not send `cluster` traffic to a Unix socket",

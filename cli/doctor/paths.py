@@ -20,6 +20,7 @@ from kubegate.cluster.http import HttpConnection, HttpError
 from kubegate.cluster.identity import Credentials, node_name
 from kubegate.cluster.kubeconfig import url_address
 from kubegate.cluster.members import ENDPOINTS_PATH
+from kubegate.cluster.readyz import ReadyzState, read_readyz
 from kubegate.cluster.topology_sync import NODES_PATH, project_node
 from kubegate.runtime.errors import describe
 from kubegate.wire.address import HostPort
@@ -152,6 +153,8 @@ def from_agent(host: Host) -> Iterator[Result]:
 
 
 def _to_tunnel(host: Host, row: dict[str, object]) -> Result:
+    if row["state"] == "retired":
+        return skipped(f"the control plane at {row['tunnel']} is retired")
     if row["state"] not in ("dialling", "unreachable"):
         return ok(f"this host > the tunnel at {row['tunnel']}")
     address = HostPort.parse(str(row["tunnel"]))
@@ -187,11 +190,13 @@ def through_proxy(host: Host) -> Iterator[Result]:
 
 
 def _to_control_plane(host: Host, credentials: Credentials, row: dict[str, object]) -> Result:
+    if row["state"] == "retired":
+        return skipped(f"the control plane at {row['address']} is retired")
     address = HostPort.parse(str(row["address"]))
     there = "run `kubegate doctor` on that control plane"
     title = "the balancer" if row["name"] == "balancer" else "the control plane"
     return walk(
-        _port(host, title, address, "start it, or if it is gone for good, wait an hour"),
+        _port(host, title, address, "start it, or if it is gone for good, delete its Node"),
         Hop("its TLS", partial(_handshake, address, credentials, host.timeout), there),
         Hop("its readiness", lambda: row["ok"] or _fail(f"{row['state']}: {row['detail']}"), there),
     )
@@ -244,10 +249,9 @@ def _admitted(api: Api) -> None:
 
 
 def _ready(api: Api) -> None:
-    answer = api.request("GET", "/readyz")
-    if answer.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
-        lines = answer.body.decode(errors="replace").splitlines()
-        _fail(f"it is not ready: {'; '.join(line for line in lines if line.startswith('[-]'))}")
+    state, detail = read_readyz(api.request("GET", "/readyz"))
+    if state in (ReadyzState.UNREADY, ReadyzState.STOPPING):
+        _fail(f"it is not ready: {detail}")
 
 
 def _known(api: Api) -> None:

@@ -13,6 +13,8 @@ from typing import Any
 import yaml
 
 from cli.setup.steps import Machine
+from kubegate.cluster import objects
+from kubegate.runtime.documents import parse_document
 from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import HostPort
 
@@ -22,11 +24,13 @@ SOCKET = "/etc/kubernetes/konnectivity-server/konnectivity-server.socket"
 PATCHES = "/etc/kubernetes/patches"
 PROBE_PATCH = f"{PATCHES}/kube-apiserver-kubegate+strategic.yaml"
 LOOPBACK = "127.0.0.1"
+WILDCARDS = (None, "0.0.0.0", "::")
 DEFAULT_PORT = 6443
 DEFAULT_ADDRESS = HostPort(LOOPBACK, DEFAULT_PORT)
 
 BIND = "bind-address"
 EGRESS = "egress-selector-config-file"
+SHARED_SELECTION_CURE = "give that selection `proxyProtocol: Direct`, and restart the API server"
 _PROBES = ("startupProbe", "livenessProbe", "readinessProbe")
 # Folders, not files: a mounted file would not follow its replacement.
 _MOUNTS = {
@@ -61,11 +65,21 @@ def egress_selector() -> str:
 
 def socket_of(selector: Object) -> str | None:
     """The Unix socket to which an egress selector file sends the cluster's traffic."""
-    try:
-        cluster = next(s for s in selector["egressSelections"] if s["name"].lower() == "cluster")
-        return str(cluster["connection"]["transport"]["uds"]["udsName"])
-    except (StopIteration, LookupError, TypeError, AttributeError):
-        return None
+    return _sockets(selector).get("cluster")
+
+
+def shared_selections(selector: Object) -> list[str]:
+    """The other kinds of traffic that a selector sends to that socket. The tunnel refuses them."""
+    sockets = _sockets(selector)
+    return [kind for kind in sockets if kind != "cluster" and sockets[kind] == socket_of(selector)]
+
+
+def _sockets(selector: Object) -> dict[str, str]:
+    return {
+        objects.text(selection, "name").lower(): socket
+        for selection in objects.items(selector, "egressSelections")
+        if (socket := objects.text(selection, "connection", "transport", "uds", "udsName"))
+    }
 
 
 def probe_patch() -> str:
@@ -141,11 +155,40 @@ class Pod(Description):
         return self.flag("advertise-address") or ""
 
     @property
+    def bind(self) -> str | None:
+        return self.flag(BIND)
+
+    @property
     def address(self) -> HostPort:
         """Where its own host reaches it."""
-        bind = self.flag(BIND)
-        host = LOOPBACK if bind is None or bind in ("0.0.0.0", "::") else bind
+        host = LOOPBACK if self.bind in WILDCARDS else str(self.bind)
         return HostPort(host, int(self.flag("secure-port") or DEFAULT_PORT))
+
+    @property
+    def public_address(self) -> HostPort:
+        """Where the rest of the cluster reaches it, or its gate."""
+        return HostPort(self.advertise_address, self.address.port)
+
+    @property
+    def node_name(self) -> str:
+        """Empty in the manifest. Only the mirror pod has it."""
+        return objects.text(self._spec, "nodeName")
+
+    @property
+    def user(self) -> object:
+        """The id under which it runs. Root's is 0 or None."""
+        own = objects.field(self._container, "securityContext", "runAsUser")
+        return own or objects.field(self._spec, "securityContext", "runAsUser")
+
+    @property
+    def environment(self) -> dict[str, str]:
+        variables = objects.items(self._container, "env")
+        return {objects.text(each, "name"): objects.text(each, "value") for each in variables}
+
+    def is_misplaced(self, name: str) -> bool:
+        """Whether a flag is where `flag` does not look: in `args`, or apart from its value."""
+        arguments = [str(word).partition("=")[0] for word in objects.items(self._container, "args")]
+        return f"--{name}" in (*self.command, *arguments)
 
     @property
     def probe_hosts(self) -> list[str | None]:
@@ -206,6 +249,14 @@ def read_pod(machine: Machine) -> Pod | None:
     """The node's API server, or None where kubeadm has not made one."""
     content = machine.read(MANIFEST)
     return None if content is None else Pod.parse(content)
+
+
+def read_selector(machine: Machine, pod: Pod) -> tuple[str, Object] | None:
+    """The file and content of an egress selector that is not setup's, such as konnectivity's."""
+    if (selector := pod.flag(EGRESS)) is None or selector == EGRESS_FILE:
+        return None
+    file = pod.host_path(selector)
+    return file, parse_document(machine.read(file) or b"", file)
 
 
 class ClusterConfiguration(Description):

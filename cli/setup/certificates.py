@@ -14,6 +14,7 @@ from cli.setup.api_server import DEFAULT_PORT, LOOPBACK, Pod, read_pod
 from cli.setup.identity import Signer, extension_of
 from cli.setup.steps import Machine, Step, Steps
 from kubegate.runtime.errors import SettingError
+from kubegate.wire.certificates import load_certificates
 
 CA_CERT = "/etc/kubernetes/pki/ca.crt"
 CA_KEY = "/etc/kubernetes/pki/ca.key"
@@ -129,7 +130,7 @@ def _sign_again(machine: Machine, signer: Signer, added: list[x509.GeneralName])
 def _serving_chain(machine: Machine) -> list[x509.Certificate]:
     path = PkiFiles.of(read_pod(machine)).serving_cert
     try:
-        return x509.load_pem_x509_certificates(machine.read(path) or b"")
+        return load_certificates(machine.read(path) or b"", "certificate")
     except ValueError:
         raise SettingError(f"{path} is missing or holds no certificate") from None
 

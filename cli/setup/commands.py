@@ -1,17 +1,26 @@
 """The options of `kubegate setup`, and showing, applying or rendering a plan."""
 
 import sys
-import textwrap
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import click
 
 from cli import config, options
-from cli.setup import api_server, certificates, control_plane, render, settings, worker
+from cli.setup import (
+    api_server,
+    certificates,
+    changes,
+    control_plane,
+    render,
+    run,
+    settings,
+    worker,
+)
 from cli.setup.settings import Config
-from cli.setup.steps import Machine, StepError, Steps
-from kubegate.cluster.api import ApiError
+from cli.setup.steps import Machine, StepError, run_step
+from cli.setup.transaction import Safety
 from kubegate.runtime.errors import SettingError, describe
 from kubegate.wire.address import HostPort, IPAddress, IPNetwork
 
@@ -24,6 +33,25 @@ def _plan_options(
     return options.together(
         click.option("--apply", is_flag=True, help="Make the changes, rather than show them."),
         click.option("--undo", is_flag=True, help="Take the parts away again."),
+        click.option(
+            "--check",
+            is_flag=True,
+            help=f"Show the changes, and exit with {run.EXIT_WOULD_CHANGE} if there are any.",
+        ),
+        click.option(
+            "--json",
+            "as_json",
+            is_flag=True,
+            help="Print the outcome as JSON, and all else on stderr.",
+        ),
+        click.option(
+            "--force", is_flag=True, help="Go ahead although a check says that it is not safe."
+        ),
+        click.option(
+            "--no-rollback",
+            is_flag=True,
+            help="Keep the changes even if they break a path that worked before.",
+        ),
         click.option(
             "--render",
             "render_to",
@@ -51,7 +79,8 @@ def _plan_options(
 def command() -> None:
     """Show or write what a kubeadm node needs to run KubeGate.
 
-    Nothing changes without --apply. It is safe to run again, and --undo takes it back.
+    Nothing changes without --apply. A change that the live cluster shows to be unsafe is refused,
+    and one that breaks a path is put back. It is safe to run again, and --undo takes it back.
 
     \b
     Examples:
@@ -82,7 +111,17 @@ def command() -> None:
 @click.option(
     "--node-ip",
     type=options.IP,
-    help="This control plane's address.  [default: the one its API server advertises]",
+    multiple=True,
+    help="This control plane's address. Repeatable, for dual stack.  "
+    "[default: the one its API server advertises]",
+)
+@click.option(
+    "--floating-ip",
+    "floating_ips",
+    type=options.IP,
+    multiple=True,
+    help="A further address for the gate, which this host need not hold now. Repeatable.  "
+    "[default: those on which the API server answers]",
 )
 @options.cidrs("--pod-cidr", "pod_cidrs", "The pod network, if Nodes do not name their ranges.")
 @click.option(
@@ -95,7 +134,7 @@ def command() -> None:
     "--timeout",
     type=options.DURATION,
     default="5m",
-    help="How long the API server may take to come back before its old manifest is restored.",
+    help="How long the API server may take to come back before everything is put back.",
 )
 def set_up_control_plane(
     apply: bool,
@@ -106,15 +145,20 @@ def set_up_control_plane(
     load_balancers: tuple[tuple[IPNetwork, ...], ...],
     proxy_protocol: str | None,
     mode: str | None,
-    node_ip: IPAddress | None,
+    node_ip: tuple[IPAddress, ...],
     pod_cidrs: tuple[IPNetwork, ...],
     admin_kubeconfig: Path,
     timeout: float,
+    floating_ips: tuple[IPAddress, ...] = (),
+    force: bool = False,
+    no_rollback: bool = False,
+    check: bool = False,
+    as_json: bool = False,
 ) -> None:
     """Set up the gate, the tunnel and the agent, and put the API server behind them.
 
-    The first --apply restarts this node's API server, so take one control plane at a time. Later
-    ones change only what is given. On a new machine, run it before kubeadm and again after.
+    The first --apply restarts this node's API server. Later ones change only what is given.
+    Control planes take turns by themselves. On a new machine, run it before and after kubeadm.
 
     \b
     Examples:
@@ -130,7 +174,10 @@ def set_up_control_plane(
     request = control_plane.Request(
         parts=_chosen(parts, control_plane.PARTS, usual, undo),
         executable=_executable(executable, render_to),
-        node_ip=None if node_ip is None else str(node_ip),
+        node_ip=str(node_ip[0]) if node_ip else None,
+        more_node_ips=tuple(map(str, node_ip[1:])),
+        floating_ips=tuple(map(str, floating_ips)),
+        force=force,
         pod_cidrs=tuple(map(str, pod_cidrs)),
         load_balancers=("none",) if () in load_balancers else balancers,
         proxy_protocol=proxy_protocol,
@@ -140,19 +187,23 @@ def set_up_control_plane(
     )
     if (mode or proxy_protocol) and (undo or "gate" not in request.parts):
         raise SettingError("--mode and --proxy-protocol are for a run that sets up the gate")
+    if floating_ips and (undo or "gate" not in request.parts):
+        raise SettingError("--floating-ip is for a run that sets up the gate")
     if render_to:
         wanted = control_plane.installation(request, Config(None))
         files = render.control_plane(wanted, request.parts, request.executable, request.node_ip)
-        _render(files, render_to, apply or undo)
+        _render(files, render_to, apply or undo or check or as_json)
         return
-    node = control_plane.ControlPlane(machine, request)
     if not undo:
         _check_config(machine, request.parts)
-    _carry_out(node.undo() if undo else node.install(), apply)
-    if node.pod is None and request.serving and not undo:
+    change = partial(changes.for_control_plane, machine, request, undo)
+    safety = Safety(force, not no_rollback, timeout)
+    run.carry_out(machine, change, safety, apply=apply, check=check, as_json=as_json)
+    if not machine.exists(api_server.MANIFEST) and request.serving and not undo:
         click.echo(
             "This node has no API server yet. Run kubeadm with the settings that --render writes, "
-            "then run this again."
+            "then run this again.",
+            err=as_json,
         )
 
 
@@ -165,6 +216,8 @@ def set_up_control_plane(
 )
 @click.option("--ca-file", type=options.FILE, help="The cluster's CA, for such a node.")
 @click.option("--ticket-file", type=options.FILE, help="The ticket that lets such a node in.")
+@options.cidrs("--pod-cidr", "pod_cidrs", "The pod network, for lockdown.")
+@options.cidrs("--node-range", "node_ranges", "A range that holds only nodes, for lockdown.")
 def set_up_worker(
     apply: bool,
     undo: bool,
@@ -174,6 +227,12 @@ def set_up_worker(
     balancer: HostPort | None,
     ca_file: Path | None,
     ticket_file: Path | None,
+    pod_cidrs: tuple[IPNetwork, ...] = (),
+    node_ranges: tuple[IPNetwork, ...] = (),
+    force: bool = False,
+    no_rollback: bool = False,
+    check: bool = False,
+    as_json: bool = False,
 ) -> None:
     """Set up the agent, and the proxy with the service that points the kubelet at it.
 
@@ -194,10 +253,14 @@ def set_up_worker(
         balancer=balancer,
         ca_file=ca_file,
         ticket_file=ticket_file,
+        pod_cidrs=tuple(map(str, pod_cidrs)),
+        node_ranges=tuple(map(str, node_ranges)),
     )
+    if (pod_cidrs or node_ranges) and "lockdown" not in request.parts:
+        raise SettingError("--pod-cidr and --node-range are for lockdown: add --part lockdown")
     if render_to:
         files = render.worker(worker.installation(request, Config(None)), request.executable)
-        _render(files, render_to, apply or undo)
+        _render(files, render_to, apply or undo or check or as_json)
         return
     if machine.exists(api_server.MANIFEST):
         raise SettingError("this node runs an API server: run `kubegate setup control-plane` here")
@@ -205,7 +268,9 @@ def set_up_worker(
         raise SettingError("--balancer, --ca-file and --ticket-file need --part proxy")
     if not undo:
         _check_config(machine, request.daemons)
-    _carry_out((worker.undo if undo else worker.install)(machine, request), apply)
+    change = partial(changes.WorkerChange, machine, request, undo)
+    safety = Safety(force, not no_rollback)
+    run.carry_out(machine, change, safety, apply=apply, check=check, as_json=as_json)
 
 
 @command.command()
@@ -218,9 +283,17 @@ def renew() -> None:
     """
     machine = Machine()
     if signer := certificates.load_signer(machine):
-        _carry_out(certificates.renew_identity(machine, signer), apply=True)
+        steps = list(certificates.renew_identity(machine, signer))
+    elif not machine.exists(api_server.MANIFEST) and not machine.exists(options.KUBELET_KUBECONFIG):
+        steps = list(certificates.remove_identity(machine))  # `kubeadm reset` has run.
     else:
         click.echo(f"Nothing can be renewed here without {certificates.CA_KEY}.")
+        return
+    for step in steps:
+        click.echo(step.summary)
+        run_step(step)
+    if not steps:
+        click.echo(run.NOTHING)
 
 
 def _chosen(
@@ -248,7 +321,10 @@ def _check_config(machine: Machine, daemons: Collection[str]) -> None:
 
 def _render(files: Mapping[str, str], folder: Path, changes_this_node: bool) -> None:
     if changes_this_node:
-        raise SettingError("--render touches no node, so it goes with neither --apply nor --undo")
+        raise SettingError(
+            "--render touches no node, so it goes with neither --apply nor --undo, "
+            "nor --check or --json"
+        )
     target = Machine(folder)
     for name, text in files.items():
         try:
@@ -256,24 +332,3 @@ def _render(files: Mapping[str, str], folder: Path, changes_this_node: bool) -> 
         except OSError as error:
             raise StepError(f"cannot write into {folder}: {describe(error)}") from None
         click.echo(target.path(name))
-
-
-def _carry_out(plan: Steps, apply: bool) -> None:
-    """The whole plan is made first, so that a bad setting is found before anything changes."""
-    try:
-        steps = list(plan)
-    except ApiError as error:
-        raise StepError(f"nothing was changed: {error}") from None
-    for step in steps:
-        click.secho(step.summary, bold=not apply)
-        if not apply:
-            click.echo(textwrap.indent(step.diff, "    "), nl=bool(step.diff))
-            continue
-        try:
-            step.run()
-        except (OSError, ApiError) as error:
-            raise StepError(f"cannot {step.summary}: {describe(error)}") from None
-    if not steps:
-        click.echo("Nothing to change.")
-    elif not apply:
-        click.echo("Nothing was changed. Add --apply to make these changes.")

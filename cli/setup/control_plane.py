@@ -8,10 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from cli import options
-from cli.setup import api_server, certificates, gate, identity, replaced, services, settings, units
+from cli.setup import (
+    addresses,
+    api_server,
+    certificates,
+    gate,
+    identity,
+    replaced,
+    services,
+    settings,
+    units,
+)
+from cli.setup.addresses import Reachability
 from cli.setup.api_server import (
     BIND,
-    EGRESS,
     EGRESS_FILE,
     LOOPBACK,
     MANIFEST,
@@ -19,21 +29,21 @@ from cli.setup.api_server import (
     ClusterConfiguration,
     Pod,
 )
+from cli.setup.certificates import PkiFiles
 from cli.setup.cluster import Cluster, attach
+from cli.setup.findings import RefusedError
 from cli.setup.replaced import Replaced
 from cli.setup.services import Installation
 from cli.setup.settings import Config
-from cli.setup.steps import Machine, Step, StepError, Steps, diff, outwait
+from cli.setup.steps import API_SERVER, Machine, Step, StepError, Steps, diff, outwait
 from kubegate.cluster.api import ApiError
-from kubegate.cluster.identity import Credentials
-from kubegate.runtime.documents import parse_document
 from kubegate.runtime.errors import SettingError
-from kubegate.wire.address import HostPort
 
 USUAL_PARTS = ("gate", "tunnel", "agent")
 PARTS = (*USUAL_PARTS, "proxy", "lockdown")
 SERVING_PARTS = frozenset({"gate", "tunnel"})
 _GATE_UNIT = units.service_name("gate")
+_FIRST_FREE_PORT = 1024  # A lower one needs a capability.
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,11 @@ class Request:
     mode: str | None = None
     admin_kubeconfig: Path = Path(options.ADMIN_KUBECONFIG)
     timeout: float = 300
+    more_node_ips: tuple[str, ...] = ()
+    floating_ips: tuple[str, ...] = ()
+    force: bool = False
+    reachability: Reachability | None = None
+    """What the live host says of its addresses."""
 
     @property
     def serving(self) -> frozenset[str]:
@@ -68,46 +83,83 @@ def installation(
     request: Request, config: Config, pod: Pod | None = None, foreign_socket: str | None = None
 ) -> Installation:
     """`pod` is the API server as it will be, on a node that has one."""
-    texts, files = {}, {}
-    for part in request.parts:
-        socket = foreign_socket or config.effective("tunnel").get("socket", api_server.SOCKET)
-        folders = [posixpath.dirname(socket)] if part == "tunnel" else []
-        folders += config.paths(part, "state-dir")
-        texts[units.service_name(part)] = units.daemon(part, request.executable, *folders)
+    files = {}
+    if "gate" in request.parts:  # First, since no balancer's address is one for the gate to serve.
+        config.update("gate", {"load-balancer": _balancers(request, config.effective("gate"))})
     for part in sorted(request.serving):
-        config.update(part, _addresses(part, request, config.effective(part), pod))
-        texts |= units.renewal(request.executable)
+        config.update(part, _from_node(part, request, config.effective(part), pod))
     if "gate" in request.parts:
         current = config.effective("gate")
-        balancers = _balancers(request, current)
-        config.update(
-            "gate", gate.changes(current, balancers, request.proxy_protocol, request.mode)
+        wanted = gate.changes(
+            current, current["load-balancer"], request.proxy_protocol, request.mode
         )
+        config.update("gate", wanted)
         files[PROBE_PATCH] = api_server.probe_patch()
     if "lockdown" in request.parts:
-        known = config.effective("gate") | config.effective("lockdown")
-        pods = list(request.pod_cidrs) or known.get("pod-cidr")
-        config.update("lockdown", {"load-balancer": _balancers(request, known), "pod-cidr": pods})
+        config.update("lockdown", _lockdown(request, config, pod))
     if "tunnel" in request.parts and foreign_socket:
         config.update("tunnel", {"socket": foreign_socket})
     elif "tunnel" in request.parts:
         files[EGRESS_FILE] = api_server.egress_selector()
+    texts = {units.service_name(part): _unit(part, request, config) for part in request.parts}
+    if request.serving:
+        texts |= units.renewal(request.executable)
     return Installation(texts, config, files)
 
 
-def _addresses(
+def _unit(part: str, request: Request, config: Config) -> str:
+    values = config.effective(part)
+    socket = values.get("socket", api_server.SOCKET)
+    folders = [posixpath.dirname(socket)] if part == "tunnel" else []
+    ports = [int(values.get(key, _FIRST_FREE_PORT)) for key in ("port", "probe-port")]
+    served = [
+        ip for key in ("node-ip", "bind", "floating-ip") for ip in gate.addresses(values.get(key))
+    ]
+    return units.daemon(
+        part,
+        request.executable,
+        *folders,
+        *config.paths(part, "state-dir"),
+        low_port=part in SERVING_PARTS and min(ports) < _FIRST_FREE_PORT,
+        addresses=len(served),
+    )
+
+
+def _from_node(
     part: str, request: Request, current: Mapping[str, Any], pod: Pod | None
 ) -> dict[str, object]:
+    """The keys that tell the gate or the tunnel where this node and its API server are."""
     values: dict[str, object] = {"pod-cidr": list(request.pod_cidrs)} if request.pod_cidrs else {}
-    if request.node_ip:
-        values["node-ip"] = request.node_ip
-    elif pod and "node-ip" not in current:
+    if pod and "node-ip" not in current:
         values["node-ip"] = pod.advertise_address
+    node_ips = gate.addresses([*filter(None, [request.node_ip]), *request.more_node_ips])
+    floating = gate.addresses(list(request.floating_ips))
+    values |= addresses.settings(part, current, node_ips, floating, request.reachability)
     if pod and str(pod.address) != current.get("api-server", str(api_server.DEFAULT_ADDRESS)):
         values["api-server"] = str(pod.address)
         if part == "gate":
             values["port"] = pod.address.port
+    pki = PkiFiles.of(pod)
+    if pki != PkiFiles() and "cert" not in current:
+        values |= {"cert": pki.serving_cert, "key": pki.serving_key}
     return values
+
+
+def _lockdown(request: Request, config: Config, pod: Pod | None) -> dict[str, object]:
+    """Lockdown must leave open what the gate and the tunnel serve, and to whom they serve it."""
+    own, at_gate = config.effective("lockdown"), config.effective("gate")
+    known = at_gate | own
+    values = {
+        "load-balancer": _balancers(request, known),
+        "pod-cidr": list(request.pod_cidrs) or known.get("pod-cidr"),
+    }
+    port = pod.address.port if pod else at_gate.get("port")
+    inherited = {
+        "gate-port": None if port == api_server.DEFAULT_PORT else port,
+        "tunnel-port": config.effective("tunnel").get("port"),
+        **{key: at_gate.get(key) for key in ("probe-port", "inside", "node-cidr")},
+    }
+    return values | {key: value for key, value in inherited.items() if value and key not in own}
 
 
 def _balancers(request: Request, current: Mapping[str, Any]) -> object:
@@ -125,20 +177,26 @@ class ControlPlane:
         if self.pod is None and machine.exists(options.KUBELET_KUBECONFIG):
             raise SettingError(f"this node has no {MANIFEST}: run `kubegate setup worker` here")
 
+    def target(self) -> tuple[Pod | None, Installation]:
+        """The API server and the node's files, as they will be once it is set up."""
+        config = Config(self._machine.read(settings.FILE))
+        if self.pod is None:
+            return None, installation(self._request, config)
+        wanted = Pod(self.pod.document)
+        wanted.attach(self._request.serving)
+        return wanted, installation(self._request, config, wanted, self._foreign_socket(wanted))
+
     def install(self) -> Steps:
         machine, request, parts = self._machine, self._request, self._request.serving
-        config = Config(machine.read(settings.FILE))
         if "lockdown" in request.parts and not (parts or machine.exists(identity.KUBECONFIG)):
             raise SettingError("lockdown uses the identity of the gate or the tunnel: set one up")
-        if self.pod is None or not parts:
-            yield from services.install(machine, installation(request, config))
+        wanted, files = self.target()
+        if self.pod is None or wanted is None or not parts:
+            yield from services.install(machine, files)
             return
-        wanted = Pod(self.pod.document)
-        wanted.attach(parts)
-        foreign_socket = self._foreign_socket(wanted)
-        files = installation(request, config, wanted, foreign_socket)
-        if "gate" in parts - self.pod.uses() and gate.needs_proxy_header(config.effective("gate")):
-            raise SettingError(
+        needs_header = gate.needs_proxy_header(files.config.effective("gate"))
+        if "gate" in parts - self.pod.uses() and needs_header and not request.force:
+            raise RefusedError(
                 "a balancer that reaches this bare API server sends no PROXY header yet: start "
                 "with `--mode audit --proxy-protocol optional`, and switch the balancer after that"
             )
@@ -149,7 +207,7 @@ class ControlPlane:
         yield from self._certify()
         yield from services.install(machine, files)
         yield from self._restart_api_server(self.pod, wanted, cluster, may_retreat=True)
-        ours = parts - {"tunnel"} if foreign_socket else parts
+        ours = parts - {"tunnel"} if self._foreign_socket(wanted) else parts
         yield from cluster.configure(partial(attach, ours))
 
     def undo(self) -> Steps:
@@ -158,7 +216,8 @@ class ControlPlane:
         others = {*SERVING_PARTS, "lockdown"}.difference(self._request.parts)
         staying = {part for part in others if services.is_installed(machine, part)}
         if "gate" in parts:
-            self._require_plain_balancer()
+            if not self._request.force:
+                self._require_plain_balancer()
             # The API server cannot have its port back while the gate holds it.
             yield from services.stop(machine, _GATE_UNIT)
         if self.pod and parts:
@@ -179,19 +238,15 @@ class ControlPlane:
         yield from services.forget_settings(machine, self._request.parts)
 
     def _cluster(self) -> Cluster:
-        def address() -> HostPort:
-            pod = api_server.read_pod(self._machine)
-            return pod.address if pod else api_server.DEFAULT_ADDRESS
-
-        return Cluster(Credentials.for_command(self._request.admin_kubeconfig, None), address)
+        return Cluster.on(self._machine, self._request.admin_kubeconfig)
 
     def _foreign_socket(self, pod: Pod) -> str | None:
         """The socket of an egress selector that is not ours, for the tunnel to take over."""
-        selector = pod.flag(EGRESS)
-        if "tunnel" not in self._request.parts or selector in (None, EGRESS_FILE):
+        foreign = "tunnel" in self._request.parts and api_server.read_selector(self._machine, pod)
+        if not foreign:
             return None
-        file = pod.host_path(str(selector))
-        socket = api_server.socket_of(parse_document(self._machine.read(file) or b"", file))
+        file, selector = foreign
+        socket = api_server.socket_of(selector)
         if socket is None:
             raise SettingError(
                 f"the API server's egress selector, {file}, "
@@ -239,20 +294,21 @@ class ControlPlane:
                 return
             failure = f"the API server was not back after {seconds:g} s ({obstacle})"
             if not may_retreat:
-                raise StepError(f"{failure}; see `journalctl -u kubelet`, then run this again")
+                raise StepError(f"{failure}; see `journalctl -u kubelet`")
             machine.store(MANIFEST, previous)
             if "gate" in new.uses() - old.uses():
                 machine.run("systemctl", "disable", "--now", _GATE_UNIT)
-            raise StepError(f"{failure}, so it has its previous manifest; --undo removes the rest")
+            raise StepError(f"{failure}, so it has its previous manifest")
 
         if new.document != old.document:
             change = diff(api_server.dump(old.document), api_server.dump(new.document))
-            yield Step(f"write {MANIFEST} and wait for the API server to restart", run, change)
+            summary = f"write {MANIFEST} and wait for the API server to restart"
+            yield Step(summary, run, change, affects=API_SERVER)
 
     def _require_plain_balancer(self) -> None:
         config = Config(self._machine.read(settings.FILE))
         if self.pod and gate.needs_proxy_header(config.effective("gate")):
-            raise SettingError(
+            raise RefusedError(
                 "the balancer sends PROXY headers, which a bare API server cannot read: apply "
                 "`--mode audit --proxy-protocol optional` and switch the balancer back first"
             )

@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from kubegate.cluster.identity import common_name
+from kubegate.wire.certificates import load_certificates
 
 KUBECONFIG = "/etc/kubernetes/kubegate.conf"
 GROUP = "kubegate:control-planes"
@@ -47,7 +48,7 @@ class Signer:
             raise ValueError("the key is not an unencrypted PEM key") from None
         if not isinstance(key, rsa.RSAPrivateKey | ec.EllipticCurvePrivateKey):
             raise ValueError("the key is neither RSA nor ECDSA")
-        for certificate in x509.load_pem_x509_certificates(bundle):
+        for certificate in load_certificates(bundle, "CA bundle"):
             if certificate.public_key() == key.public_key():
                 return cls(bundle, certificate, key)
         raise ValueError("the key belongs to none of the certificates")
@@ -149,7 +150,7 @@ def _parse(kubeconfig: bytes) -> tuple[dict[str, Any], x509.Certificate]:
     try:
         config = yaml.safe_load(kubeconfig)
         pem = base64.b64decode(config["users"][0]["user"]["client-certificate-data"])
-        return dict(config["clusters"][0]["cluster"]), x509.load_pem_x509_certificate(pem)
+        return dict(config["clusters"][0]["cluster"]), load_certificates(pem, "certificate")[0]
     except (yaml.YAMLError, LookupError, TypeError) as error:
         raise ValueError("not a kubeconfig with an embedded certificate") from error
 

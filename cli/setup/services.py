@@ -1,17 +1,23 @@
 """Bringing a node's units and config file to a wanted state, and restarting only what changed."""
 
+import os
+import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from cli.setup import settings, units
 from cli.setup.settings import Config
 from cli.setup.steps import Machine, Step, StepError, Steps, outwait
+from kubegate.runtime.errors import SettingError
 
-# A file here says that a unit runs with settings older than those on disk, so that a run which
-# was interrupted between writing and restarting is finished by the next. A boot clears both.
-_STALE = "/run/kubegate-setup"
+# A file here with a unit's name says that the unit runs with settings older than those on disk, so
+# that a run which was interrupted between writing and restarting is finished by the next. A boot
+# clears both.
+RUN_FOLDER = "/run/kubegate-setup"
 _RELOAD_SECONDS = 60
+_LOG_LINES = 20
 
 
 @dataclass(frozen=True)
@@ -42,36 +48,54 @@ def is_installed(machine: Machine, daemon: str) -> bool:
     return machine.exists(f"{units.FOLDER}/{units.service_name(daemon)}")
 
 
+def is_running(machine: Machine, unit: str) -> bool:
+    """Whether systemd runs the unit, or is about to again."""
+    return _show(machine, unit, "ActiveState") in ("active", "activating", "reloading")
+
+
+def is_enabled(machine: Machine, unit: str) -> bool:
+    return _show(machine, unit, "UnitFileState") == "enabled"
+
+
+def mark_current(machine: Machine, unit: str) -> None:
+    """Note that the unit needs no restart to take up its files."""
+    machine.discard(f"{RUN_FOLDER}/{unit}")
+
+
 def install(machine: Machine, wanted: Installation) -> Steps:
+    for unit in wanted.units:
+        if machine.path(f"{units.FOLDER}/{unit}").resolve() == Path(os.devnull):
+            raise SettingError(f"{unit} is masked: run `systemctl unmask {unit}` first")
     verbs = {unit: verb for unit in wanted.started if (verb := _refresh(machine, wanted, unit))}
 
     def write(step: Step) -> None:
         for unit, verb in verbs.items():
-            machine.store(f"{_STALE}/{unit}", verb.encode())
+            machine.store(f"{RUN_FOLDER}/{unit}", verb.encode())
         step.run()
 
     for name, text in wanted.all_files().items():
         for step in machine.write(name, text):
             yield Step(step.summary, partial(write, step), step.diff)
     for unit in wanted.started:
+        start, daemon = partial(_start, machine, unit), _daemon_of(unit)
         if _show(machine, unit, "ActiveState") != "active":
-            yield Step(f"enable and start {unit}", partial(_start, machine, unit, "restart"))
+            yield Step(f"enable and start {unit}", partial(start, "restart"), affects=daemon)
         elif verb := verbs.get(unit):
-            yield Step(f"{verb} {unit}", partial(_start, machine, unit, verb))
-        elif _show(machine, unit, "UnitFileState") != "enabled":
+            yield Step(f"{verb} {unit}", partial(start, verb), affects=daemon)
+        elif not is_enabled(machine, unit):
             yield Step(f"enable {unit}", partial(machine.run, "systemctl", "enable", unit))
 
 
 def stop(machine: Machine, unit: str) -> Steps:
     if machine.exists(f"{units.FOLDER}/{unit}"):
         disable = partial(machine.run, "systemctl", "disable", "--now", unit)
-        yield Step(f"stop and disable {unit}", disable)
+        yield Step(f"stop and disable {unit}", disable, affects=_daemon_of(unit))
 
 
 def remove(machine: Machine, unit: str) -> Steps:
     def run() -> None:
         machine.discard(f"{units.FOLDER}/{unit}")
-        machine.discard(f"{_STALE}/{unit}")
+        mark_current(machine, unit)
         machine.run("systemctl", "daemon-reload")
 
     if machine.exists(f"{units.FOLDER}/{unit}"):
@@ -98,8 +122,8 @@ def forget_settings(machine: Machine, daemons: Collection[str]) -> Steps:
 
 def _refresh(machine: Machine, wanted: Installation, unit: str) -> str | None:
     """The systemctl verb that brings a running unit up to date, if it needs one."""
-    daemon = unit.removeprefix("kubegate-").partition(".")[0]
-    pending = machine.read(f"{_STALE}/{unit}")
+    daemon = _daemon_of(unit)
+    pending = machine.read(f"{RUN_FOLDER}/{unit}")
     if (
         pending == b"restart"
         or machine.read(f"{units.FOLDER}/{unit}") != wanted.units[unit].encode()
@@ -111,18 +135,37 @@ def _refresh(machine: Machine, wanted: Installation, unit: str) -> str | None:
     return None
 
 
+def _daemon_of(unit: str) -> str:
+    return unit.removeprefix("kubegate-").partition(".")[0]
+
+
 def _start(machine: Machine, unit: str, verb: str) -> None:
     machine.run("systemctl", "daemon-reload")
     machine.run("systemctl", "enable", unit)
-    old = _show(machine, unit, "MainPID")
-    machine.run("systemctl", verb, unit)
+    old, since = _show(machine, unit, "MainPID"), time.time()
+
+    def failure(what: str) -> StepError:
+        cause = _last_error(machine, unit, since)
+        return StepError(f"{what}: {cause}" if cause else f"{what}; see `journalctl -u {unit}`")
 
     def still_old() -> str | None:
         return old if _show(machine, unit, "MainPID") == old else None
 
+    try:
+        machine.run("systemctl", verb, unit)
+    except StepError:
+        raise failure(f"{unit} did not {verb}") from None
     if verb == "reload" and outwait(still_old, _RELOAD_SECONDS):
-        raise StepError(f"{unit} still runs with its old settings; see `journalctl -u {unit}`")
-    machine.discard(f"{_STALE}/{unit}")
+        raise failure(f"{unit} still runs with its old settings")
+    mark_current(machine, unit)
+
+
+def _last_error(machine: Machine, unit: str, since: float) -> str | None:
+    """The sentence with which the unit's `kubegate` last exited, from the journal."""
+    selection = (f"--unit={unit}", f"--since=@{int(since)}", f"--lines={_LOG_LINES}")
+    lines = machine.run("journalctl", "--output=cat", *selection, check=False).splitlines()
+    errors = (line for line in reversed(lines) if line.startswith("kubegate: "))
+    return next(errors, "").removeprefix("kubegate: ") or None
 
 
 def _show(machine: Machine, unit: str, name: str) -> str:

@@ -11,16 +11,18 @@ from pathlib import Path
 import click
 import gevent
 
+from kubegate.cluster.api import ApiError
 from kubegate.runtime.errors import SettingError, describe
 from kubegate.runtime.files import write_atomically
 
 # Longer than any unit's own start or stop timeout, so that systemd's verdict comes first.
 COMMAND_TIMEOUT_SECONDS = 180
 POLL_SECONDS = 0.5
+API_SERVER = "api-server"
 
 
 class StepError(click.ClickException):
-    """A step failed. Those before it stand, and the next run goes on from there."""
+    """A step failed. The message says why, and what became of the steps before it."""
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,18 @@ class Step:
     summary: str
     run: Callable[[], object]
     diff: str = ""
+    affects: str = ""
+    """The daemon that it starts, stops or reloads, or API_SERVER."""
 
 
 Steps = Iterator[Step]
+
+
+def run_step(step: Step) -> None:
+    try:
+        step.run()
+    except (OSError, ApiError) as error:
+        raise StepError(f"cannot {step.summary}: {describe(error)}") from None
 
 
 def diff(before: str, after: str) -> str:
@@ -51,6 +62,11 @@ class Machine:
     """This node's files and programs. `root` is a folder when files are only rendered."""
 
     root: Path = Path("/")
+
+    @property
+    def is_this_host(self) -> bool:
+        """Whether there are daemons and a cluster behind the files, to check and to probe."""
+        return self.root == Path("/")
 
     def path(self, name: str) -> Path:
         return self.root / name.lstrip("/")

@@ -8,6 +8,7 @@ FOLDER = "/etc/systemd/system"
 RENEWAL = "kubegate-renew"
 HIDDEN_FOLDERS = ("/tmp", "/var/tmp")  # By PrivateTmp.
 
+_STORED_SOCKETS = 16
 _HEAD = "# Written by `kubegate setup`. Put changes in a drop-in: systemctl edit {unit}\n"
 _DESCRIPTIONS = {
     "gate": "admits ticket holders and the cluster to the API server",
@@ -75,7 +76,7 @@ _GATE = """\
 # On a reload the gate hands its sockets to a successor, which becomes the main process.
 # Across a restart systemd holds them. Either way no connection is refused.
 ExecReload=/bin/kill -HUP $MAINPID
-FileDescriptorStoreMax=16
+FileDescriptorStoreMax={sockets}
 KillMode=mixed
 """
 
@@ -114,8 +115,13 @@ def service_name(daemon: str) -> str:
     return f"kubegate-{daemon}.service"
 
 
-def daemon(name: str, executable: str, *writes_to: str) -> str:
-    own = {"gate": _GATE, "tunnel": _TUNNEL}.get(name, "")
+def daemon(
+    name: str, executable: str, *writes_to: str, low_port: bool = False, addresses: int = 0
+) -> str:
+    """`low_port` lets it listen below port 1024. `addresses` is how many a gate serves."""
+    gate = _GATE.format(sockets=max(_STORED_SOCKETS, addresses))
+    own = {"gate": gate, "tunnel": _TUNNEL}.get(name, "")
+    capability = "CAP_NET_ADMIN" if name == "lockdown" else "CAP_NET_BIND_SERVICE" * low_port
     for folder in map(_word, writes_to):
         own += f"ExecStartPre=+/bin/mkdir -p {folder}\nReadWritePaths=-{folder}\n"
     return _HEAD.format(unit=service_name(name)) + _DAEMON.format(
@@ -125,7 +131,7 @@ def daemon(name: str, executable: str, *writes_to: str) -> str:
         executable=_word(executable),
         arguments="lockdown watch" if name == "lockdown" else name,
         own=own,
-        sandbox=_SANDBOX.format(capabilities="CAP_NET_ADMIN" if name == "lockdown" else ""),
+        sandbox=_SANDBOX.format(capabilities=capability),
     )
 
 

@@ -25,6 +25,8 @@ class Request:
     balancer: HostPort | None = None
     ca_file: Path | None = None
     ticket_file: Path | None = None
+    pod_cidrs: tuple[str, ...] = ()
+    node_ranges: tuple[str, ...] = ()
 
     @property
     def daemons(self) -> list[str]:
@@ -47,6 +49,9 @@ def installation(request: Request, config: Config) -> Installation:
             "ticket-file": request.ticket_file and request.ticket_file.absolute(),
         }
         config.update("proxy", {key: str(value) for key, value in given.items() if value})
+    if "lockdown" in request.parts:
+        ranges = {"pod-cidr": request.pod_cidrs, "node-range": request.node_ranges}
+        config.update("lockdown", {key: list(value) for key, value in ranges.items() if value})
     texts = {
         units.service_name(daemon): units.daemon(daemon, request.executable, *writes_to)
         for daemon, writes_to in folders.items()

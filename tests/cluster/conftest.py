@@ -5,7 +5,15 @@ import pytest
 from tests.lab import Network, tools
 
 # Started first, so that no worker begins one of them when the others are nearly done.
-LONGEST = ["test_install", "test_failover_faults", "test_chaos", "test_lockdown", "test_joining"]
+LONGEST = [
+    "test_rollout",
+    "test_install",
+    "test_operations",
+    "test_failover_faults",
+    "test_chaos",
+    "test_lockdown",
+    "test_joining",
+]
 
 
 def pytest_collection_modifyitems(items):

@@ -8,9 +8,9 @@ import json
 import pytest
 import yaml
 
-from cli.setup.api_server import MANIFEST, Pod
+from tests.cluster.rollout import api_server, configuration, give_client_admin_conf, outside
 from tests.lab import wait_for
-from tests.lab.control_plane import ADMIN_CONF
+from tests.lab.control_plane import POD_CIDR
 from tests.lab.kubeadm import KubeadmCluster
 from tests.lab.manual import Manual
 from tests.lab.node import KUBELET_CONF
@@ -24,13 +24,10 @@ NODES = ["cp1", "cp2", "w1"]
 @pytest.fixture(scope="module")
 def cluster():
     with KubeadmCluster(control_planes=2, workers=1) as cluster:
-        # Without this flag, open watches hold up each of the six restarts for half a minute.
-        brisk = {"name": "shutdown-watch-termination-grace-period", "value": "1s"}
-        cluster.init({"kind": "ClusterConfiguration", "apiServer": {"extraArgs": [brisk]}})
+        cluster.init(configuration())
         cluster.join("cp2", "w1")
         cluster.run_pod("web", "w1")
-        admin_conf = cluster.host("cp1").path(ADMIN_CONF).read_bytes()
-        cluster.host("client").write("/run/admin.conf", admin_conf)
+        give_client_admin_conf(cluster)
         yield cluster
 
 
@@ -62,15 +59,6 @@ def snapshot(cluster):
         "kubelet.conf": cluster.host("w1").path(KUBELET_CONF).read_text(),
         "files": [cluster.shell(name, "find /etc -name '*kubegate*'").stdout for name in NODES],
     }
-
-
-def api_server(cluster, cp):
-    return Pod.parse(cluster.host(cp).path(MANIFEST).read_bytes())
-
-
-def outside(cluster, kubeconfig, *args):
-    command = ["kubectl", f"--kubeconfig=/run/{kubeconfig}", "--request-timeout=20s", *args]
-    return cluster.host("client").run(command, check=False)
 
 
 def assert_serves(cluster, kubeconfig):
@@ -146,7 +134,9 @@ def test_the_timers_service_replaces_a_lost_identity(cluster):
 
 def test_lockdown_runs_as_a_unit(cluster):
     cluster.shell("cp1", "kubegate setup control-plane --part lockdown --apply")
+    cluster.shell("w1", f"kubegate setup worker --part lockdown --pod-cidr {POD_CIDR} --apply")
     wait_for("table", lambda: "kubegate" in cluster.shell("cp1", "nft list tables").stdout)
+    wait_for("pod range", lambda: POD_CIDR in cluster.shell("w1", "nft list ruleset").stdout)
     with pytest.raises(TimeoutError):
         cluster.host("client").connect(cluster.host("cp1").ip, 6443, timeout=1)
 
@@ -170,8 +160,11 @@ def test_kubeadm_upgrade_keeps_what_setup_did(cluster, manual):
 def test_the_daemons_restart_for_an_upgrade_of_their_own(cluster, manual):
     main_pid = "systemctl show --value --property=MainPID kubegate-gate"
     before = cluster.shell("cp1", main_pid).stdout
+    lockdown_pid = main_pid.replace("-gate", "-lockdown")
+    lockdown = cluster.shell("cp1", lockdown_pid).stdout
     manual.follow("Upgrading", "KubeGate")
     wait_for("new gate", lambda: cluster.shell("cp1", main_pid).stdout not in (before, "0\n"))
+    assert cluster.shell("cp1", lockdown_pid).stdout not in (lockdown, "0\n")
     assert_serves(cluster, "gated.conf")
     for name in NODES:
         restarts = cluster.shell(name, "systemctl show --value -pNRestarts 'kubegate-*.service'")

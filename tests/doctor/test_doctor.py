@@ -190,9 +190,7 @@ def test_an_installed_daemon_that_a_bad_setting_keeps_down(stack, tmp_path, monk
 
 def test_a_serving_certificate_that_strict_clients_refuse(doctor, stack, cp, tmp_path):
     serving = stack.authority.dir / f"apiserver-{cp.name}.crt"
-    (lax := tmp_path / "lax.crt").write_bytes(
-        without_key_identifier(serving.read_bytes(), stack.authority)
-    )
+    (lax := tmp_path / "lax.crt").write_bytes(without_key_identifier(serving, stack.authority.key))
     with replaced((serving, lax)):
         assert "has no Authority Key Identifier" in doctor.says(cp, "certificates")
 

@@ -12,9 +12,9 @@ from demo.authority import Authority
 from tests.setup.conftest import carry_out, kubeadm_pod
 
 
-def without_key_identifier(pem, authority):
+def without_key_identifier(certificate, ca_key):
     """A certificate as version 0.1.0 signed it."""
-    old = x509.load_pem_x509_certificate(pem)
+    old = x509.load_pem_x509_certificate(certificate.read_bytes())
     extensions = [e for e in old.extensions if e.oid != x509.OID_AUTHORITY_KEY_IDENTIFIER]
     builder = x509.CertificateBuilder(
         old.issuer,
@@ -25,7 +25,7 @@ def without_key_identifier(pem, authority):
         old.not_valid_after_utc,
         extensions,
     )
-    key = serialization.load_pem_private_key(authority.key.read_bytes(), None)
+    key = serialization.load_pem_private_key(ca_key.read_bytes(), None)
     return builder.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
 
 
@@ -48,7 +48,7 @@ def test_a_certificate_without_its_key_identifier_is_repaired(
     control_plane, machine, authority, parts
 ):
     carry_out(control_plane(parts=parts).install())
-    machine.store(SERVING_CERT, without_key_identifier(machine.read(SERVING_CERT), authority))
+    machine.store(SERVING_CERT, without_key_identifier(machine.path(SERVING_CERT), authority.key))
     with pytest.raises(crypto.X509StoreContextError, match="Authority Key Identifier"):
         verify_strictly(machine)
 

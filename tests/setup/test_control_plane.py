@@ -7,7 +7,7 @@ import yaml
 from cryptography import x509
 
 from cli.main import main
-from cli.setup import certificates, commands, identity, replaced, settings
+from cli.setup import certificates, commands, identity, replaced, settings, units
 from cli.setup.api_server import EGRESS_FILE, MANIFEST, Pod, dump
 from cli.setup.replaced import Replaced
 from cli.setup.steps import StepError
@@ -69,6 +69,38 @@ def test_an_unusual_port_reaches_both_daemons(control_plane, machine):
     carry_out(control_plane().install())
     assert settings_of(machine)["gate"]["port"] == 8443
     assert settings_of(machine)["tunnel"]["api-server"] == "127.0.0.1:8443"
+
+
+@pytest.mark.parametrize(("port", "capabilities"), [(443, b"CAP_NET_BIND_SERVICE"), (8443, b"")])
+def test_the_gates_unit_may_bind_a_low_port_only_if_it_has_one(
+    control_plane, machine, port, capabilities
+):
+    machine.store(MANIFEST, dump(kubeadm_pod(f"--secure-port={port}")).encode())
+    carry_out(control_plane(parts=["gate", "tunnel", "lockdown"]).install())
+    gate, tunnel = (
+        machine.read(f"{units.FOLDER}/kubegate-{n}.service") for n in ("gate", "tunnel")
+    )
+    assert b"\nCapabilityBoundingSet=%s\n" % capabilities in gate
+    assert b"\nCapabilityBoundingSet=\n" in tunnel
+    assert settings_of(machine)["lockdown"]["gate-port"] == port
+
+
+def test_a_masked_unit_is_not_written_through(control_plane, machine):
+    (unit := machine.path(f"{units.FOLDER}/kubegate-gate.service")).parent.mkdir(parents=True)
+    unit.symlink_to("/dev/null")
+    with pytest.raises(SettingError, match="systemctl unmask"):
+        list(control_plane().install())
+
+
+def test_the_timer_deletes_the_identity_of_a_node_that_was_reset(
+    control_plane, machine, monkeypatch
+):
+    carry_out(control_plane().install())
+    monkeypatch.setattr(commands, "Machine", lambda: machine)
+    for file in (MANIFEST, certificates.CA_CERT, certificates.CA_KEY):
+        machine.discard(file)
+    assert main(["setup", "renew", "--config=/dev/null"]) == 0
+    assert not machine.exists(identity.KUBECONFIG)
 
 
 def test_the_cluster_keeps_what_another_control_plane_uses(control_plane, api):

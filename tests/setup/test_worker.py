@@ -96,3 +96,11 @@ def test_a_node_with_the_agent_alone_gets_no_proxy_unasked(machine):
     assert worker.default_parts(machine) == worker.USUAL_PARTS
     carry_out(worker.install(machine, worker.Request(["agent"], REQUEST.executable)))
     assert worker.default_parts(machine) == ["agent"]
+
+
+def test_lockdown_gets_the_ranges_that_a_worker_cannot_read(machine):
+    ranges = {"pod_cidrs": ("10.244.0.0/16",), "node_ranges": ("192.0.2.0/24",)}
+    carry_out(worker.install(machine, worker.Request(["lockdown"], REQUEST.executable, **ranges)))
+    assert yaml.safe_load(machine.read(settings.FILE)) == {
+        "lockdown": {"pod-cidr": ["10.244.0.0/16"], "node-range": ["192.0.2.0/24"]}
+    }

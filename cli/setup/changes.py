@@ -1,0 +1,226 @@
+"""A control plane's and a worker's change: its plan, with the checks and probes that guard it."""
+
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+
+import click
+
+from cli import config, options
+from cli.setup import (
+    api_server,
+    balancer,
+    control_plane,
+    findings,
+    gate,
+    live,
+    preflight,
+    proof,
+    services,
+    settings,
+    worker,
+)
+from cli.setup.api_server import MANIFEST
+from cli.setup.certificates import PkiFiles
+from cli.setup.control_plane import ControlPlane
+from cli.setup.findings import Finding
+from cli.setup.gate import Admission
+from cli.setup.lease import TITLE, Lease
+from cli.setup.live import LiveControlPlane
+from cli.setup.proof import Probes
+from cli.setup.settings import Config
+from cli.setup.snapshot import Snapshot
+from cli.setup.steps import API_SERVER, Machine, Step, StepError, Steps, outwait
+from cli.setup.transaction import Change
+from kubegate.cluster.api import Api, ApiError
+from kubegate.cluster.identity import Credentials
+from kubegate.wire.address import HostPort
+
+
+class NodeChange(Change):
+    """A change to daemons that no API server on this host depends on."""
+
+    def __init__(
+        self, machine: Machine, executable: str, daemons: Sequence[str], undo: bool
+    ) -> None:
+        super().__init__(machine, executable)
+        self.daemons, self.undo = daemons, undo
+        self.config = Config(machine.read(settings.FILE))
+
+    def check(self, steps: Sequence[Step]) -> Iterator[Finding]:
+        affected = {step.affects for step in steps}
+        if not self.undo:
+            wanted = self.wanted_config()
+            starting = {name: wanted.effective(name) for name in self.daemons if name in affected}
+            pod = api_server.read_pod(self.machine)
+            yield from preflight.ports_are_free(self.machine, starting, pod)
+            return
+        # A control plane's own tunnel may go in the same run, and the others' in theirs.
+        if "agent" in affected and "tunnel" not in affected:
+            yield from preflight.agent_can_go(config.settings_of("agent")["kubeconfig"])
+        if "proxy" in affected:
+            yield from preflight.proxy_can_go(config.settings_of("proxy")["listen"])
+
+    def wanted_config(self) -> Config:
+        return self.config
+
+    def probes(self) -> Probes:
+        leaving = set(self.daemons) if self.undo else set()
+        # An agent is ready only while there is a tunnel, and this run may remove the last.
+        leaving |= {"agent"} if "tunnel" in leaving else set()
+        staying = [name for name in ("gate", "tunnel", "agent", "proxy") if name not in leaving]
+        return proof.node_probes(self.machine) | proof.daemon_probes(staying)
+
+
+class WorkerChange(NodeChange):
+    def __init__(self, machine: Machine, request: worker.Request, undo: bool) -> None:
+        super().__init__(machine, request.executable, request.daemons, undo)
+        self._request = request
+
+    def plan(self) -> Steps:
+        return (worker.undo if self.undo else worker.install)(self.machine, self._request)
+
+
+class ControlPlaneDaemonsChange(NodeChange):
+    """On a machine where kubeadm has not run, or for a control plane's agent and proxy alone."""
+
+    def __init__(self, machine: Machine, request: control_plane.Request, undo: bool) -> None:
+        super().__init__(machine, request.executable, list(request.parts), undo)
+        self.request = request
+
+    def plan(self) -> Steps:
+        node = ControlPlane(self.machine, self.request)
+        return node.undo() if self.undo else node.install()
+
+    def wanted_config(self) -> Config:
+        return ControlPlane(self.machine, self.request).target()[1].config
+
+    def check(self, steps: Sequence[Step]) -> Iterator[Finding]:
+        yield from super().check(steps)
+        if not self.undo and any(step.affects == "gate" for step in steps):
+            yield from self.check_gate(self.wanted_config())
+
+    def check_gate(self, wanted: Config) -> Iterator[Finding]:
+        values = wanted.effective("gate")
+        own = gate.addresses(values.get("node-ip")) or [options.default_node_ip()]
+        nodes = dict.fromkeys(own, "this node")
+        return balancer.judge(Admission.of(values), None, balancer.Observation(), nodes)
+
+
+class ControlPlaneChange(ControlPlaneDaemonsChange):
+    """A change that the API server on this host, and so the whole cluster, can feel."""
+
+    def __init__(
+        self, machine: Machine, request: control_plane.Request, undo: bool, pod: api_server.Pod
+    ) -> None:
+        super().__init__(machine, request, undo)
+        self._pod = pod
+
+    @cached_property
+    def node(self) -> LiveControlPlane:
+        return LiveControlPlane(self.machine, self._pod, self.request.admin_kubeconfig)
+
+    def plan(self) -> Steps:
+        self.request = replace(self.request, reachability=self.node.reachability)
+        for step in super().plan():
+            new_tunnel = "tunnel" in self.request.parts and "tunnel" not in self._pod.uses()
+            if step.affects == API_SERVER and new_tunnel and not self.undo:
+                yield Step("wait for an agent from every Ready node", self._await_agents)
+            yield step
+
+    def _await_agents(self) -> None:
+        found = preflight.nodes_without_agent(self.node, self.request.timeout)
+        findings.report(found, force=self.request.force)
+
+    def check(self, steps: Sequence[Step]) -> Iterator[Finding]:
+        affected = {step.affects for step in steps}
+        yield from super().check(steps)
+        if API_SERVER in affected:
+            yield from preflight.others_can_serve(self.node)
+        if self.undo:
+            if "gate" in affected and "gate" in self._pod.uses():
+                yield from balancer.before_removal(balancer.observe(self.node))
+            return
+        if API_SERVER in affected:
+            yield from preflight.manifest_can_change(self.node)
+        if "tunnel" in affected and not services.is_installed(self.machine, "tunnel"):
+            yield from preflight.tunnel_can_serve(self.node)
+        if "lockdown" in affected:
+            yield from preflight.lockdown_fits(
+                self.node, self.wanted_config().effective("lockdown")
+            )
+
+    def check_gate(self, wanted: Config) -> Iterator[Finding]:
+        admission, running = Admission.of(wanted.effective("gate")), None
+        if "gate" in self._pod.uses():
+            running = Admission.of(self.config.effective("gate"))
+            # The file may be ahead of the gate, after an edit by hand or an interrupted run.
+            if report := live.daemon_report("gate"):
+                running = replace(running, enforces=report["figures"]["mode"] == "enforce")
+        nodes = {ip: live.name_of(n) for n in self.node.nodes for ip in live.addresses_of(n)}
+        nodes.setdefault(self.node.reachability.advertised, "this node")
+        yield from balancer.judge(admission, running, balancer.observe(self.node), nodes)
+        if admission.enforces and not (running and running.enforces):
+            yield from preflight.enforcing_is_safe(self.node, admission)
+
+    def probes(self) -> Probes:
+        values = (self.config if self.undo else self.wanted_config()).effective("gate")
+        balancers = gate.networks(values.get("load-balancer"))
+        return {**super().probes(), **proof.control_plane_probes(self.node, balancers)}
+
+    def promised(self) -> Sequence[str]:
+        new = () if self.undo else self.request.serving - self._pod.uses()
+        return [proof.readiness_of(daemon) for daemon in sorted(new)]
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        lease = Lease(
+            f"{socket.gethostname()} ({self._pod.advertise_address})", self._ways_to_api()
+        )
+        with lease.held(lambda holder: click.echo(f"wait for {holder} to give up {TITLE}")):
+            del self.node  # The cluster may have changed while this node waited.
+            yield
+
+    def _ways_to_api(self) -> partial[list[Api]]:
+        own = [self._pod.address, HostPort(api_server.LOOPBACK, self._pod.address.port)]
+        addresses = [*dict.fromkeys([*own, self._pod.public_address]), *self.node.others, None]
+        return partial(_apis, self.request.admin_kubeconfig, addresses)
+
+    def snapshot(self) -> Snapshot:
+        before = Snapshot.take(self.machine, [PkiFiles.of(self._pod).serving_cert])
+        try:
+            before.cluster = self.node.cluster.snapshot()
+        except ApiError:
+            before.cluster = None
+        return before
+
+    def is_worth_restoring(self, before: Snapshot) -> bool:
+        """Undoing may be the way out of an outage, and must not lead back into it."""
+        return not self.undo or before.cluster is not None
+
+    def restore(self, before: Snapshot) -> Steps:
+        yield from super().restore(before)
+        yield Step("wait for the API server", partial(self._await_api_server, before))
+        if before.cluster is not None:
+            restore = partial(self.node.cluster.restore, before.cluster)
+            yield Step("restore kubeadm-config and the RBAC", restore)
+
+    def _await_api_server(self, before: Snapshot) -> None:
+        pod = api_server.Pod.parse(before.content(MANIFEST) or b"")
+        if obstacle := outwait(lambda: self.node.cluster.obstacle(pod), self.request.timeout):
+            raise StepError(f"the API server is not back ({obstacle})")
+
+
+def for_control_plane(machine: Machine, request: control_plane.Request, undo: bool) -> Change:
+    pod = ControlPlane(machine, request).pod
+    if pod and machine.is_this_host and (request.serving or "lockdown" in request.parts):
+        return ControlPlaneChange(machine, request, undo, pod)
+    return ControlPlaneDaemonsChange(machine, request, undo)
+
+
+def _apis(kubeconfig: Path, addresses: Sequence[HostPort | None]) -> list[Api]:
+    credentials = Credentials.for_command(kubeconfig)
+    return [Api(credentials, address, timeout=live.ANSWER_SECONDS) for address in addresses]

@@ -1,0 +1,68 @@
+"""Showing or applying a change, for a person or for a configuration tool."""
+
+import json
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+
+import click
+
+from cli.setup import transaction
+from cli.setup.steps import Machine, StepError
+from cli.setup.transaction import Change, Outcome, Safety
+from kubegate.runtime.errors import SettingError
+
+EXIT_WOULD_CHANGE = 3  # 1 is a failure, and 2 a refusal or a bad setting.
+NOTHING = "Nothing to change."
+
+
+def carry_out(
+    machine: Machine,
+    change: Callable[[], Change],
+    safety: Safety,
+    *,
+    apply: bool,
+    check: bool = False,
+    as_json: bool = False,
+) -> None:
+    """`change` is called once no other run can change the node under it."""
+    if apply and check:
+        raise SettingError("--check changes nothing, so it does not go with --apply")
+    outcome, error = Outcome(), None
+    try:
+        with redirect_stdout(sys.stderr if as_json else sys.stdout):
+            _run(machine, change, safety, apply, outcome)
+    except (StepError, SettingError) as failure:
+        error = str(failure)
+        raise
+    finally:
+        if as_json:
+            click.echo(json.dumps(_document(outcome, error), indent=2))
+    if check and outcome.changed:
+        raise click.exceptions.Exit(EXIT_WOULD_CHANGE)
+
+
+def _run(
+    machine: Machine, change: Callable[[], Change], safety: Safety, apply: bool, outcome: Outcome
+) -> None:
+    if apply:
+        with transaction.exclusive(machine, safety.timeout):
+            transaction.apply(change(), safety, outcome)
+    else:
+        transaction.preview(change(), safety, outcome)
+    if not outcome.changed:
+        click.echo(NOTHING)
+    elif not apply:
+        click.echo("Nothing was changed. Add --apply to make these changes.")
+
+
+def _document(outcome: Outcome, error: str | None) -> dict[str, object]:
+    found = list(dict.fromkeys(outcome.findings))
+    return {
+        "changed": outcome.changed,
+        "steps": [{"summary": step.summary, "diff": step.diff} for step in outcome.steps],
+        "warnings": [finding.text for finding in found if not finding.refuses],
+        "refusals": [finding.text for finding in found if finding.refuses],
+        "proved": outcome.proved,
+        "error": error,
+    }

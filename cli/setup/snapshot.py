@@ -1,0 +1,108 @@
+"""All that setup may change on a node, as it was before a run, and the steps that put it back."""
+
+import base64
+import json
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from typing import Self
+
+from cli.setup import identity, replaced, services, settings, units
+from cli.setup.api_server import EGRESS_FILE, MANIFEST, PROBE_PATCH, Object
+from cli.setup.services import Installation
+from cli.setup.settings import Config
+from cli.setup.steps import Machine, Step, Steps
+
+# It outlives a run that is killed, so that the next run can still prove or revert that one's work.
+# No daemon may write to /run, and so none can plant files for root to restore.
+FILE = f"{services.RUN_FOLDER}/snapshot.json"
+# After this long the operator may have edited the files that it would overwrite.
+MAX_AGE_SECONDS = 3600
+
+# In the order in which to stop them: the gate holds the port that the API server needs back, and
+# the kubelet must leave the proxy before that goes.
+_DAEMONS = ("lockdown", "gate", "tunnel", "repoint", "agent", "proxy")
+_UNITS = (*map(units.service_name, _DAEMONS), f"{units.RENEWAL}.timer", f"{units.RENEWAL}.service")
+_OWN_FILES = (settings.FILE, replaced.FILE, identity.KUBECONFIG, EGRESS_FILE, PROBE_PATCH)
+# What a daemon leaves in force when it stops, and the command that takes it away.
+_CLEANUP = {
+    units.service_name("lockdown"): ("lockdown", "remove"),
+    units.service_name("repoint"): ("repoint", "--undo"),
+}
+
+
+@dataclass
+class Snapshot:
+    files: dict[str, tuple[str, int] | None]
+    """Each file's content in base64 and its mode, or None if there was no such file."""
+    running: list[str]
+    enabled: list[str]
+    working: list[str] = field(default_factory=list)
+    """The paths that worked, by the names of their probes."""
+    cluster: Object | None = None
+    """What `Cluster.snapshot` gave, if the API server answered."""
+
+    @classmethod
+    def take(cls, machine: Machine, more_files: Collection[str] = ()) -> Self:
+        def saved(name: str) -> tuple[str, int] | None:
+            if (content := machine.read(name)) is None:
+                return None
+            return base64.b64encode(content).decode(), machine.path(name).stat().st_mode & 0o7777
+
+        names = (*_OWN_FILES, *more_files, *map(_unit_file, _UNITS), MANIFEST)
+        present = [unit for unit in _UNITS if machine.exists(_unit_file(unit))]
+        return cls(
+            files={name: saved(name) for name in names},
+            running=[unit for unit in present if services.is_running(machine, unit)],
+            enabled=[unit for unit in present if services.is_enabled(machine, unit)],
+        )
+
+    @classmethod
+    def of_interrupted_run(cls, machine: Machine) -> Self | None:
+        with suppress(FileNotFoundError, ValueError, TypeError):
+            if time.time() - machine.path(FILE).stat().st_mtime < MAX_AGE_SECONDS:
+                return cls(**json.loads(machine.read(FILE) or b""))
+        return None
+
+    def save(self, machine: Machine) -> None:
+        machine.store(FILE, json.dumps(asdict(self)).encode(), 0o600)
+
+    def content(self, name: str) -> bytes | None:
+        saved = self.files[name]
+        return base64.b64decode(saved[0]) if saved else None
+
+    def restore(self, machine: Machine, executable: str) -> Steps:
+        """Each step is planned after the one before has run, so take them one at a time."""
+        for unit in _UNITS:
+            if unit not in self.running and machine.exists(_unit_file(unit)):
+                yield from services.stop(machine, unit)
+                if unit in _CLEANUP and self.files[_unit_file(unit)] is None:
+                    cleanup = partial(machine.run, executable, *_CLEANUP[unit])
+                    yield Step(f"run `kubegate {' '.join(_CLEANUP[unit])}`", cleanup)
+        read_by_units = {settings.FILE, *map(_unit_file, _UNITS)}
+        yield from self._rewrite(machine, [n for n in self.files if n not in read_by_units])
+        texts = {unit: (self.content(_unit_file(unit)) or b"").decode() for unit in self.running}
+        config = Config(self.content(settings.FILE))
+        yield from list(services.install(machine, Installation(texts, config, {})))
+        yield from self._rewrite(machine, read_by_units)
+        yield Step("reload systemd", partial(machine.run, "systemctl", "daemon-reload"))
+        for unit in _UNITS:
+            wanted = unit in self.enabled
+            if self.files[_unit_file(unit)] and services.is_enabled(machine, unit) != wanted:
+                verb = "enable" if wanted else "disable"
+                yield Step(f"{verb} {unit}", partial(machine.run, "systemctl", verb, unit))
+            services.mark_current(machine, unit)
+
+    def _rewrite(self, machine: Machine, names: Collection[str]) -> Steps:
+        for name in names:
+            saved, content = self.files[name], self.content(name)
+            if saved is None or content is None:
+                yield from machine.remove(name)
+            elif machine.read(name) != content:
+                yield Step(f"restore {name}", partial(machine.store, name, content, saved[1]))
+
+
+def _unit_file(unit: str) -> str:
+    return f"{units.FOLDER}/{unit}"

@@ -1,0 +1,222 @@
+"""One run of `setup --apply`: check the plan, carry it out, prove it, and else put all back."""
+
+import os
+import textwrap
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+
+import click
+import gevent
+
+from admin import formatting
+from cli import status
+from cli.setup import findings, live, proof, services, snapshot
+from cli.setup.findings import Finding, RefusedError
+from cli.setup.proof import Probes
+from cli.setup.snapshot import Snapshot
+from cli.setup.steps import API_SERVER, Machine, Step, StepError, Steps, outwait, run_step
+from kubegate.cluster.api import ApiError
+from kubegate.runtime.errors import SettingError, describe
+from kubegate.runtime.files import try_lock
+
+_LOCK = f"{services.RUN_FOLDER}/lock"
+# A key that was trusted a moment ago, or a balancer that is reloading, must not cause a refusal.
+SECOND_LOOK_SECONDS = 2.0
+_FAILURES = (StepError, SettingError)
+
+
+class _LeftChangedError(StepError):
+    """A run failed, and not all of it was put back."""
+
+
+@dataclass(frozen=True)
+class Safety:
+    """How the operator wants a run guarded."""
+
+    force: bool = False
+    rollback: bool = True
+    timeout: float = 300
+
+
+@dataclass
+class Outcome:
+    """What a run found and did. It is filled in as the run goes, so a failure leaves it true."""
+
+    steps: list[Step] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    proved: list[str] = field(default_factory=list)
+    changed: bool = False
+    """Whether the node differs from before the run, or without --apply, whether it would."""
+
+
+class Change(ABC):
+    """What is asked of a node, and how to tell whether it is safe and whether it worked."""
+
+    def __init__(self, machine: Machine, executable: str) -> None:
+        self.machine, self.executable = machine, executable
+
+    @abstractmethod
+    def plan(self) -> Steps: ...
+
+    @abstractmethod
+    def check(self, steps: Sequence[Step]) -> Iterable[Finding]:
+        """Ask the live cluster whether these steps are safe now."""
+
+    @abstractmethod
+    def probes(self) -> Probes:
+        """The paths that must outlast the change, if they work before it."""
+
+    def promised(self) -> Sequence[str]:
+        """The probes that must pass afterwards, whether or not they did before."""
+        return ()
+
+    def turn(self) -> AbstractContextManager[None]:
+        """Keep other nodes from changing meanwhile."""
+        return nullcontext()
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot.take(self.machine)
+
+    def restore(self, before: Snapshot) -> Steps:
+        return before.restore(self.machine, self.executable)
+
+    def is_worth_restoring(self, before: Snapshot) -> bool:
+        return True
+
+
+def _plan(change: Change) -> list[Step]:
+    """The whole plan is made first, so that a bad setting is found before anything changes."""
+    try:
+        return list(change.plan())
+    except ApiError as error:
+        raise StepError(f"nothing was changed: {error}") from None
+
+
+def _check(change: Change, steps: Sequence[Step]) -> list[Finding]:
+    found = list(change.check(steps))
+    if any(finding.refuses for finding in found):
+        gevent.sleep(SECOND_LOOK_SECONDS)
+        found = list(change.check(steps))
+    return found
+
+
+def preview(change: Change, safety: Safety, outcome: Outcome) -> None:
+    """Show the steps, and what the checks say of them."""
+    outcome.steps = _plan(change)
+    outcome.changed = bool(outcome.steps)
+    for step in outcome.steps:
+        click.secho(step.summary, bold=True)
+        click.echo(textwrap.indent(step.diff, "    "), nl=bool(step.diff))
+    if outcome.steps and change.machine.is_this_host:
+        outcome.findings = _check(change, outcome.steps)
+        findings.report(outcome.findings, force=safety.force, apply=False)
+
+
+def apply(change: Change, safety: Safety, outcome: Outcome) -> None:
+    """Make the change. Call it within `exclusive`."""
+    machine = change.machine
+    interrupted = Snapshot.of_interrupted_run(machine)
+    if not interrupted and not _plan(change):
+        return
+    with change.turn():
+        outcome.steps = _plan(change)  # Another control plane may have done the shared part.
+        outcome.findings = _check(change, outcome.steps)
+        findings.report(outcome.findings, force=safety.force)
+        probes = change.probes()
+        if before := interrupted:
+            click.echo("finish the run that was interrupted")
+        else:
+            before = change.snapshot()
+            before.working = sorted(probes.keys() - proof.failures(probes).keys())
+            run_step(Step(f"write {snapshot.FILE}", partial(before.save, machine)))
+        outcome.changed = bool(outcome.steps or interrupted)
+        try:
+            outcome.proved = _run_and_prove(change, outcome.steps, probes, before, safety)
+        except _FAILURES as failure:
+            verdict = _recover(change, failure, probes, before, safety)
+            outcome.changed = isinstance(verdict, _LeftChangedError)
+            machine.discard(snapshot.FILE)
+            raise verdict from None
+        machine.discard(snapshot.FILE)
+
+
+def _run_and_prove(
+    change: Change, steps: Sequence[Step], probes: Probes, before: Snapshot, safety: Safety
+) -> list[str]:
+    for step in steps:
+        click.echo(step.summary)
+        run_step(step)
+    needed = {n: probes[n] for n in (*before.working, *change.promised()) if n in probes}
+    if needed:
+        click.echo(f"prove {len(needed)} path{'s' * (len(needed) > 1)}")
+    seconds = min(proof.PROOF_SECONDS, safety.timeout)
+    restarted = any(step.affects == API_SERVER for step in steps)
+    if broken := proof.prove(needed, seconds, safety.timeout if restarted else seconds):
+        raise StepError(f"the change broke {_listed(broken)}")
+    return list(needed)
+
+
+def _recover(
+    change: Change, failure: Exception, probes: Probes, before: Snapshot, safety: Safety
+) -> Exception:
+    """Put the node back, and return the error that tells the whole story."""
+    story = str(failure)
+    if not isinstance(failure, RefusedError):
+        for daemon, problem in _problems(change.machine):
+            story += "" if problem in story else f"; the {daemon} says: {problem}"
+    if not (safety.rollback and change.is_worth_restoring(before)):
+        return _LeftChangedError(formatting.escaped(f"{story}. The changes so far stay"))
+    click.echo("put everything back")
+    problems = []
+    for step in change.restore(before):
+        click.echo(f"  {step.summary}")
+        try:
+            run_step(step)
+        except _FAILURES as error:
+            problems.append(str(error))
+    working = {name: probes[name] for name in before.working if name in probes}
+    if broken := proof.prove(
+        working, proof.PROOF_SECONDS, max(proof.PROOF_SECONDS, safety.timeout)
+    ):
+        problems.append(f"still broken: {_listed(broken)}")
+    if problems:
+        return _LeftChangedError(
+            formatting.escaped(f"{story}. Putting it back failed: {'; '.join(problems)}")
+        )
+    if isinstance(failure, RefusedError):
+        return failure
+    return StepError(formatting.escaped(f"{story}. Everything was put back"))
+
+
+def _problems(machine: Machine) -> Iterator[tuple[str, str]]:
+    for daemon in status.DAEMONS:
+        if services.is_installed(machine, daemon) and (report := live.daemon_report(daemon)):
+            yield from ((daemon, problem) for problem in status.problems(report))
+
+
+def _listed(broken: dict[str, str]) -> str:
+    """The paths, with those that share a cause named together."""
+    by_cause: dict[str, list[str]] = {}
+    for name, cause in broken.items():
+        by_cause.setdefault(cause, []).append(name)
+    return "; ".join(f"{', '.join(names)} ({cause})" for cause, names in by_cause.items())
+
+
+@contextmanager
+def exclusive(machine: Machine, seconds: float) -> Iterator[None]:
+    """Wait for any other run on this host. The kernel frees the lock of one that dies."""
+    path = machine.path(_LOCK)
+    try:
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
+    except OSError as error:
+        raise SettingError(f"cannot write {describe(error)}; run this as root") from None
+    try:
+        if outwait(lambda: None if try_lock(descriptor) else "held", seconds):
+            raise StepError("nothing was changed: another `kubegate setup` still runs on this host")
+        yield
+    finally:
+        os.close(descriptor)
