@@ -9,8 +9,9 @@ import click
 from cli import options
 from cli.ticket import inputs
 from gateway.tickets import configmap
-from gateway.tickets.fields import show_duration, show_time
+from gateway.tickets.fields import show_time
 from gateway.tickets.policy import Admission
+from kubegate.runtime.durations import flag_duration
 from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import IPAddress
 
@@ -48,7 +49,7 @@ def command(
         raise SettingError(f"{address} is not the address of a machine")
     if ttl > MAX_ADMISSION_SECONDS:
         raise SettingError(
-            f"--ttl may be {show_duration(MAX_ADMISSION_SECONDS)} at most; for an address that"
+            f"--ttl may be {flag_duration(MAX_ADMISSION_SECONDS)} at most; for an address that"
             " should stay inside, give the gates --inside"
         )
     with inputs.cluster(kubeconfig, context) as api:

@@ -12,10 +12,10 @@ from cli.lockdown.request import plan_options, request_from_flags
 from gateway.lockdown import nft, ruleset
 from gateway.lockdown.daemon import LockdownDaemon
 from gateway.lockdown.nft import FirewallError, TableControl
-from gateway.tickets.fields import show_duration
 from gateway.tickets.policy import PolicyError
 from kubegate.cluster.api import ApiError
 from kubegate.runtime import daemon
+from kubegate.runtime.durations import flag_duration
 
 
 @contextmanager
@@ -92,7 +92,7 @@ def apply(confirm_within: float | None, state_dir: Path, **flags: Any) -> None:
     click.echo(f"Applied table {ruleset.TABLE} for a {request.settings.role} node.")
     if confirm_within:
         click.echo(
-            f"It is undone in {show_duration(confirm_within)} unless you open a new connection to"
+            f"It is undone in {flag_duration(confirm_within)} unless you open a new connection to"
             " this host and run `kubegate lockdown confirm`."
         )
 

@@ -12,13 +12,14 @@ from cli import options
 from cli.ticket import inputs
 from gateway.tickets import configmap
 from gateway.tickets import ticket as tickets
-from gateway.tickets.fields import show_duration, show_time
+from gateway.tickets.fields import show_time
 from gateway.tickets.keys import PublicKey, SigningKey
 from gateway.tickets.kubeconfig import ticket_in, with_ticket
 from gateway.tickets.policy import Policy
 from gateway.tickets.ticket import Ticket, UnverifiedToken
 from gateway.tickets.verify import Reason, TicketRefusedError, verify
 from kubegate.cluster.kubeconfig import Kubeconfig
+from kubegate.runtime.durations import flag_duration
 from kubegate.runtime.errors import SettingError, describe
 from kubegate.wire.address import IPNetwork
 
@@ -181,7 +182,7 @@ def _refusal(
 
 def _show(ticket: Ticket, verdict: str) -> None:
     left = ticket.expires_at - time.time()
-    remaining = f"in {show_duration(left)}" if left > 0 else "expired"
+    remaining = f"in {flag_duration(left)}" if left > 0 else "expired"
     for label, value in {
         "Subject": ticket.subject,
         "Cluster": ", ".join(ticket.clusters),

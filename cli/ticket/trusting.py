@@ -11,11 +11,12 @@ from click.core import ParameterSource
 from cli import options
 from cli.ticket import inputs
 from gateway.tickets import configmap
-from gateway.tickets.fields import show_duration, show_time
+from gateway.tickets.fields import show_time
 from gateway.tickets.keys import PublicKey
 from gateway.tickets.policy import Policy, TrustedKey
 from gateway.tickets.ticket import MAX_LIFETIME
 from kubegate.cluster.api import Api
+from kubegate.runtime.durations import flag_duration
 from kubegate.runtime.errors import SettingError
 
 _KEY_ID = re.compile("[0-9a-f]{16}")
@@ -51,7 +52,7 @@ def trust(
     """
     key = inputs.read_key(public_key, "PUBLIC_KEY", PublicKey.parse)
     if max_ttl is not None and not 1 <= max_ttl <= MAX_LIFETIME:
-        raise SettingError(f"--max-ttl must be from 1s to {show_duration(MAX_LIFETIME)}")
+        raise SettingError(f"--max-ttl must be from 1s to {flag_duration(MAX_LIFETIME)}")
 
     source = click.get_current_context().get_parameter_source("replace")
     if replace and source is not ParameterSource.COMMANDLINE:
@@ -220,7 +221,7 @@ def _revoke_subject(api: Api, subject: str) -> None:
 def _limits(trusted: TrustedKey) -> str:
     limits = []
     if trusted.max_lifetime is not None:
-        limits.append(f"up to {show_duration(trusted.max_lifetime)}")
+        limits.append(f"up to {flag_duration(trusted.max_lifetime)}")
     if trusted.subject_prefix:
         limits.append(f"subjects {trusted.subject_prefix}*")
     return ", ".join(limits) or "no limits"

@@ -16,7 +16,7 @@ from gateway.gate.rules import (
 from gateway.tickets.ticket import Ticket
 from kubegate.link.connection import Link
 from kubegate.runtime import log
-from kubegate.wire.ends import Relay
+from kubegate.wire.traffic import RelaySet
 
 # A nightly job's ticket counts as in use between its runs.
 TICKET_IN_USE_SECONDS = 25 * 3600
@@ -28,16 +28,14 @@ class Connection:
     """One connection to port 6443, from accept to close."""
 
     __slots__ = (
-        "_bytes_in",
-        "_bytes_out",
         "decision",
         "link",
         "node",
-        "relays",
         "route",
         "sent_header",
         "source",
         "started",
+        "traffic",
     )
 
     decision: GateDecision
@@ -52,37 +50,17 @@ class Connection:
         self.link: Link | None = None
         self.node: str | None = None
         """The name in a link's verified certificate."""
-        self.relays: set[Relay] = set()
-        """Its open relays: at most one, unless this is a link."""
-        self._bytes_in = self._bytes_out = 0
-
-    @property
-    def bytes_in(self) -> int:
-        return self._bytes_in + sum(relay.bytes_up for relay in self.relays)
-
-    @property
-    def bytes_out(self) -> int:
-        return self._bytes_out + sum(relay.bytes_down for relay in self.relays)
+        self.traffic = RelaySet()
+        """Its relays and their bytes. Only a link has more than one relay."""
 
     def set_link(self, link: Link) -> None:
         self.link = link
 
     def end(self, cause: str) -> None:
         """Reset the connection's relays, and close its link."""
-        for relay in list(self.relays):
-            relay.abort(cause)
+        self.traffic.abort(cause)
         if self.link is not None:
             self.link.close(cause)
-
-    def add_relay(self, relay: Relay) -> None:
-        if not relay.closed:
-            self.relays.add(relay)
-
-    def remove_relay(self, relay: Relay) -> None:
-        """Forget a closed relay, and keep its byte counts."""
-        self.relays.discard(relay)
-        self._bytes_in += relay.bytes_up
-        self._bytes_out += relay.bytes_down
 
 
 class ConnectionEvent(StrEnum):
@@ -135,8 +113,8 @@ class ConnectionTable:
         if held := self._conditional.pop(connection, None):
             self._note_use(held.ticket, time.time())
         fields, events = _log_fields(connection, connection.decision), self._totals.events
-        events[ConnectionEvent.BYTES_IN] += connection.bytes_in
-        events[ConnectionEvent.BYTES_OUT] += connection.bytes_out
+        events[ConnectionEvent.BYTES_IN] += connection.traffic.bytes_up
+        events[ConnectionEvent.BYTES_OUT] += connection.traffic.bytes_down
         log.info("connection", reason=connection.decision.reason, **fields, cause=cause)
 
     def review(self) -> None:
@@ -157,10 +135,10 @@ class ConnectionTable:
             report.open_by_route[connection.route] += 1
             report.open_by_subject[decision.reason, subject] += 1
             if connection.route is GateRoute.LINK:
-                report.streams += len(connection.relays)
+                report.streams += len(connection.traffic)
         events = report.totals.events
-        events[ConnectionEvent.BYTES_IN] += sum(each.bytes_in for each in self.open)
-        events[ConnectionEvent.BYTES_OUT] += sum(each.bytes_out for each in self.open)
+        events[ConnectionEvent.BYTES_IN] += sum(each.traffic.bytes_up for each in self.open)
+        events[ConnectionEvent.BYTES_OUT] += sum(each.traffic.bytes_down for each in self.open)
         return report
 
     def flush(self) -> None:
@@ -222,7 +200,7 @@ def _log_fields(connection: Connection, decision: GateDecision) -> dict[str, obj
         "path": connection.route,
         "subject": _subject(connection, decision),
         "ticket_id": decision.ticket.id if decision.ticket else None,
-        "bytes_in": connection.bytes_in,
-        "bytes_out": connection.bytes_out,
+        "bytes_in": connection.traffic.bytes_up,
+        "bytes_out": connection.traffic.bytes_down,
         "duration_seconds": round(time.monotonic() - connection.started, 3),
     }

@@ -274,10 +274,10 @@ class Frontend:
     ) -> None:
         self._table.admit(connection, decision)
         on_close = partial(self._on_relay_closed, connection)
-        connection.add_relay(join(client, server, on_close, reply=first_reply))
+        connection.traffic.add(join(client, server, on_close, reply=first_reply))
 
     def _on_relay_closed(self, connection: Connection, relay: Relay) -> None:
-        connection.remove_relay(relay)
+        connection.traffic.remove(relay)
         self._table.close(connection, relay.cause)
 
     def _record_unreachable(self, connection: Connection, decision: GateDecision) -> None:

@@ -125,7 +125,7 @@ class LinkServer:
             stream.refuse(503, UNREACHABLE)
         else:
             stream.accept()
-            connection.add_relay(join(stream, server, connection.remove_relay))
+            connection.traffic.add(join(stream, server, connection.traffic.remove))
 
     def _broadcast(self, current: Callable[[], Message]) -> None:
         """Send a message to every proxy, in the background.

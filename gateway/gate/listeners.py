@@ -5,7 +5,6 @@ socket in the state folder. A gate that finds the port taken connects there, and
 holder is told to stop it sends its sockets, and the other answers once it accepts on them.
 """
 
-import errno
 import os
 import signal
 import socket
@@ -21,19 +20,16 @@ from gevent import subprocess
 from gevent.event import Event
 
 from kubegate.runtime import log
-from kubegate.runtime.errors import SettingError, describe
 from kubegate.runtime.threads import DISK
 from kubegate.wire.address import HostPort
-from kubegate.wire.sockets import Listener, Socket, deadline, listen_tcp, listen_unix
+from kubegate.wire.binding import IN_USE_OR_ABSENT, RETRY_SECONDS, Binder
+from kubegate.wire.sockets import Listener, Socket, deadline, listen_unix
 
 HANDOVER_SECONDS = 5.0
 SUCCESSOR_START_SECONDS = 60.0
 MAX_SOCKETS = 253  # The most that Linux passes in one message.
 
-RETRY_SECONDS = 0.1
 FLOATING_RETRY_SECONDS = 1.0  # On a host without IPv6 this goes on for ever.
-# The API server may still hold the port, or the network may not have given us the address yet.
-_TEMPORARY_ERRORS = (errno.EADDRINUSE, errno.EADDRNOTAVAIL)
 
 _SOCKETS, _SERVING = b"S", b"A"
 _CREDENTIALS = struct.Struct("iII")
@@ -150,6 +146,15 @@ class Handover:
             del self._standing_by[sock]
 
 
+def _binder(address: HostPort, *, floating: bool) -> Binder:
+    """The API server may still hold the port. A floating address is waited for on any error."""
+
+    def warn(cause: str) -> None:
+        log.warning("waiting for an address", address=address, cause=cause)
+
+    return Binder(address, warn, wait_for=None if floating else IN_USE_OR_ABSENT, freebind=floating)
+
+
 class ListeningSockets:
     """Obtains a socket for each address, and keeps trying for those that it lacks.
 
@@ -159,39 +164,39 @@ class ListeningSockets:
     def __init__(
         self, wanted: Sequence[HostPort], handover: Handover, floating: Sequence[HostPort] = ()
     ) -> None:
-        self._wanted, self._handover = [*wanted, *floating], handover
-        self._floating = floating
+        self._first, self._handover = next(iter(wanted), None), handover
+        self._binders = {
+            address: _binder(address, floating=address in floating)
+            for address in (*wanted, *floating)
+        }
         self.held: dict[HostPort, socket.socket] = {}
-        self.problems: dict[HostPort, str] = {}
-        """Why each of the others cannot be bound yet."""
         self._served: set[HostPort] = set()
+
+    @property
+    def problems(self) -> dict[HostPort, str]:
+        """Why each address that is not held cannot be bound yet."""
+        return {
+            address: binder.cause
+            for address, binder in self._binders.items()
+            if binder.cause and address not in self.held
+        }
 
     def adopt(self, sockets: Iterable[socket.socket]) -> None:
         """Keep the inherited sockets that listen on a wanted address, and close the rest."""
         for sock in sockets:
             is_tcp = sock.family in (socket.AF_INET, socket.AF_INET6)
             address = HostPort(*sock.getsockname()[:2]) if is_tcp else None
-            if address and address in self._wanted and address not in self.held:
+            if address and address in self._binders and address not in self.held:
                 sock.set_inheritable(False)
-                self._hold(address, sock)
+                self.held[address] = sock
             else:
                 sock.close()
 
     def bind(self) -> None:
         """Bind each address that is free. Raises SettingError where waiting would not help."""
-        for address in self._wanted:
-            floats = address in self._floating
-            try:
-                if address not in self.held:
-                    self._hold(address, listen_tcp(address, freebind=floats))
-            except OSError as error:
-                if address not in self.problems:
-                    if error.errno not in _TEMPORARY_ERRORS and not floats:
-                        raise SettingError(
-                            f"cannot listen on {address}: {describe(error)}"
-                        ) from None
-                    log.warning("waiting for an address", address=address, cause=describe(error))
-                self.problems[address] = describe(error)
+        for address, binder in self._binders.items():
+            if address not in self.held and (sock := binder.attempt()):
+                self.held[address] = sock
 
     def serve(
         self,
@@ -207,16 +212,12 @@ class ListeningSockets:
 
         self._serve_new(accept)
         while not self._served.issuperset(addresses):
-            if self._wanted[0] not in self.held:
+            if self._first not in self.held:
                 self._handover.stand_by(take_over)
             self.bind()
             self._serve_new(accept)
             if not self._served.issuperset(addresses):
                 gevent.sleep(retry_seconds)
-
-    def _hold(self, address: HostPort, sock: socket.socket) -> None:
-        self.held[address] = sock
-        self.problems.pop(address, None)
 
     def _serve_new(self, accept: Callable[[HostPort, socket.socket], None]) -> None:
         for address, sock in self.held.items():

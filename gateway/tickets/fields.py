@@ -41,13 +41,3 @@ def strings(fields: Fields, key: str) -> list[str]:
 
 def show_time(moment: float) -> str:
     return datetime.fromtimestamp(moment, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
-
-
-def show_duration(length: float) -> str:
-    """Whole seconds in the form that the flags take, such as 1h30m."""
-    left, text = int(length), ""
-    for unit, size in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)):
-        count, left = divmod(left, size)
-        if count:
-            text += f"{count}{unit}"
-    return text or "0s"

@@ -11,6 +11,7 @@ import jwt
 
 from gateway.tickets import fields
 from gateway.tickets.keys import PublicKey, SigningKey
+from kubegate.runtime.durations import flag_duration
 from kubegate.wire.address import IPNetwork
 
 VERSION = 1
@@ -100,7 +101,7 @@ def issue(
 ) -> str:
     """Sign a new ticket. Raises ValueError rather than make one that no gate would take."""
     if not 1 <= lifetime <= MAX_LIFETIME:
-        raise ValueError(f"a ticket must last from 1s to {fields.show_duration(MAX_LIFETIME)}")
+        raise ValueError(f"a ticket must last from 1s to {flag_duration(MAX_LIFETIME)}")
     claims: dict[str, Any] = {
         "ver": VERSION,
         "jti": secrets.token_hex(12),
@@ -137,7 +138,7 @@ def _read_claims(claims: fields.Fields, key_id: str) -> Ticket:
     except ValueError as error:
         raise BadTicketError(f"its claim {error}") from None
     if ticket.lifetime > MAX_LIFETIME:
-        raise EndlessTicketError(f"it lasts longer than {fields.show_duration(MAX_LIFETIME)}")
+        raise EndlessTicketError(f"it lasts longer than {flag_duration(MAX_LIFETIME)}")
     return ticket
 
 

@@ -2,9 +2,10 @@
 
 from enum import StrEnum
 
-from gateway.tickets.fields import show_duration, show_time
+from gateway.tickets.fields import show_time
 from gateway.tickets.policy import Policy
 from gateway.tickets.ticket import BadTicketError, EndlessTicketError, Ticket, UnverifiedToken
+from kubegate.runtime.durations import flag_duration
 from kubegate.wire.address import IPAddress
 
 # How far the issuer's clock may run ahead of a gate's. Expiry gets no such grace.
@@ -86,8 +87,8 @@ def recheck(ticket: Ticket, policy: Policy, now: float) -> None:
     elif trusted.max_lifetime is not None and ticket.lifetime > trusted.max_lifetime:
         reason = Reason.KEY_LIMIT
         what = (
-            f"ticket lasts {show_duration(ticket.lifetime)} and its key may sign for"
-            f" {show_duration(trusted.max_lifetime)} at most"
+            f"ticket lasts {flag_duration(ticket.lifetime)} and its key may sign for"
+            f" {flag_duration(trusted.max_lifetime)} at most"
         )
     elif not ticket.subject.startswith(trusted.subject_prefix):
         reason = Reason.KEY_LIMIT

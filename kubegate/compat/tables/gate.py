@@ -48,12 +48,19 @@ NAMES: dict[str, str] = {
     "gateway.gate.visit:turned_away": "gateway.gate.rules:not_admitted",
     "gateway.gate.worker:Channel": "gateway.gate.worker:WorkerChannel",
     "gateway.gate.worker:Worker": "gateway.gate.worker:WorkerProcess",
+    "gateway.tickets.fields:show_duration": "kubegate.runtime.durations:flag_duration",
     "gateway.tickets.store:TEND_INTERVAL_SECONDS": "gateway.tickets.store:REFRESH_SECONDS",
     "gateway.tickets.ticket:Envelope": "gateway.tickets.ticket:UnverifiedToken",
 }
 
 MEMBERS: dict[str, dict[str, str]] = {
-    "gateway.gate.connections:Connection": {"keep": "add_relay", "settle": "remove_relay"},
+    "gateway.gate.connections:Connection": {
+        "bytes_in": "traffic.bytes_up",
+        "bytes_out": "traffic.bytes_down",
+        "keep": "traffic.add",
+        "relays": "traffic.open",
+        "settle": "traffic.remove",
+    },
     "gateway.gate.frontend:Frontend": {"take": "accept"},
     "gateway.gate.links:LinkServer": {"greet": "admit"},
     "gateway.gate.listeners:Handover": {"summon": "spawn_successor"},
@@ -83,6 +90,7 @@ ARGUMENTS: dict[str, dict[str, str | None]] = {
     "gateway.gate.status:status_of": {"overview": "snapshot"},
     "gateway.gate.upstream:Upstream": {"ledger": "table"},
     "gateway.gate.worker:WorkerPool.drain": {"departure": "plan"},
+    "kubegate.runtime.durations:flag_duration": {"length": "seconds"},
 }
 
 CALLS: dict[str, str] = {}
