@@ -89,13 +89,13 @@ def command(
       kubegate tunnel
       kubegate tunnel --node-ip 203.0.113.10 --pod-cidr 10.244.0.0/16
     """
-    from gateway.tunnel.port import Port
+    from gateway.tunnel.agent_port import AgentPort
 
     if node_ip.is_unspecified:
         raise SettingError(f"--node-ip is what agents dial, so give {node_ip} as --bind instead")
     if len(bytes(socket)) > MAX_SOCKET_PATH_BYTES:
         raise SettingError(f"--socket {socket} is longer than {MAX_SOCKET_PATH_BYTES} bytes")
-    agents_port = Port(HostPort(str(bind or node_ip), port))  # Before the slow imports.
+    agents_port = AgentPort(HostPort(str(bind or node_ip), port))  # Before the slow imports.
 
     from cli.daemon import serve
     from gateway.tunnel.daemon import Tunnel

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from gateway.tunnel import report
+from gateway.tunnel.agent_port import AgentPort
 from gateway.tunnel.agent_registry import AgentRegistry
 from gateway.tunnel.agent_server import AgentServer
 from gateway.tunnel.dialer import Dialer
 from gateway.tunnel.egress import EgressSocket
 from gateway.tunnel.metrics import PREFIX, Metrics
-from gateway.tunnel.port import Port
 from gateway.tunnel.settings import Settings
 from kubegate.cluster.api import Api
 from kubegate.cluster.identity import Credentials
@@ -30,7 +30,7 @@ class Tunnel:
 
     name = "tunnel"
 
-    def __init__(self, settings: Settings, port: Port) -> None:
+    def __init__(self, settings: Settings, port: AgentPort) -> None:
         self._settings, self._port = settings, port
         self._metrics = Metrics()
         self.registry = self._metrics.registry

@@ -38,6 +38,7 @@ runs `pytest tests/compat`, which names each row that is missing or stale. A fil
 Adapters live in `adapters/`, one file per area, and are imported at first use. An old name cannot
 be served while the same module or class uses it for something else. A method of a Protocol is
 called on other people's objects, so renaming one takes a CALLS adapter where they are passed in.
+Replacing a method on one of our classes under its old name does not reach our own callers.
 
 Python has no hook for an unknown keyword, and its hook for an unknown attribute slows every
 attribute access. So the rows are applied ahead of use, but only in a program that imports KubeGate

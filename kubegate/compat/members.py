@@ -133,8 +133,14 @@ class OldMember:
             resolve_name(self.new).__set__(instance, value)
             return
         warn(self.old, self.new)
+        object.__setattr__(*self._holder(instance), value)
+
+    def __delete__(self, instance: object) -> None:
+        delattr(*self._holder(instance))
+
+    def _holder(self, instance: object) -> tuple[object, str]:
         parents, _, name = self.new.rpartition(".")
-        object.__setattr__(attrgetter(parents)(instance) if parents else instance, name, value)
+        return attrgetter(parents)(instance) if parents else instance, name
 
 
 def _bind(member: Any, instance: object, owner: type) -> Any:

@@ -11,8 +11,9 @@ from typing import Any
 
 from kubegate.compat import is_ours, members, tables, warn
 
-# Where a search of MODULES found each name. `mock.patch` deletes a name before it restores it.
-_found: dict[str, str] = {}
+# The values that assignments to old names have replaced, by new name. A test undoes its patch of a
+# name that is not in the module's __dict__ by deleting it, which must bring the value back.
+_replaced: dict[str, list[object]] = {}
 
 
 def patch_all() -> None:
@@ -48,13 +49,12 @@ def _renamed_in(module: str) -> list[str]:
 
 def _locate(module: str, name: str) -> str | None:
     """Return `module:path` of what serves a released module's `name` today."""
-    old = f"{module}:{name}"
-    if new := tables.NAMES.get(old) or _found.get(old):
+    if new := tables.NAMES.get(f"{module}:{name}"):
         return new
     if not name.startswith("__"):
         for successor in tables.MODULES.get(module, ()):
             if name in vars(importlib.import_module(successor)):
-                return _found.setdefault(old, f"{successor}:{name}")
+                return f"{successor}:{name}"
     return None
 
 
@@ -85,13 +85,14 @@ class _ModuleWithOldNames(ModuleType):
         # The import system sets each submodule on its package, which must not start a search.
         if not isinstance(value, ModuleType) and (new := self.__forwarded(name)):
             warn(f"{self.__name__}.{name}", new.replace(":", "."))
+            _replaced.setdefault(new, []).append(resolve_name(new))
             setattr(*_holder(new), value)
         else:
             super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
-        if new := self.__forwarded(name):
-            delattr(*_holder(new))
+        if (new := self.__forwarded(name)) and _replaced.get(new):
+            setattr(*_holder(new), _replaced[new].pop())
         else:
             super().__delattr__(name)
 

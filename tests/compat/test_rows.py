@@ -79,7 +79,17 @@ PROGRAMS = {
             assert limit() == 9
         with mock.patch("proxy.old.LIMIT", 8):
             assert limit() == 8
+        import proxy.old, pytest
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            monkeypatch.setattr(proxy.old, "LIMIT", 7)
+            assert limit() == 7
         assert limit() == 3
+    """,
+    "patched attribute": """
+        from unittest import mock
+        with mock.patch.object(it := Limiter(1), "seated", 9):
+            assert it.count == 9
+        assert it.count == 1
     """,
     "method": "assert Limiter().seat(party='a') == Limiter.seat(Limiter(), 'a') == 'slot for a'",
     "attribute": "it = Limiter(seated=2); it.seated += 1; assert it.count == 3",

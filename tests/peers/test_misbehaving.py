@@ -16,7 +16,15 @@ from kubegate.link.flow import MAX_STREAM_WINDOW
 from kubegate.link.frames import DATA, pack, window_update
 from kubegate.link.messages import Draining, Hello, MemberList, Readiness, Refusal, Role
 from tests.link.abuse import CASES, send_until_cut
-from tests.peers.victims import CARRIED, CONTROL, NODE, Agent, Gate, Proxy, Tunnel
+from tests.peers.subjects import (
+    CARRIED,
+    CONTROL,
+    NODE,
+    AgentSubject,
+    GateSubject,
+    ProxySubject,
+    TunnelSubject,
+)
 from tests.proxy.scene import scene
 from tests.support import assert_no_defect, eventually
 from tests.tunnel.helpers import assert_is_kubelet, await_links, refusal
@@ -39,7 +47,7 @@ MOST_GROWTH = 32 << 20
 
 
 @pytest.fixture(scope="module")
-def victims():
+def subjects():
     flags = {
         "tunnel": ["--silence-timeout=10m", "--agent-wait=0"],
         "agent": ["--silence-timeout=10m"],
@@ -55,9 +63,13 @@ def victims():
             await_links(stack)
             eventually(lambda: cp.gate.metric("kubegate_gate_nodes") == 2)
             cp.api.stop()
-            gate = Gate(stack)
+            gate = GateSubject(stack)
             with gate.upstream:
-                yield {"gate": gate, "tunnel": Tunnel(stack), "agent": Agent(stack, listener)}
+                yield {
+                    "gate": gate,
+                    "tunnel": TunnelSubject(stack),
+                    "agent": AgentSubject(stack, listener),
+                }
 
 
 @pytest.fixture(scope="module")
@@ -67,55 +79,55 @@ def proxy():
         socket.create_server((s.stack.control_planes[0].spare_ip, 0)) as listener,
     ):
         listener.settimeout(TIMEOUT)
-        yield Proxy(s, listener)
+        yield ProxySubject(s, listener)
 
 
 @pytest.fixture
-def tunnel(victims):
-    with watched(victims["tunnel"]):
-        yield victims["tunnel"]
+def tunnel(subjects):
+    with watched(subjects["tunnel"]):
+        yield subjects["tunnel"]
 
 
 @contextmanager
-def watched(victim):
+def watched(subject):
     """An honest link must outlive whatever happens meanwhile, and be the only one left."""
-    with victim.bystander() as check:
-        victim.await_links(1)
+    with subject.bystander() as check:
+        subject.await_links(1)
         yield check
-        victim.await_links(1)
+        subject.await_links(1)
         check()
-    assert_no_defect(victim.daemon)
+    assert_no_defect(subject.daemon)
 
 
 @contextmanager
-def linked(victim):
-    with victim.link() as peer:
-        victim.await_links(2)
+def linked(subject):
+    with subject.link() as peer:
+        subject.await_links(2)
         yield peer
 
 
-def assert_loses_the_link(victim, peer, cause, frames, times=1):
-    earlier = len(victim.daemon.log())
+def assert_loses_the_link(subject, peer, cause, frames, times=1):
+    earlier = len(subject.daemon.log())
     sender = in_thread(send_until_cut, peer.sock, frames, times)
-    eventually(lambda: cause in victim.daemon.log()[earlier:], f"{cause!r} in the log")
-    victim.await_links(1)
+    eventually(lambda: cause in subject.daemon.log()[earlier:], f"{cause!r} in the log")
+    subject.await_links(1)
     hang_up(peer.sock)
     sender.join()
 
 
 @contextmanager
-def in_bounded_memory(victim):
-    process = psutil.Process(victim.daemon.pid)
+def in_bounded_memory(subject):
+    process = psutil.Process(subject.daemon.pid)
     before = process.memory_info().rss
     yield
     assert process.memory_info().rss - before < MOST_GROWTH
 
 
 @pytest.mark.parametrize(("part", "case"), [(p, case) for p in PICKED for case in PICKED[p]])
-def test_abuse_ends_that_one_link(victims, part, case):
-    victim, (frames, cause) = victims[part], ABUSE[case]
-    with watched(victim), linked(victim) as peer:
-        assert_loses_the_link(victim, peer, cause, frames)
+def test_abuse_ends_that_one_link(subjects, part, case):
+    subject, (frames, cause) = subjects[part], ABUSE[case]
+    with watched(subject), linked(subject) as peer:
+        assert_loses_the_link(subject, peer, cause, frames)
 
 
 @pytest.mark.parametrize("case", ["pings", "huge data frame", "endless line", "many lines"])
@@ -126,34 +138,34 @@ def test_a_gate_that_abuses_a_proxy_loses_its_link_too(proxy, case):
 
 
 @pytest.mark.parametrize("part", PICKED)
-def test_sending_beyond_the_window_ends_that_one_link(victims, part):
-    victim = victims[part]
+def test_sending_beyond_the_window_ends_that_one_link(subjects, part):
+    subject = subjects[part]
     frame = pack(DATA, 0, CARRIED, bytes(MAX_STREAM_WINDOW // 64))
-    with watched(victim), linked(victim) as peer, victim.carry(peer):
-        assert_loses_the_link(victim, peer, "beyond its window", frame, times=1000)
+    with watched(subject), linked(subject) as peer, subject.carry(peer):
+        assert_loses_the_link(subject, peer, "beyond its window", frame, times=1000)
 
 
 @pytest.mark.parametrize("part", PICKED)
-def test_a_peer_that_never_reads_holds_up_only_its_own_streams(victims, part):
+def test_a_peer_that_never_reads_holds_up_only_its_own_streams(subjects, part):
     """It loses the link after a minute, which tests/link shows with a shorter time."""
-    victim = victims[part]
-    with watched(victim) as check, linked(victim) as peer, victim.carry(peer) as far_end:
+    subject = subjects[part]
+    with watched(subject) as check, linked(subject) as peer, subject.carry(peer) as far_end:
         peer.sock.sendall(window_update(0, 1 << 30) + window_update(CARRIED, 1 << 30))
-        with in_bounded_memory(victim):
+        with in_bounded_memory(subject):
             assert len(fill(far_end)) > 1 << 16
         check()
 
 
 @pytest.mark.parametrize("part", PICKED)
-def test_a_peer_that_says_no_more_or_speaks_out_of_turn_harms_nothing(victims, part):
-    victim = victims[part]
+def test_a_peer_that_says_no_more_or_speaks_out_of_turn_harms_nothing(subjects, part):
+    subject = subjects[part]
     out_of_turn = [Hello(NODE, Role.GATE), Readiness(False), Refusal("no"), MemberList(())]
-    with watched(victim) as check, linked(victim) as peer:
-        assert victim.daemon.get("/status").status == 200
+    with watched(subject) as check, linked(subject) as peer:
+        assert subject.daemon.get("/status").status == 200
         for message in (*out_of_turn, Draining(), Draining()):
             peer.say(message)
         check()
-        assert victim.daemon.get("/status").status == 200
+        assert subject.daemon.get("/status").status == 200
 
 
 def test_a_hello_does_not_choose_the_name(tunnel):

@@ -248,7 +248,7 @@ def test_an_agent_links_again_when_its_host_joins_under_another_name(stack, cp, 
     eventually(lambda: states(cp) == {cp.name: "linked", worker.name: "linked"})
 
 
-def test_the_grace_time_ends_streams_that_outlast_it(cp, worker, pod):
+def test_the_drain_timeout_ends_streams_that_outlast_it(cp, worker, pod):
     worker.agent.command.append("--drain-timeout=100ms")
     worker.agent.restart().wait_ready()
     await_state(cp, "linked", worker)

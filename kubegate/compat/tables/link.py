@@ -1,14 +1,15 @@
 """Old names of the link, the tunnel and the agent."""
 
 MODULES: dict[str, list[str]] = {
-    "gateway.tunnel.connect_front": ["gateway.tunnel.connect_mode"],
-    "gateway.tunnel.grpc_front": ["gateway.tunnel.grpc_mode"],
-    "gateway.tunnel.fleet": ["gateway.tunnel.agent_registry"],
-    "gateway.tunnel.reception": ["gateway.tunnel.agent_server"],
     "agent.carrier": ["agent.target_dialer"],
     "agent.host": ["agent.local_address"],
     "agent.uplink": ["agent.tunnel_links"],
     "agent.uplinks": ["agent.tunnel_links"],
+    "gateway.tunnel.connect_front": ["gateway.tunnel.connect_mode"],
+    "gateway.tunnel.fleet": ["gateway.tunnel.agent_registry"],
+    "gateway.tunnel.grpc_front": ["gateway.tunnel.grpc_mode"],
+    "gateway.tunnel.port": ["gateway.tunnel.agent_port"],
+    "gateway.tunnel.reception": ["gateway.tunnel.agent_server"],
     "kubegate.cluster.control": ["kubegate.link.control"],
     "kubegate.cluster.dials": ["kubegate.link.dials"],
     "kubegate.cluster.messages": ["kubegate.link.messages"],
@@ -26,27 +27,6 @@ MODULES: dict[str, list[str]] = {
 }
 
 NAMES: dict[str, str] = {
-    "gateway.tunnel.connect_front:ConnectFront": "gateway.tunnel.connect_mode:ConnectServer",
-    "gateway.tunnel.grpc_front:GrpcFront": "gateway.tunnel.grpc_mode:GrpcServer",
-    "gateway.tunnel.egress:Egress": "gateway.tunnel.egress:EgressSocket",
-    "gateway.tunnel.egress:parse_opening": "gateway.tunnel.egress:parse_first_bytes",
-    "gateway.tunnel.egress:OPENING_SECONDS": "gateway.tunnel.egress:FIRST_BYTES_SECONDS",
-    "gateway.tunnel.connect_front:LAST_WORDS_SECONDS": (
-        "gateway.tunnel.connect_mode:TARGET_LINGER_SECONDS"
-    ),
-    "gateway.tunnel.fleet:Agent": "gateway.tunnel.agent_registry:AgentLink",
-    "gateway.tunnel.fleet:Fleet": "gateway.tunnel.agent_registry:AgentRegistry",
-    "gateway.tunnel.reception:Reception": "gateway.tunnel.agent_server:AgentServer",
-    "gateway.tunnel.reception:MAX_GREETINGS": "gateway.tunnel.agent_server:MAX_AWAITING_HELLO",
-    "gateway.tunnel.routing:Plan": "gateway.tunnel.routing:DialPlan",
-    "gateway.tunnel.packets:Kind": "gateway.tunnel.packets:PacketType",
-    "gateway.tunnel.dialer:OUTWAIT_SECONDS": "gateway.tunnel.dialer:RESTART_WAIT_SECONDS",
-    "gateway.tunnel.dialer:LOOK_AGAIN_SECONDS": "gateway.tunnel.dialer:POLL_SECONDS",
-    "gateway.tunnel.dialer:LOOKS_PER_SECOND": "gateway.tunnel.dialer:POLLS_PER_SECOND",
-    "gateway.tunnel.report:relay_rows": "gateway.tunnel.report:relay_agent_rows",
-    "gateway.tunnel.failures:no_impartial_agent": "gateway.tunnel.failures:only_claimants_linked",
-    "gateway.tunnel.failures:cluster_unread": "gateway.tunnel.failures:cluster_not_listed",
-    "gateway.tunnel.failures:Cause": "gateway.tunnel.failures:DialFailure",
     "agent.carrier:Carrier": "agent.target_dialer:TargetDialer",
     "agent.carrier:explain": "agent.target_dialer:denial_for",
     "agent.coverage:Identity": "agent.coverage:TunnelId",
@@ -58,6 +38,28 @@ NAMES: dict[str, str] = {
     "agent.uplink:Uplink": "kubegate.compat.adapters.link:Uplink",
     "agent.uplinks:Attempts": "agent.tunnel_links:DialState",
     "agent.uplinks:Uplinks": "agent.tunnel_links:TunnelLinks",
+    "gateway.tunnel.connect_front:ConnectFront": "gateway.tunnel.connect_mode:ConnectServer",
+    "gateway.tunnel.connect_front:LAST_WORDS_SECONDS": (
+        "gateway.tunnel.connect_mode:TARGET_LINGER_SECONDS"
+    ),
+    "gateway.tunnel.dialer:LOOKS_PER_SECOND": "gateway.tunnel.dialer:POLLS_PER_SECOND",
+    "gateway.tunnel.dialer:LOOK_AGAIN_SECONDS": "gateway.tunnel.dialer:POLL_SECONDS",
+    "gateway.tunnel.dialer:OUTWAIT_SECONDS": "gateway.tunnel.dialer:RESTART_WAIT_SECONDS",
+    "gateway.tunnel.egress:Egress": "gateway.tunnel.egress:EgressSocket",
+    "gateway.tunnel.egress:OPENING_SECONDS": "gateway.tunnel.egress:FIRST_BYTES_SECONDS",
+    "gateway.tunnel.egress:parse_opening": "gateway.tunnel.egress:parse_first_bytes",
+    "gateway.tunnel.failures:Cause": "gateway.tunnel.failures:DialFailure",
+    "gateway.tunnel.failures:cluster_unread": "gateway.tunnel.failures:cluster_not_listed",
+    "gateway.tunnel.failures:no_impartial_agent": "gateway.tunnel.failures:only_claimants_linked",
+    "gateway.tunnel.fleet:Agent": "gateway.tunnel.agent_registry:AgentLink",
+    "gateway.tunnel.fleet:Fleet": "gateway.tunnel.agent_registry:AgentRegistry",
+    "gateway.tunnel.grpc_front:GrpcFront": "gateway.tunnel.grpc_mode:GrpcServer",
+    "gateway.tunnel.packets:Kind": "gateway.tunnel.packets:PacketType",
+    "gateway.tunnel.port:Port": "gateway.tunnel.agent_port:AgentPort",
+    "gateway.tunnel.reception:MAX_GREETINGS": "gateway.tunnel.agent_server:MAX_AWAITING_HELLO",
+    "gateway.tunnel.reception:Reception": "gateway.tunnel.agent_server:AgentServer",
+    "gateway.tunnel.report:relay_rows": "gateway.tunnel.report:relay_agent_rows",
+    "gateway.tunnel.routing:Plan": "gateway.tunnel.routing:DialPlan",
     "kubegate.cluster.control:Control": "kubegate.link.control:ControlStream",
     "kubegate.cluster.dials:Route": "kubegate.link.dials:DialRoute",
     "kubegate.cluster.dials:agent_pace": "kubegate.link.dials:agent_keepalive",
@@ -87,9 +89,6 @@ NAMES: dict[str, str] = {
 }
 
 MEMBERS: dict[str, dict[str, str]] = {
-    "gateway.tunnel.agent_registry:AgentLink": {"is_relay": "is_relay_agent"},
-    "gateway.tunnel.agent_registry:AgentRegistry": {"relays": "relay_agents"},
-    "gateway.tunnel.routing:DialPlan": {"shunned": "excluded"},
     "agent.coverage:Coverage": {
         "held": "linked",
         "holder": "tunnel_at",
@@ -105,6 +104,9 @@ MEMBERS: dict[str, dict[str, str]] = {
         "link": "peer.link",
     },
     "agent.tunnel_links:TunnelLinks": {"attempts": "dial_states", "held": "linked"},
+    "gateway.tunnel.agent_registry:AgentLink": {"is_relay": "is_relay_agent"},
+    "gateway.tunnel.agent_registry:AgentRegistry": {"relays": "relay_agents"},
+    "gateway.tunnel.routing:DialPlan": {"shunned": "excluded"},
     "kubegate.link.connection:Link": {"held": "buffered", "trust": "lift_preauth_limit"},
     "kubegate.link.flow:WindowBudget": {"measured": "note_round_trip"},
     "kubegate.link.h2_state:H2State": {"first_credit": "initial_window"},
@@ -120,18 +122,18 @@ MEMBERS: dict[str, dict[str, str]] = {
 }
 
 ARGUMENTS: dict[str, dict[str, str | None]] = {
+    "agent.tunnel_links:TunnelLinks": {"pace": "keepalive"},
+    "gateway.tunnel.agent_registry:AgentRegistry": {"survey": "sync"},
     "gateway.tunnel.agent_server:AgentServer": {"fleet": "registry", "roster": "member_watcher"},
     "gateway.tunnel.agent_server:AgentServer.serve": {"peer": "address"},
     "gateway.tunnel.dialer:Dialer": {"fleet": "agents", "survey": "sync"},
-    "gateway.tunnel.agent_registry:AgentRegistry": {"survey": "sync"},
     "gateway.tunnel.failures:denied": {"carrier": "agent"},
     "gateway.tunnel.failures:link_failed": {"carrier": "agent"},
     "gateway.tunnel.failures:unanswered": {"carrier": "agent"},
-    "gateway.tunnel.report:unserved_nodes": {"fleet": "agents"},
     "gateway.tunnel.report:node_rows": {"fleet": "agents"},
     "gateway.tunnel.report:relay_agent_rows": {"fleet": "agents"},
+    "gateway.tunnel.report:unserved_nodes": {"fleet": "agents"},
     "gateway.tunnel.report:warnings": {"fleet": "agents"},
-    "agent.tunnel_links:TunnelLinks": {"pace": "keepalive"},
     "kubegate.link.connection:Link": {"on_trial": "preauth", "pace": "keepalive"},
     "kubegate.link.flow:ReceiveWindow": {"growth": "budget"},
     "kubegate.link.h2_state:H2State": {"outlet": "sender"},

@@ -27,7 +27,7 @@ CONTROL, CARRIED = 1, 3
 NODE = "rogue"
 
 
-class Peer(PlainPeer):
+class RawPeer(PlainPeer):
     def __enter__(self):
         return self
 
@@ -57,7 +57,7 @@ class Peer(PlainPeer):
         return event.data
 
 
-class Victim:
+class Subject:
     part = ""
 
     def __init__(self, stack):
@@ -75,14 +75,14 @@ class Victim:
             yield lambda: assert_echoes(connection)
 
 
-class Tunnel(Victim):
+class TunnelSubject(Subject):
     part = "tunnel"
 
     def handshake(self):
         return self._as_node.wrap_socket(dial(self.cp.tunnel_address), server_hostname="kubernetes")
 
     def link(self):
-        peer = Peer(self.handshake(), client=False)
+        peer = RawPeer(self.handshake(), client=False)
         peer.answer()
         peer.say(Hello(self.cp.name, Role.AGENT))  # Not its own name.
         return peer
@@ -102,12 +102,12 @@ def accept_as_control_plane(stack, listener, *, client):
         sock, _ = listener.accept()
         sock.settimeout(TIMEOUT)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return Peer(context.wrap_socket(sock, server_side=True), client=client)
+        return RawPeer(context.wrap_socket(sock, server_side=True), client=client)
 
     return eventually(accept, "a dial that the node has not given up")
 
 
-class Proxy:
+class ProxySubject:
     """It dials `listener`, which it takes for a gate, again and again. It is sent no client."""
 
     def __init__(self, scene, listener):
@@ -138,7 +138,7 @@ class Proxy:
         yield check
 
 
-class Agent(Victim):
+class AgentSubject(Subject):
     """It dials `listener`, which it takes for a tunnel, again and again."""
 
     part = "agent"
@@ -159,7 +159,7 @@ class Agent(Victim):
             return pod.accept()[0]
 
 
-class Gate(Victim):
+class GateSubject(Subject):
     """It carries streams to its API server only, so `upstream` takes that one's place."""
 
     part = "gate"
@@ -179,7 +179,7 @@ class Gate(Victim):
     def link(self):
         sock = dial(self.cp.address, source=self.stack.plan.balancer.host)
         sock.sendall(proxy_v2(OUTSIDER))
-        peer = Peer(self._as_node.wrap_socket(sock, server_hostname="kubernetes"), client=True)
+        peer = RawPeer(self._as_node.wrap_socket(sock, server_hostname="kubernetes"), client=True)
         peer.open(CONTROL_AUTHORITY)
         peer.say(Hello(NODE, Role.PROXY))
         peer.hear(CONTROL)

@@ -1,7 +1,7 @@
 """The agents' port. It imports little, so that the command can open it before loading the rest.
 
-Agents redial once a second. With the port open early they spend that pause, and wait in its
-queue, while the tunnel is still loading.
+Agents redial once a second. With the port open early, that second passes while the tunnel is still
+loading, and the agents are waiting in its queue by the time it accepts.
 """
 
 import socket
@@ -14,7 +14,9 @@ from kubegate.wire.binding import Binder
 from kubegate.wire.sockets import Listener, Socket
 
 
-class Port:
+class AgentPort:
+    """The socket on which agents connect. While another process has the port, `problem` says so."""
+
     def __init__(self, address: HostPort) -> None:
         self.problem: str | None = None
         self._binder = Binder(address, self._on_blocked, wait_for=None)
