@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo dist dist-lock docs lint loadtest bench chaos fuzz
-.PHONY: test test-cluster test-dist test-pythons test-shapes test-tarball
+.PHONY: test test-cluster test-dist test-pythons test-released test-shapes test-tarball
 
 demo: $(VENV)/.runtime
 	@$(BIN)/kubegate demo
