@@ -21,6 +21,7 @@ from kubegate.runtime import log
 from kubegate.runtime.backoff import Backoff
 from kubegate.runtime.status import Check, Row, Status
 from kubegate.runtime.tasks import Tasks, wait_until
+from kubegate.wire.sockets import keep_resolved
 
 MEMBERS_FILE = "agent-members.json"
 MAINTAIN_SECONDS = 2.0
@@ -57,6 +58,8 @@ class Agent(Collector):
         self.registry.register(self)
 
     def start(self, tasks: Tasks) -> None:
+        for server in self._settings.servers:
+            keep_resolved(tasks, server)
         self._links.start(tasks)
         tasks.spawn("discovery", self._discover)
         tasks.every("maintain links", MAINTAIN_SECONDS, self._links.maintain)

@@ -19,6 +19,7 @@ from kubegate.link.connection import close_links
 from kubegate.link.messages import Member
 from kubegate.runtime.status import Check, Status, Timeline
 from kubegate.runtime.tasks import Tasks, wait_until
+from kubegate.wire.sockets import keep_resolved
 from kubegate.wire.traffic import Traffic
 
 TOPOLOGY_FILE = "tunnel-topology.json"
@@ -55,6 +56,7 @@ class Tunnel:
         self._register_gauges()
 
     def start(self, tasks: Tasks) -> None:
+        keep_resolved(tasks, self._settings.api_server)
         self._sync.start(tasks)
         self._member_watcher.start(tasks)
         self._egress.take_over()

@@ -90,6 +90,19 @@ def test_no_daemon_waits_for_the_disk_or_a_lookup(cluster):
     eventually(lambda: not worker.proxy.metric("kubegate_stalled_calls"), "the stall to end")
 
 
+def test_an_agent_links_again_by_name_while_lookups_hang():
+    with Stack(control_planes=1, workers=0, parts=["tunnel", "agent"], autostart=False) as stack:
+        (host,), flag = stack.control_planes, stack.dir / "hang"
+        host.tunnel.command += ["--bind", "127.0.0.1"]
+        host.agent.command += ["--server", f"localhost:{host.tunnel_address.port}"]
+        host.agent.env = host.agent.env | hooks(flag)
+        host.tunnel.start()
+        host.agent.start().wait_ready()
+        with hung(flag):
+            host.tunnel.restart()
+            eventually(lambda: stack.reaches_every_node(host))
+
+
 def test_a_daemon_with_unsaved_state_still_stops():
     with Stack(control_planes=1, workers=1, parts=["proxy"], autostart=False) as stack:
         proxy, flag = stack.workers[0].proxy, stack.dir / "hang"
