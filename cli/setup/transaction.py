@@ -25,7 +25,6 @@ from kubegate.runtime.files import try_lock
 _LOCK = f"{services.RUN_FOLDER}/lock"
 # A key that was trusted a moment ago, or a balancer that is reloading, must not cause a refusal.
 SECOND_LOOK_SECONDS = 2.0
-_FAILURES = (StepError, SettingError)
 
 
 class _LeftChangedError(StepError):
@@ -135,7 +134,7 @@ def apply(change: Change, safety: Safety, outcome: Outcome) -> None:
         outcome.changed = bool(outcome.steps or interrupted)
         try:
             outcome.proved = _run_and_prove(change, outcome.steps, probes, before, safety)
-        except _FAILURES as failure:
+        except Exception as failure:  # A defect of ours must not leave half a change either.
             verdict = _recover(change, failure, probes, before, safety)
             outcome.changed = isinstance(verdict, _LeftChangedError)
             machine.discard(snapshot.FILE)
@@ -163,7 +162,7 @@ def _recover(
     change: Change, failure: Exception, probes: Probes, before: Snapshot, safety: Safety
 ) -> Exception:
     """Put the node back, and return the error that tells the whole story."""
-    story = str(failure)
+    story = describe(failure)
     if not isinstance(failure, RefusedError):
         for daemon, problem in _problems(change.machine):
             story += "" if problem in story else f"; the {daemon} says: {problem}"
@@ -175,7 +174,7 @@ def _recover(
         click.echo(f"  {step.summary}")
         try:
             run_step(step)
-        except _FAILURES as error:
+        except (StepError, SettingError) as error:
             problems.append(str(error))
     working = {name: probes[name] for name in before.working if name in probes}
     if broken := proof.prove(
