@@ -12,6 +12,7 @@ from cli.setup.steps import Machine, Step, StepError, Steps
 from kubegate.cluster.kubeconfig import Kubeconfig
 from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import HostPort
+from proxy.repoint.record import RecordFile
 
 USUAL_PARTS = ("agent", "proxy")
 PARTS = (*USUAL_PARTS, "lockdown")
@@ -73,6 +74,8 @@ def undo(machine: Machine, request: Request) -> Steps:
         yield from services.stop(machine, repoint)
         if machine.exists(options.KUBELET_KUBECONFIG):
             yield Step("put the kubelet back on its own server", lambda: _release(machine, request))
+        else:  # `kubeadm reset` has run. Its record must not name this cluster to the next one.
+            yield from machine.remove(str(RecordFile(Path(options.KUBELET_KUBECONFIG)).path))
         yield from services.remove(machine, repoint)
     for part in request.parts:
         yield from services.uninstall(machine, part, request.executable)

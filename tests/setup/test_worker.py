@@ -104,3 +104,10 @@ def test_lockdown_gets_the_ranges_that_a_worker_cannot_read(machine):
     assert yaml.safe_load(machine.read(settings.FILE)) == {
         "lockdown": {"pod-cidr": ["10.244.0.0/16"], "node-range": ["192.0.2.0/24"]}
     }
+
+
+def test_undo_leaves_nothing_on_a_node_that_kubeadm_has_reset(machine):
+    carry_out(worker.install(machine, REQUEST))
+    machine.store(f"{KUBELET_KUBECONFIG}.kubegate", b"{}")
+    carry_out(worker.undo(machine, REQUEST))
+    assert machine.files() == {}
