@@ -14,36 +14,42 @@ from kubegate.cluster.connect import connect_control_plane
 from kubegate.cluster.http import HttpConnection
 from kubegate.cluster.identity import Credentials
 from kubegate.link.messages import Overdue
-from kubegate.runtime.tasks import spawn_job
+from kubegate.runtime.tasks import Greenlet, spawn_job
 from kubegate.wire.address import HostPort
 from kubegate.wire.sockets import deadline
 
+# A handshake costs an overloaded server more than anything else that we ask of it. So one that is
+# under way gets this long to finish, and its connection is kept this long after a late answer.
+CHECK_SECONDS = 10.0
+KEEP_SECONDS = 30.0
+
 
 class LateReadyzDetector:
-    """Reports a late /readyz answer as SLOW or SILENT, by trying a second connection.
-
-    That connection is kept only for as long as answers are late.
-    """
+    """Reports whether a server with a late /readyz is slow or silent. Owns a second connection."""
 
     def __init__(
         self, address: HostPort, credentials: Credentials, report: Callable[[Overdue], None]
     ) -> None:
         self._address, self._credentials, self._report = address, credentials, report
         self._connection: HttpConnection | None = None
+        self._check: Greenlet | None = None
+        self._needed_at = self._answered_at = 0.0
 
     @contextmanager
     def expecting_answer(self, timeout: float) -> Iterator[None]:
         """Report once if the block takes longer than `timeout`. The block is not interrupted."""
-        half, began = timeout / 2, time.monotonic()
-        timer = spawn_job("overdue probe", self._report_if_late, half)
+        timer = spawn_job("overdue probe", self._report_if_late, timeout / 2)
         try:
             yield
         finally:
             timer.kill()
-            if time.monotonic() - began < half:
+            if time.monotonic() - self._needed_at > KEEP_SECONDS:
                 self.close()
 
     def close(self) -> None:
+        if self._check is not None:
+            self._check.kill()
+            self._check = None
         if self._connection is not None:
             self._connection.close()
             self._connection = None
@@ -51,19 +57,27 @@ class LateReadyzDetector:
     def _report_if_late(self, half: float) -> None:
         gevent.sleep(half)
         # Counted from now, so that a stall of this process is not held against the server.
-        due = time.monotonic() + half
-        alive = self._server_answers(half)
-        gevent.sleep(max(0.0, due - time.monotonic()))
-        self._report(Overdue.SLOW if alive else Overdue.SILENT)
+        self._needed_at = time.monotonic()
+        if self._check is None or self._check.dead:
+            self._check = spawn_job("liveness check", self._ask)
+        gevent.sleep(half)
+        self._report(Overdue.SLOW if self._answered_at >= self._needed_at else Overdue.SILENT)
 
-    def _server_answers(self, timeout: float) -> bool:
-        with suppress(OSError), deadline(timeout):
-            with suppress(ConnectionError):  # The server closes idle connections.
-                if self._connection and self._connection.reusable:
+    def _ask(self) -> None:
+        with suppress(OSError), deadline(CHECK_SECONDS):
+            if not self._ask_again():
+                tls = connect_control_plane(
+                    self._address, self._credentials, timeout=CHECK_SECONDS, anonymous=True
+                )
+                self._connection = HttpConnection(tls)
+            self._answered_at = time.monotonic()
+
+    def _ask_again(self) -> bool:
+        """Ask on the kept connection. Returns False if there is none, or it has been closed."""
+        if self._connection is not None:
+            with suppress(ConnectionError):
+                if self._connection.reusable:
                     self._connection.request("GET", "/version")
                     return True
-            self.close()
-            tls = connect_control_plane(self._address, self._credentials, anonymous=True)
-            self._connection = HttpConnection(tls)
-            return True
+            self._connection.close()
         return False
