@@ -30,7 +30,7 @@ def lab(request):
 
 @pytest.fixture
 def worker(lab):
-    """A fresh proxy, which holds no grudge from the test before."""
+    """A fresh proxy, which remembers no failure from the test before."""
     worker = Worker(lab, "w1")
     worker.proxy.restart()
     worker.await_state("ready")

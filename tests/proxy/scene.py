@@ -11,7 +11,7 @@ from tests.support import eventually
 
 ENDPOINTS_WATCH = "/api/v1/namespaces/default/endpoints?watch=1"
 # For tests that promise that nothing is closed, however busy the machine is.
-PATIENT = ("--silence-timeout", "30s")
+LONG_TIMEOUT = ("--silence-timeout", "30s")
 QUICK = ("--probe-interval", "100ms", "--probation", "100ms")
 
 

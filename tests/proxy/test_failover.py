@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tests.proxy.scene import ENDPOINTS_WATCH, PATIENT, scene, setting, works
+from tests.proxy.scene import ENDPOINTS_WATCH, LONG_TIMEOUT, scene, setting, works
 from tests.support import eventually, frozen, stopped
 
 
@@ -29,7 +29,7 @@ def boot(s, *flags):
 
 
 def test_clients_spread_out_and_do_not_notice_the_balancer_fail(s):
-    boot(s, *PATIENT)
+    boot(s, *LONG_TIMEOUT)
     assert {s.row(host)["kind"] for host in s.stack.control_planes} == {
         "gate" if s.gated else "API server"
     }
@@ -89,7 +89,7 @@ def test_a_dead_api_server_fails_no_new_client(s):
 
 
 def test_an_unready_server_loses_its_clients_and_then_waits_out_a_probation(s):
-    boot(s, *PATIENT)
+    boot(s, *LONG_TIMEOUT)
     held = s.client()
     bystander = s.client_of(s.others(held.server)[0])
     with setting(held.server.api, "ready", False):
@@ -102,7 +102,7 @@ def test_an_unready_server_loses_its_clients_and_then_waits_out_a_probation(s):
 
 
 def test_a_flapping_server_costs_its_clients_one_move(s):
-    boot(s, *PATIENT, "--probation", "1m")
+    boot(s, *LONG_TIMEOUT, "--probation", "1m")
     first = s.client()
     flapping, clients = first.server, []
     for _ in range(2):
@@ -117,7 +117,7 @@ def test_a_flapping_server_costs_its_clients_one_move(s):
 
 
 def test_a_server_that_announces_its_shutdown_loses_its_clients_one_by_one(s):
-    boot(s, *PATIENT, "--move-within", "15s")
+    boot(s, *LONG_TIMEOUT, "--move-within", "15s")
     victim = s.stack.control_planes[0]
     clients = [client for client in (s.client() for _ in range(45)) if client.server is victim]
     with setting(victim.api, "stopping", True):
@@ -128,7 +128,7 @@ def test_a_server_that_announces_its_shutdown_loses_its_clients_one_by_one(s):
 
 def test_when_all_are_unready_none_is_closed_and_new_clients_are_served(s):
     first, second, third = s.stack.control_planes
-    boot(s, *PATIENT)
+    boot(s, *LONG_TIMEOUT)
     held = s.client_of(third)
     with setting(first.api, "ready", False), setting(second.api, "ready", False):
         s.await_state("unready", first, second)

@@ -11,7 +11,7 @@ from demo.api_server import ApiServer
 from kubegate.cluster.http import Response
 from proxy.bare import read_readiness
 from proxy.health import BackendState
-from tests.proxy.scene import PATIENT, scene, setting, works
+from tests.proxy.scene import LONG_TIMEOUT, scene, setting, works
 from tests.support import eventually, frozen
 
 # It appears in PROXY headers only.
@@ -41,7 +41,7 @@ def far(hidden_gates):
 def boot_outside(s, *flags):
     """Come by the balancer, from an address that the gates do not know."""
     entrance = s.stack.balancer.address_for(ELSEWHERE)
-    s.boot(*PATIENT, "--balancer", entrance, "--ca-file", s.stack.authority.cert, *flags)
+    s.boot(*LONG_TIMEOUT, "--balancer", entrance, "--ca-file", s.stack.authority.cert, *flags)
     return lambda: s.rows()[str(entrance)]
 
 
@@ -84,7 +84,7 @@ def test_an_expired_certificate_does_not_spoil_a_ticket(far):
     s.stack.authority.node(s.worker.name)
 
 
-def test_a_patient_proxy_is_not_hurried_by_its_gate(far):
+def test_a_long_silence_timeout_also_holds_for_what_a_gate_reports(far):
     s = far
     balancer = boot_outside(s)
     held = s.client()
@@ -105,7 +105,7 @@ def test_a_link_through_the_balancer_leaves_an_unready_gate(far):
 
 
 def test_clients_leave_a_stopping_gate_and_return_to_its_successor(s):
-    s.boot(*PATIENT, "--move-within", "500ms")
+    s.boot(*LONG_TIMEOUT, "--move-within", "500ms")
     s.await_state("ready")
     held = s.client()
     held.server.gate.terminate()
@@ -120,7 +120,7 @@ def test_a_reload_moves_no_client_until_the_old_gate_is_about_to_exit(s):
     gate = s.stack.control_planes[0].gate
     gate.command += ["--handover-timeout", "8s"]
     gate.restart().wait_ready()
-    s.boot(*PATIENT, "--move-within", "0")
+    s.boot(*LONG_TIMEOUT, "--move-within", "0")
     s.await_state("ready")
     held = s.client_of(s.stack.control_planes[0])
     os.kill(gate.pid, signal.SIGHUP)
@@ -139,7 +139,7 @@ def test_a_reload_moves_no_client_until_the_old_gate_is_about_to_exit(s):
 def test_the_last_gate_keeps_its_clients_while_it_drains(s):
     only, other = s.stack.control_planes
     other.kill()
-    s.boot(*PATIENT, "--move-within", "0")
+    s.boot(*LONG_TIMEOUT, "--move-within", "0")
     s.await_state("ready", only)
     held = s.client()
     only.gate.terminate()
@@ -171,7 +171,7 @@ def test_a_retired_control_plane_causes_no_warning_and_is_still_dialled(s):
 
 
 def test_a_mix_of_gates_and_bare_servers_follows_a_rollout(s):
-    s.boot(*PATIENT)
+    s.boot(*LONG_TIMEOUT)
     s.await_state("ready")
     host, other = s.stack.control_planes
     host.gate.kill()

@@ -16,7 +16,7 @@ from kubegate.link.messages import MAX_MEMBERS
 from kubegate.wire.address import HostPort
 from proxy.balancer import SavedBalancer, is_proxy
 from tests.noise import CONNECTIONS
-from tests.proxy.scene import PATIENT, scene, setting, works
+from tests.proxy.scene import LONG_TIMEOUT, scene, setting, works
 from tests.support import (
     REPOSITORY,
     descriptors,
@@ -38,7 +38,7 @@ def s():
 def waiting():
     """Silent clients of a proxy of their own, whose time runs out during the other tests."""
     with scene() as s, ExitStack() as held:
-        s.boot(*PATIENT)
+        s.boot(*LONG_TIMEOUT)
         s.await_state("ready")
         s.await_state("standby", s.stack.balancer)
         before = descriptors(s.proxy.pid)
