@@ -60,10 +60,10 @@ def _serving(part: Part) -> Iterator[Result]:
 
 
 def _strictness(credentials: Credentials, path: Path) -> Iterator[Result]:
-    material = credentials.bundle()
-    if material is None or (certificate := material.certificate) is None:
+    bundle = credentials.bundle()
+    if bundle is None or (certificate := bundle.certificate) is None:
         return
-    issuers = (ca for ca in material.authorities if _signs(ca, certificate))
+    issuers = (ca for ca in bundle.authorities if _signs(ca, certificate))
     if any(lacks_key_identifier(certificate, issuer) for issuer in issuers):
         yield problem(
             f"{path} has no Authority Key Identifier, so Python 3.13 and other strict clients "
@@ -77,15 +77,15 @@ def _examine(
 ) -> Iterator[Result]:
     if credentials.problem:
         yield problem(credentials.problem, cure)
-    material = credentials.bundle() or TlsBundle()
-    if material.authorities:
-        newest = max(material.authorities, key=lambda ca: ca.not_valid_after_utc)
+    bundle = credentials.bundle() or TlsBundle()
+    if bundle.authorities:
+        newest = max(bundle.authorities, key=lambda ca: ca.not_valid_after_utc)
         yield _dates("the CA", newest, "rotate the cluster CA")
-    if (certificate := material.certificate) is None:
+    if (certificate := bundle.certificate) is None:
         return
     yield _dates("the certificate", certificate, cure)
-    signed = any(_signs(authority, material.chain[-1]) for authority in material.authorities)
-    if from_cluster_ca and material.authorities and not signed:
+    signed = any(_signs(authority, bundle.chain[-1]) for authority in bundle.authorities)
+    if from_cluster_ca and bundle.authorities and not signed:
         yield problem(f"the certificate {common_name(certificate)} is not the cluster CA's", cure)
 
 

@@ -16,6 +16,7 @@ from gevent import subprocess
 from gateway.lockdown.ruleset import REMOVAL, TABLE
 from kubegate.runtime.errors import describe
 from kubegate.runtime.files import try_lock, write_atomically
+from kubegate.runtime.threads import DISK
 from kubegate.wire.address import IPNetwork
 
 # A table for 5,000 nodes loads in well under a second.
@@ -168,7 +169,7 @@ def _find_program() -> str | None:
 
 
 def _program() -> str:
-    program = _find_program()
+    program = DISK.call("looking for nft", _find_program, timeout=NFT_TIMEOUT)
     if program is None:
         raise FirewallError("nft is not installed; install the nftables package")
     return program

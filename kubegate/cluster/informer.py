@@ -139,7 +139,10 @@ class Informer(Generic[Item]):
             del self.items[key]
         else:
             self.items[key] = new
-        self._on_change(key, old, new)
+        try:
+            self._on_change(key, old, new)
+        except Exception as failure:  # A node that keeps changing must not end the daemon.
+            log.defect("watch", failure)
 
     def _failed(self, error: ApiError) -> None:
         self.refused = not (error.is_busy or error.status in _TRANSIENT)

@@ -22,6 +22,7 @@ from kubegate.cluster.informer import Informer
 from kubegate.cluster.member_watcher import MemberWatcher
 from kubegate.cluster.topology import Bounds, Topology
 from kubegate.cluster.topology_sync import NODES_PATH, TopologySync, project_node
+from kubegate.runtime.tasks import MAX_CRASHES
 from kubegate.wire.address import HostPort
 from tests.support import REPOSITORY, eventually, server
 
@@ -147,6 +148,17 @@ def test_an_object_that_crashes_the_projection_stops_no_other(api, store, tasks)
     store.put(objects.node("w1", "10.0.0.2") | {"status": None})
     store.put(objects.node("w2", "10.0.0.3"))
     eventually(lambda: set(informer.items) == {"w1", "w2"}, "the later object")
+
+
+def test_an_object_that_crashes_a_subscriber_does_not_end_the_watch(api, store, tasks):
+    def changed(key, old, new):
+        raise KeyError(key)
+
+    informer = Informer(api, NODES_PATH, project_node, changed)
+    tasks.spawn("nodes", informer.run)
+    for number in range(2 * MAX_CRASHES):
+        store.put(objects.node(f"w{number}", "10.0.0.1"))
+    eventually(lambda: len(informer.items) == 2 * MAX_CRASHES, "every object")
 
 
 def test_an_informer_lists_again_when_its_version_is_too_old(store, api_server, nodes):

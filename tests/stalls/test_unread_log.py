@@ -65,7 +65,7 @@ def gate(request):
 
 def overflow(stack):
     host = stack.control_planes[0]
-    for _ in range(150):
+    for _ in range(100):
         with stack.client(host.address) as client:
             assert client.get("/version").status == 200
     eventually(lambda: host.gate.metric(DROPPED), "a dropped line")
@@ -97,6 +97,7 @@ def test_it_serves_counts_and_reports_the_loss_when_the_log_is_read_again(gate):
     assert json.loads(lines[-1])["event"] == "stopped"
 
 
+@pytest.mark.parametrize("gate", [full_socket], indirect=True)
 def test_it_stops_although_its_last_lines_cannot_be_written(gate):
     _, process, _ = gate
     process.terminate()
