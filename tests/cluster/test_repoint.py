@@ -4,7 +4,7 @@ import json
 import os
 import socket
 import ssl
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 import yaml
@@ -78,10 +78,10 @@ def web_proxy(lab):
             in_thread(carry, server, caller)
             carry(caller, server)
 
-    with host.network():
-        listener = Server(HostPort(host.ip, 3128), serve)
     unreachable = ["unreachable", cluster.host("lb").ip]
-    with listener:
+    with ExitStack() as stack:
+        with host.network():
+            stack.enter_context(Server(HostPort(host.ip, 3128), serve))
         cluster.host("w1").run(["ip", "route", "add", *unreachable])
         try:
             yield f"http://user:secret@{host.ip}:3128"
