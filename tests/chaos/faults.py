@@ -4,13 +4,26 @@ Lifting does only what the world would do. A dead program is started again, as s
 a cable is plugged back in. Everything else is up to the daemons.
 """
 
+import os
 import resource
 import signal
-from contextlib import contextmanager
-from datetime import UTC, datetime
+import threading
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 from cli.options import STATE_DIR
-from cli.setup import identity
+from demo.serving import in_thread
+from tests.chaos import authorities
+from tests.chaos.traffic import TUNNEL_PORT, answers
+from tests.lab import wait_for
+from tests.lab.node import KUBELET_CONF
+
+# How long a daemon has to do what a fault calls for.
+REACTION_SECONDS = 120
+LOSS_PERCENT = 10
+# A slow API server is stopped for the first of these, then runs for the second, over and over.
+SLOW_CYCLE_SECONDS = (1.2, 0.4)
 
 _PROCESS_NAMES = {"apiserver": "kube-apiserver", "balancer": "haproxy"}
 _STATE_BYTES = 1 << 20
@@ -60,7 +73,7 @@ def kill(lab, fault):
 
 @contextmanager
 def restart(lab, fault):
-    """A polite stop. A daemon must drain and exit cleanly; the others get the round to do so."""
+    """SIGTERM. A daemon must drain and exit cleanly; the others get the round to do so."""
     process = _process(lab, fault)
     process.terminate()
     yield
@@ -171,10 +184,7 @@ def rotate_serving_certificate(lab, fault):
 
 @contextmanager
 def rotate_identity(lab, fault):
-    ca = lab.cluster.ca
-    signer = identity.Signer.parse(ca.cert.read_bytes(), ca.key.read_bytes())
-    kubeconfig = identity.issue(signer, fault.host, datetime.now(UTC))
-    lab.cluster.host(fault.host).write(identity.KUBECONFIG, kubeconfig, 0o600)
+    authorities.issue_identity(lab.cluster, fault.host)
     yield
 
 
@@ -182,3 +192,122 @@ def rotate_identity(lab, fault):
 def rotate_ticket_key(lab, fault):
     lab.keyring.rotate(on=fault.host)
     yield
+
+
+@contextmanager
+def rotate_ca(lab, _fault):
+    authorities.rotate(lab)
+    yield
+
+
+@contextmanager
+def slow_down(lab, _fault):
+    """Make every API server answer about a second late."""
+    servers = [lab.cluster.host(cp).processes["kube-apiserver"] for cp in lab.cluster.cp_names]
+    lifted = threading.Event()
+
+    def stop_and_go():
+        while not lifted.is_set():
+            for number, seconds in zip(
+                (signal.SIGSTOP, signal.SIGCONT), SLOW_CYCLE_SECONDS, strict=True
+            ):
+                for server in servers:
+                    server.send_signal(number)
+                time.sleep(seconds)
+
+    thread = in_thread(stop_and_go)
+    try:
+        yield
+    finally:
+        lifted.set()
+        thread.join()
+
+
+@contextmanager
+def lose_packets(lab, fault):
+    lab.cluster.lose_packets(fault.host, LOSS_PERCENT)
+    yield
+    lab.cluster.lose_packets(fault.host, 0)
+
+
+@contextmanager
+def stall_logs(lab, _fault):
+    """Stop the reader of every daemon's log, and fill its pipe so that the next line blocks."""
+    with ExitStack() as stack:
+        for daemon in lab.daemons.values():
+            daemon.log_reader.send_signal(signal.SIGSTOP)
+            stack.callback(daemon.log_reader.send_signal, signal.SIGCONT)
+            os.waitid(os.P_PID, daemon.log_reader.pid, os.WSTOPPED)
+            pipe = os.open(daemon.host.path(daemon.log_pipe), os.O_WRONLY | os.O_NONBLOCK)
+            stack.callback(os.close, pipe)
+            with suppress(BlockingIOError):
+                while os.write(pipe, b" " * 4095 + b"\n"):
+                    pass
+        yield
+
+
+@contextmanager
+def stall_disks(lab, _fault):
+    """Make every access to the state folders hang, by mounting a FUSE server that never answers."""
+    with ExitStack() as stack:
+        for host in {daemon.host for daemon in lab.daemons.values()}:
+            options = "fd=3,rootmode=40000,user_id=0,group_id=0"
+            mount = (
+                f"mount --internal-only --no-canonicalize -t fuse -o {options} stall {STATE_DIR}"
+            )
+            script = f"exec 3<>/dev/fuse; {mount} && exec sleep infinity"
+            stack.callback(_end, host.spawn(["sh", "-c", script], name="stalled-disk"))
+            mounts = Path(f"/proc/{host.pid}/mounts")
+            host.await_daemon("stalled-disk", lambda mounts=mounts: "stall " in mounts.read_text())
+            stack.callback(host.run, ["umount", "--lazy", "--no-canonicalize", "-i", STATE_DIR])
+        yield
+
+
+@contextmanager
+def reload(lab, fault):
+    lab.daemon(fault.subject, fault.host).reload()
+    yield
+
+
+@contextmanager
+def kill_until_rescued(lab, fault):
+    """Leave a proxy dead until repoint has the kubelet renewing its lease without it."""
+    cluster = lab.cluster
+    with kill(lab, fault):
+        kubeconfig = cluster.host(fault.host).path(KUBELET_CONF)
+        what = f"rescue of the kubelet on {fault.host}"
+        wait_for(what, lambda: cluster.lb_url in kubeconfig.read_text(), REACTION_SECONDS)
+        before = cluster.lease_renewed(fault.host)
+        wait_for(what, lambda: cluster.lease_renewed(fault.host) != before, REACTION_SECONDS)
+        yield
+
+
+@contextmanager
+def flush_table(lab, fault):
+    """Remove lockdown's table, as another firewall's reload would. It must come back by itself."""
+    with lab.port_scan.excusing(fault.host):
+        lab.cluster.host(fault.host).run(["nft", "delete", "table", "inet", "kubegate"])
+        await_tunnel_port(lab, "client", fault.host, is_open=False)
+    yield
+
+
+@contextmanager
+def add_node(lab, _fault):
+    """Register a Node and remove it. Every lockdown must open the tunnel to it, and close it."""
+    cluster = lab.cluster
+    addresses = [{"type": "InternalIP", "address": cluster.host("joiner").ip}]
+    cluster.api(
+        "/api/v1/nodes", {"metadata": {"name": "joiner"}, "status": {"addresses": addresses}}
+    )
+    for cp in cluster.cp_names:
+        await_tunnel_port(lab, "joiner", cp, is_open=True)
+    yield
+    cluster.api("/api/v1/nodes/joiner", method="DELETE")
+    for cp in cluster.cp_names:
+        await_tunnel_port(lab, "joiner", cp, is_open=False)
+
+
+def await_tunnel_port(lab, source, cp, *, is_open):
+    host, ip = lab.cluster.host(source), lab.cluster.host(cp).ip
+    what = f"{'opening' if is_open else 'closing'} of the tunnel's port on {cp} to {source}"
+    wait_for(what, lambda: answers(host, ip, TUNNEL_PORT) is is_open, REACTION_SECONDS)

@@ -3,6 +3,8 @@
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 
 CONTROL_PLANES = ("cp1", "cp2", "cp3")
 WORKERS = ("w1", "w2")
@@ -16,14 +18,28 @@ HOMES = {
     "agent": WORKERS,
     "proxy": WORKERS,
     "balancer": ("lb",),
+    "repoint": WORKERS,
+    "lockdown": CONTROL_PLANES,
 }
+# The programs that have packets of their own to drop.
+NETWORKED = ("gate", "tunnel", "apiserver", "agent", "proxy", "balancer")
 DAEMONS = ("gate", "tunnel", "agent", "proxy")
-FATAL = ("kill", "restart", "fill_state", "protect_state")
+FATAL = ("kill", "restart", "fill_state", "protect_state", "reload", "kill_until_rescued")
+EVERYWHERE = "everywhere"
+
+# These last until every path has recovered from the round's other faults.
+BACKGROUND = ("stall_logs", "stall_disks")
+# A round of only these may fail no exchange and cut no connection.
+HARMLESS = (*BACKGROUND, "reload", "add_node")
+# In a round of these an exchange may fail, but every path must work and no connection be cut.
+DEGRADING = ("slow_down", "lose_packets")
 SHORTEST_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
 class Fault:
+    """One thing that goes wrong, on one host or everywhere."""
+
     action: str  # a function in `faults`
     host: str
     subject: str = ""  # a program on that host, or another host
@@ -43,11 +59,16 @@ class Fault:
 
 @dataclass(frozen=True)
 class Round:
+    """Faults that strike together, and for how long."""
+
     faults: tuple[Fault, ...]
     seconds: float
 
     def __str__(self) -> str:
         return f"{' + '.join(map(str, self.faults))} for {self.seconds:.0f} s"
+
+    def consists_of(self, actions: tuple[str, ...]) -> bool:
+        return all(fault.action in actions for fault in self.faults)
 
     @property
     def spared(self) -> str:
@@ -56,22 +77,20 @@ class Round:
         return next(cp for cp in reversed(CONTROL_PLANES) if cp not in struck)
 
 
-def deck(chance: random.Random) -> list[Fault]:
-    """Every kind of fault once, each on hosts picked by chance, shuffled."""
+def _on_program(chance: random.Random, action: str, program: str) -> Fault:
+    homes = [host for host in HOMES[program] if action not in FATAL or host not in WITNESSES]
+    return Fault(action, chance.choice(homes), program)
 
-    def on_program(action: str, program: str) -> Fault:
-        homes = [host for host in HOMES[program] if action not in FATAL or host not in WITNESSES]
-        return Fault(action, chance.choice(homes), program)
 
-    def cp() -> str:
-        return chance.choice(CONTROL_PLANES)
-
-    def worker() -> str:
-        return chance.choice(WORKERS)
-
+def _single_faults(chance: random.Random) -> list[Fault]:
+    """The faults that may meet any other, each once, on hosts picked by chance, shuffled."""
+    on_program = partial(_on_program, chance)
+    cp, worker = partial(chance.choice, CONTROL_PLANES), partial(chance.choice, WORKERS)
     faults = [
-        *(on_program(a, p) for a in ("kill", "freeze", "restart", "blackhole") for p in HOMES),
+        *(on_program(a, p) for a in ("kill", "freeze", "restart") for p in HOMES),
+        *(on_program("blackhole", p) for p in NETWORKED),
         *(on_program(a, p) for a in ("starve", "fill_state", "protect_state") for p in DAEMONS),
+        on_program("reload", "gate"),
         Fault("unplug", cp()),
         Fault("partition", worker(), cp()),
         Fault("partition", cp(), "lb"),
@@ -88,14 +107,46 @@ def deck(chance: random.Random) -> list[Fault]:
     return faults
 
 
+def _fixed_groups(chance: random.Random) -> list[tuple[Fault, ...]]:
+    """The faults whose check needs a round to itself, or a certain companion."""
+    on_program = partial(_on_program, chance)
+    logs, disks = Fault("stall_logs", EVERYWHERE), Fault("stall_disks", EVERYWHERE)
+    add_node = Fault("add_node", EVERYWHERE)
+    return [
+        (Fault("slow_down", EVERYWHERE),),
+        (Fault("lose_packets", chance.choice(WORKERS)),),
+        (Fault("lose_packets", chance.choice(CONTROL_PLANES)),),
+        *((Fault("reload", cp, "gate"),) for cp in CONTROL_PLANES if cp not in WITNESSES),
+        # A stall harms only a daemon that has something to write, so these give it something.
+        (logs, add_node),
+        (logs, on_program("kill", chance.choice(("gate", "tunnel")))),
+        (disks, add_node),
+        (disks, on_program("restart", "apiserver")),
+        (Fault("rotate_ca", EVERYWHERE),),
+        (on_program("kill_until_rescued", "proxy"),),
+        (Fault("flush_table", chance.choice(CONTROL_PLANES)),),
+    ]
+
+
+def actions() -> list[str]:
+    """Every kind of fault."""
+    chance = random.Random(0)
+    faults = chain(_single_faults(chance), *_fixed_groups(chance))
+    return sorted({fault.action for fault in faults})
+
+
 def rounds(seed: int, longest: float) -> Iterator[Round]:
-    """Endless rounds of one fault, or of two on different hosts. Most are short."""
+    """Endless rounds of one fault or two. Each kind comes up once before any comes up again."""
     chance = random.Random(seed)
     while True:
-        faults = deck(chance)
+        faults, groups = _single_faults(chance), _fixed_groups(chance)
         while faults:
             struck = [faults.pop()]
             if faults and chance.random() < 0.7 and not struck[0].hosts & faults[-1].hosts:
                 struck.append(faults.pop())
-            seconds = SHORTEST_SECONDS + (longest - SHORTEST_SECONDS) * chance.random() ** 2
-            yield Round(tuple(struck), seconds)
+            groups.append(tuple(struck))
+        chance.shuffle(groups)
+        for group in groups:  # Most rounds are short.
+            yield Round(
+                group, SHORTEST_SECONDS + (longest - SHORTEST_SECONDS) * chance.random() ** 2
+            )

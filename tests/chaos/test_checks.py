@@ -2,6 +2,7 @@
 
 import random
 import socket
+from collections import Counter
 from functools import partial
 from itertools import islice
 from types import SimpleNamespace
@@ -9,17 +10,19 @@ from types import SimpleNamespace
 import pytest
 
 from demo.client import dial
-from tests.chaos import faults, schedule, traffic, watchers
+from tests.chaos import faults, held, memory, schedule, traffic, watchers
+from tests.chaos.verdict import Judge, Observations, broken_promises
 from tests.support import read_to_end, server
 
 
 def test_a_seed_fixes_the_rounds_and_every_kind_of_fault_comes_up():
-    rounds = list(islice(schedule.rounds(7, 30), 50))
-    assert rounds == list(islice(schedule.rounds(7, 30), 50))
-    assert rounds != list(islice(schedule.rounds(8, 30), 50))
+    rounds = list(islice(schedule.rounds(7, 30), 70))
+    assert rounds == list(islice(schedule.rounds(7, 30), 70))
+    assert rounds != list(islice(schedule.rounds(8, 30), 70))
     struck = {(fault.action, fault.subject) for round_ in rounds for fault in round_.faults}
     assert all(callable(getattr(faults, action)) for action, _ in struck)
-    for action in ("kill", "freeze", "restart", "blackhole"):
+    assert sorted({action for action, _ in struck}) == schedule.actions()
+    for action in ("kill", "freeze", "restart"):
         assert {(action, program) for program in schedule.HOMES} <= struck
 
 
@@ -90,3 +93,60 @@ def test_a_reading_with_something_absent_clears_no_count(partial_reading):
 def test_a_daemon_without_metrics_is_not_counted_as_holding_nothing():
     with pytest.raises(ConnectionError, match="does not report its descriptors"):
         watchers.census([SimpleNamespace(get=lambda _: (503, ""))])
+
+
+def round_of(*actions, host="w1", subject=""):
+    return schedule.Round(tuple(schedule.Fault(action, host, subject) for action in actions), 2)
+
+
+ONE = Counter({"w1": 1})
+
+
+@pytest.mark.parametrize(
+    ("round_", "seen", "broken"),
+    [
+        (round_of("reload"), Observations(), 0),
+        (round_of("reload"), Observations(cut_connections=ONE), 1),
+        (round_of("stall_logs", "add_node"), Observations(failed_exchanges=ONE), 1),
+        (round_of("stall_logs", "kill"), Observations(failed_exchanges=ONE), 0),
+        (round_of("slow_down"), Observations(failed_exchanges=ONE), 0),
+        (round_of("slow_down"), Observations(cut_connections=ONE), 1),
+        (round_of("lose_packets"), Observations(kubelet_restarts=ONE), 1),
+        (round_of("kill", subject="proxy"), Observations(kubelet_restarts=ONE + ONE), 0),
+        (round_of("kill", subject="proxy"), Observations(kubelet_restarts=ONE + ONE + ONE), 1),
+        (round_of("kill", host="w2", subject="proxy"), Observations(kubelet_restarts=ONE), 1),
+    ],
+)
+def test_what_a_round_may_cost_depends_on_its_faults(round_, seen, broken):
+    assert len(broken_promises(round_, seen)) == broken
+
+
+def test_starvation_excuses_a_round_but_not_a_run():
+    judge, round_ = Judge(), round_of("reload")
+    assert judge.judge(round_, Observations(cut_connections=ONE, starved_seconds=0.2))[0]
+    starved = Observations(cut_connections=ONE, starved_seconds=3)
+    assert judge.judge(round_, starved) == ([], ["1 held connections were cut on w1"])
+    assert "too busy to tell" in judge.judge(round_, starved)[0][-1]
+
+
+@pytest.mark.parametrize(
+    ("size_at", "seconds", "verdict"),
+    [
+        (lambda t: 60 + min(t, 600) / 100, 3600, "levels off"),
+        (lambda t: 60 + t / 1000, 3600, "STILL GROWS, by 3.6 MB/h"),
+        (lambda t: 60 + t**0.5 / 6, 3600, "slows, to 5.4 MB/h"),
+        (lambda t: 60, 60, "too short a run to tell"),
+    ],
+)
+def test_the_report_says_whether_memory_levels_off(size_at, seconds, verdict):
+    samples = [(at, {"gate@cp3": size_at(at)}) for at in range(seconds + 1)]
+    assert list(memory.report(samples))[-1].endswith(verdict)
+
+
+@pytest.mark.parametrize("alive", [True, False])
+def test_a_held_stream_that_was_cut_is_told_from_one_that_lives(alive):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        theirs.sendall(b"\0\0\0\5" + b"!" * alive)
+        theirs.shutdown(socket.SHUT_WR)
+        assert held.echoes_stream(ours) is alive

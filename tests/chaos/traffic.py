@@ -3,13 +3,14 @@
 An exchange may fail while something is broken. It may never deliver wrong bytes, and never hang.
 """
 
+import itertools
 import random
 import secrets
 import socket
 import ssl
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from http.client import HTTPException
 
@@ -19,19 +20,20 @@ from kubegate.wire.address import HostPort
 from tests.lab.control_plane import EGRESS_SOCKET
 
 ECHO_PORT = 9000
+TUNNEL_PORT = 8180
 PAUSE_SECONDS = 0.3
 # Longer than any fault together with the wait for TCP's next retransmission after it.
 HANG_SECONDS = 150
 DOCUMENT = "/api/v1/namespaces/default/configmaps/chaos"
-_LENGTH_BYTES = 4
+LENGTH_BYTES = 4
 
 
-class WrongError(Exception):
-    """What happened is wrong whatever is broken."""
+class ViolationError(Exception):
+    """An outcome that no fault excuses, such as a wrong byte."""
 
 
 class Flow:
-    """Repeats one kind of exchange in a thread of its own, and keeps the score."""
+    """Repeats one kind of exchange in a thread of its own, and counts passes and failures."""
 
     def __init__(self, name, exchange, violations):
         self.name = name
@@ -63,7 +65,7 @@ class Flow:
 def echo_exactly(connect, chance):
     """Send random bytes in a few bursts, half-close, and expect them back with a clean end."""
     bursts = [chance.randbytes(int(2 ** chance.uniform(0, 19))) for _ in range(5)]
-    bursts.insert(0, sum(map(len, bursts), _LENGTH_BYTES).to_bytes(_LENGTH_BYTES))
+    bursts.insert(0, sum(map(len, bursts), LENGTH_BYTES).to_bytes(LENGTH_BYTES))
 
     def send(sock):
         with suppress(OSError):  # The reader sees what went wrong.
@@ -78,7 +80,7 @@ def echo_exactly(connect, chance):
         try:
             while chunk := sock.recv(1 << 16):
                 if chunk != expected[at : at + len(chunk)]:
-                    raise WrongError(f"wrong bytes after {at} of {len(expected)}")
+                    raise ViolationError(f"wrong bytes after {at} of {len(expected)}")
                 at += len(chunk)
         finally:
             with suppress(OSError):
@@ -93,9 +95,9 @@ def echo_to_the_end(violations, sock):
     """The target. A stream begins with its length, so one that was cut must end in a reset."""
     head, count = b"", 0
     while chunk := sock.recv(1 << 16):
-        head, count = (head + chunk)[:_LENGTH_BYTES], count + len(chunk)
+        head, count = (head + chunk)[:LENGTH_BYTES], count + len(chunk)
         sock.sendall(chunk)
-    if count < _LENGTH_BYTES or count != int.from_bytes(head):
+    if count < LENGTH_BYTES or count != int.from_bytes(head):
         violations.append(f"a target saw a clean end of a stream cut after {count} bytes")
 
 
@@ -107,7 +109,7 @@ def fetch_exactly(host, connect, context, name, text):
             if reply.status != 200:
                 raise ConnectionError(f"status {reply.status}")
             if reply.json()["data"]["text"] != text:
-                raise WrongError("the object differs")
+                raise ViolationError("the object differs")
             time.sleep(PAUSE_SECONDS)
 
 
@@ -118,7 +120,7 @@ def read_logs(cluster, cp):
         if logs != f"hello from web-{worker}\n":
             # The API server has sent its 200 by the time that the stream breaks.
             cut_short = f"hello from web-{worker}\n".startswith(logs)
-            raise (ConnectionError if cut_short else WrongError)(f"the logs read {logs!r}")
+            raise (ConnectionError if cut_short else ViolationError)(f"the logs read {logs!r}")
     time.sleep(1)
 
 
@@ -128,7 +130,7 @@ class Outsider:
     def __init__(self, lab):
         cluster = lab.cluster
         self._host = cluster.host("client")
-        self._context = context = cluster.ca.client_context(cluster.admin)
+        self._context = context = cluster.client_context()
         worker = cluster.host(cluster.worker_names[0])
         self._header = f"PROXY TCP4 {worker.ip} {worker.ip} 40000 6443\r\n".encode()
         self._ways = []
@@ -149,7 +151,7 @@ class Outsider:
         sock.sendall(self._header)
         return sock
 
-    def knock(self):
+    def try_next_way(self):
         way, connect = self._ways[0]
         self._ways.append(self._ways.pop(0))
         with (
@@ -159,17 +161,52 @@ class Outsider:
         ):
             reply = client.get("/version")
             if reply.status != 403 or b"ticket" not in reply.body:
-                raise WrongError(f"got in {way}")
+                raise ViolationError(f"got in {way}")
 
 
-class Traffic:
+def answers(host, ip, port):
+    """Whether a connection from `host` is accepted or refused, and not dropped."""
+    try:
+        host.connect(ip, port, PAUSE_SECONDS).close()
+    except TimeoutError:
+        return False
+    except ConnectionRefusedError:
+        pass
+    return True
+
+
+class PortScan:
+    """Tries, from the outsider's host and by turns, the ports that lockdown closes to it."""
+
+    def __init__(self, cluster):
+        self._cluster, self._excused, self._trying = cluster, None, threading.Lock()
+        self._targets = itertools.cycle(itertools.product((TUNNEL_PORT, 9443), cluster.cp_names))
+
+    @contextmanager
+    def excusing(self, cp):
+        with self._trying:
+            self._excused = cp
+        yield
+        self._excused = None
+
+    def try_next_port(self):
+        port, cp = next(self._targets)
+        host, ip = self._cluster.host("client"), self._cluster.host(cp).ip
+        with self._trying:
+            if cp != self._excused and answers(host, ip, port):
+                raise ViolationError(f"port {port} of {cp} answered an outsider")
+
+
+class SteadyTraffic:
+    """A flow on every path, and the echo targets on the workers."""
+
     def __init__(self, lab, seed, violations):
         self._cluster = cluster = lab.cluster
         self._target = partial(echo_to_the_end, violations)
         text = secrets.token_hex(64 << 10)
         document = {"metadata": {"name": "chaos"}, "data": {"text": text}}
         cluster.api(DOCUMENT.rpartition("/")[0], document)
-        context = cluster.ca.client_context(cluster.admin)
+        context = cluster.client_context()
         balancer = HostPort(cluster.host("lb").ip, 6443)
 
         def fetch(on, connect, name="kubernetes"):
@@ -179,7 +216,8 @@ class Traffic:
             return dial_door(balancer, context, lab.keyring.ticket, HANG_SECONDS)
 
         exchanges = {"ticket": fetch("client", through_the_door, DOOR_NAME)}
-        exchanges["outsider"] = Outsider(lab).knock
+        exchanges["outsider"] = Outsider(lab).try_next_way
+        exchanges["lockdown"] = lab.port_scan.try_next_port
         for worker in cluster.worker_names:
             proxy = partial(dial, HostPort("127.0.0.1", 7443), HANG_SECONDS)
             exchanges[f"proxy {worker}"] = fetch(worker, proxy)

@@ -1,11 +1,11 @@
-"""What the cluster thinks of its nodes, and what the daemons hold."""
+"""Watches the nodes' leases, what the daemons hold open, and whether the machine keeps up."""
 
 import threading
+import time
 from contextlib import suppress
 from datetime import datetime
 from http.client import HTTPException
 
-import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from demo.serving import in_thread
@@ -14,6 +14,9 @@ from demo.serving import in_thread
 # show a node left without a control plane.
 KUBELET_SETTINGS = {"nodeLeaseDurationSeconds": 8}
 LONGEST_LEASE_GAP_SECONDS = 20
+
+# A round in which the run itself went this long without a CPU says nothing about timing.
+STARVED_SECONDS = 1.0
 
 _STANDING = ("links", "agents", "workers")
 _COUNTS = ("open_fds", "greenlets", "buffered_bytes", "connections", "streams", "dials", *_STANDING)
@@ -66,16 +69,16 @@ class NodeWatcher:
     def _run(self):
         while not self._stopping.wait(0.5):
             with suppress(OSError, HTTPException):
-                self._look(self.source)
+                self._read(self.source)
 
-    def _look(self, cp):
+    def _read(self, cp):
         leases = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"
         renewed = {
             lease["metadata"]["name"]: datetime.fromisoformat(lease["spec"]["renewTime"])
             for lease in self._cluster.api(leases, on=cp)["items"]
         }
-        for node in self._cluster.api("/api/v1/nodes", on=cp)["items"]:
-            name, conditions = node["metadata"]["name"], node["status"]["conditions"]
+        for name in self._cluster.worker_names:
+            conditions = self._cluster.api(f"/api/v1/nodes/{name}", on=cp)["status"]["conditions"]
             ready = any((c["type"], c["status"]) == ("Ready", "True") for c in conditions)
             self.observe(name, renewed[name].timestamp(), ready)
 
@@ -118,10 +121,27 @@ class LeakWatcher:
         ]
 
 
-def memory(daemons):
-    """Resident megabytes by daemon."""
-    return {
-        f"{daemon.part}@{daemon.host.name}": psutil.Process(daemon.process.pid).memory_info().rss
-        / 1e6
-        for daemon in daemons
-    }
+class StarvationMeter:
+    """Measures how late a thread that only sleeps wakes up, which no daemon can cause."""
+
+    def __init__(self):
+        self._longest = 0.0
+        self._stopping = threading.Event()
+
+    def __enter__(self):
+        self._thread = in_thread(self._run)
+        return self
+
+    def __exit__(self, *exception):
+        self._stopping.set()
+        self._thread.join()
+
+    def take_longest_delay(self):
+        longest, self._longest = self._longest, 0.0
+        return longest
+
+    def _run(self):
+        last = time.monotonic()
+        while not self._stopping.wait(0.05):
+            last, before = time.monotonic(), last
+            self._longest = max(self._longest, last - before - 0.05)

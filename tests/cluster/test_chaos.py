@@ -7,5 +7,5 @@ from tests.chaos.run import run
 
 @pytest.mark.timeout(900)
 def test_every_promise_holds_under_faults():
-    # Its first rounds starve, mute, kill, unplug, partition and freeze.
-    run(seed=1499, seconds=30, longest=6)
+    # Its first rounds stall the disks, reload a gate, rotate the CA, kill and freeze.
+    run(seed=10317, seconds=55, longest=4)

@@ -5,9 +5,11 @@ Their files lie where kubeadm puts them. The one controller manager and schedule
 control plane and use its API server directly, so break cp1 when they should keep working.
 """
 
+import base64
 import http.client
 import json
 import secrets
+import ssl
 import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -60,6 +62,8 @@ class Cluster(Network):
     extra_args: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """More flags by program, such as {"kube-apiserver": ["-v=4"]}, or by "HOST/PROGRAM"."""
     kubelet_config: Mapping[str, Any] = field(default_factory=dict)
+    spare_ca_count: int = 0
+    """Make this many `spare_cas`, which only the administrator and the controllers trust."""
 
     # Looking around
 
@@ -152,18 +156,25 @@ class Cluster(Network):
         for name in nodes if wait else ():
             self.host(name).await_daemon("kubelet", partial(self.node_ready, name))
 
-    # Credentials. Calling one again rotates the certificate.
+    # Credentials. Calling one again rotates the certificate, which `issuer` signs.
+
+    def client_context(self, identity: Identity | None = None) -> ssl.SSLContext:
+        """A client, by default the administrator, that trusts the spare CAs too."""
+        context = self.ca.client_context(identity or self.admin)
+        for spare in self.spare_cas:
+            context.load_verify_locations(spare.cert)
+        return context
 
     def issue_apiserver_certificate(self, cp: str) -> Identity:
         host, lb = self.host(cp), self.host("lb")
         names = [host.ip, host.ip6, lb.name, lb.ip, lb.ip6, KUBERNETES_SERVICE_IP]
         if not self.kubeadm_names:
             names += ["127.0.0.1", "::1", "localhost"]
-        return _install(host, "apiserver", self.ca.api_server(cp, *names))
+        return _install(host, "apiserver", self.issuer.api_server(cp, *names))
 
     def issue_node_certificate(self, name: str) -> Identity:
         """Store a client certificate as the kubelet does: in a new file, then swap the symlink."""
-        host, identity = self.host(name), self.ca.node(name)
+        host, identity = self.host(name), self.issuer.node(name)
         self.node_identities[name] = identity
         file = Path(KUBELET_PEM).with_name(f"kubelet-client-{secrets.token_hex(4)}.pem")
         host.write(str(file), identity.cert.read_bytes() + identity.key.read_bytes(), 0o600)
@@ -223,10 +234,13 @@ class Cluster(Network):
         self.lb_url = f"https://{self.host('lb').ip}:{PORT}"
 
     def _make_credentials(self) -> None:
-        ca = self.ca = Authority(self.dir / "pki")
+        ca = self.ca = self.issuer = Authority(self.dir / "pki")
+        spares = (f"spare-{n}" for n in range(self.spare_ca_count))
+        self.spare_cas = [Authority(self.dir / name, name) for name in spares]
+        bundle = b"".join(authority.cert.read_bytes() for authority in (ca, *self.spare_cas))
         self.admin = ca.admin()
         self.admin_kubeconfig = ca.kubeconfig("admin", self.admin, self.lb_url)
-        self._tls = ca.client_context(self.admin)
+        self._tls = self.client_context()
         shared = {
             "ca": Identity(ca.cert, ca.key),
             "sa": ca.issue("sa", "service-accounts"),
@@ -236,7 +250,9 @@ class Cluster(Network):
             for stem, identity in shared.items():
                 _install(self.host(cp), stem, identity)
             self.issue_apiserver_certificate(cp)
-            self.write_kubeconfig(self.host(cp), ADMIN_CONF, self.admin, self._server_for(cp))
+            host = self.host(cp)
+            self.write_kubeconfig(host, ADMIN_CONF, self.admin, self._server_for(cp))
+            host.write(ADMIN_CONF, with_bundle(host.path(ADMIN_CONF).read_bytes(), bundle), 0o600)
         self.node_identities: dict[str, Identity] = {}
         stored = Identity(Path(KUBELET_PEM), Path(KUBELET_PEM))
         for name in self.node_names:
@@ -292,6 +308,14 @@ class Cluster(Network):
 
     def _await_apiserver(self, cp: str) -> None:
         self.host(cp).await_daemon("kube-apiserver", lambda: self.api("/readyz", on=cp), 180)
+
+
+def with_bundle(kubeconfig: bytes, bundle: bytes) -> str:
+    """The kubeconfig, trusting these CAs in place of its own."""
+    config = yaml.safe_load(kubeconfig)
+    encoded = base64.b64encode(bundle).decode()
+    config["clusters"][0]["cluster"]["certificate-authority-data"] = encoded
+    return yaml.safe_dump(config)
 
 
 def _on(cp: str, option: Any) -> Any:

@@ -2,26 +2,66 @@
 
 import http.client
 import json
+import os
+import re
 import secrets
 import signal
 import subprocess
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from cli.setup import identity
 from tests.lab.cluster import Cluster
-from tests.lab.hosts import Host, Process, wait_for
+from tests.lab.hosts import Host, LabError, Process, wait_for
 
 PARTS = ("gate", "tunnel", "agent", "proxy")
 PROXY_URL = "https://127.0.0.1:7443"
-_ADMIN_PORTS = {"gate": 8081, "tunnel": 8181, "agent": 8182, "proxy": 9587}
+_ADMIN_PORTS = {"gate": 8081, "tunnel": 8181, "agent": 8182, "proxy": 9587, "repoint": 9588}
 _GATE_METRICS_PORT = 8080
+
+
+class Successor:
+    """The process that a reload started, with what the lab uses of a `Popen`.
+
+    It is no child of ours, so its exit code is unknown and reads as 0.
+    """
+
+    def __init__(self, host: Host, pid_on_host: int) -> None:
+        namespace = os.readlink(f"/proc/{host.pid}/ns/pid")
+        for pid in psutil.pids():
+            with suppress(OSError):
+                status = Path(f"/proc/{pid}/status").read_text()
+                if (
+                    re.search(rf"^NSpid:.*\t{pid_on_host}$", status, re.MULTILINE)
+                    and os.readlink(f"/proc/{pid}/ns/pid") == namespace
+                ):
+                    self.pid, self._process = pid, psutil.Process(pid)
+                    return
+        raise LabError(f"{host.name} has no process {pid_on_host}")
+
+    def poll(self) -> int | None:
+        return None if self._process.is_running() else 0
+
+    def wait(self, timeout: float = 60) -> int:
+        wait_for(f"end of process {self.pid}", lambda: self.poll() is not None, timeout)
+        return 0
+
+    def send_signal(self, number: int) -> None:
+        with suppress(psutil.NoSuchProcess):
+            self._process.send_signal(number)
+
+    def terminate(self) -> None:
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self) -> None:
+        self.send_signal(signal.SIGKILL)
 
 
 class Daemon:
@@ -30,6 +70,7 @@ class Daemon:
     def __init__(self, part: str, host: Host, flags: Sequence[str] = ()) -> None:
         self.part, self.host, self.flags = part, host, list(flags)
         self._name = f"kubegate-{part}"
+        self.log_pipe: str | None = None
 
     def __repr__(self) -> str:
         return f"<{self.part} on {self.host.name}>"
@@ -40,9 +81,27 @@ class Daemon:
 
     def start(self, *, wait: bool = True) -> None:
         """Start it, and wait until its admin port answers, ready or not."""
-        self.host.spawn(["kubegate", self.part, *self.flags], name=self._name)
+        command = ["kubegate", self.part, *self.flags]
+        if self.log_pipe:
+            command = ["sh", "-c", f'exec "$@" >{self.log_pipe} 2>&1', "sh", *command]
+        self.host.spawn(command, name=self._name)
         if wait:
             self.host.await_daemon(self._name, lambda: self.get("/healthz")[0] == 200)
+
+    def pipe_log(self) -> None:
+        """From its next start, log through `log_pipe` to `log_reader`, as to a journal."""
+        self.log_pipe = f"/run/{self._name}.pipe"
+        os.mkfifo(self.host.path(self.log_pipe))
+        copy = f"exec cat <>{self.log_pipe} >>{self.host.log(self._name)}"
+        self.log_reader = self.host.spawn(["sh", "-c", copy], name=f"log-reader-{self.part}")
+
+    def reload(self) -> None:
+        """Send a gate SIGHUP, and follow its successor from then on."""
+        seen = len(self.log())
+        self.process.send_signal(signal.SIGHUP)
+        handed_over = re.compile(r"handed the ports over.* pid=(\d+)")
+        found = wait_for(f"successor of {self}", lambda: handed_over.search(self.log(), seen), 120)
+        self.host.processes[self._name] = Successor(self.host, int(found[1]))
 
     def wait_ready(self) -> None:
         self.host.await_daemon(self._name, self.ready)
@@ -124,7 +183,7 @@ class Deployment:
         daemon = self.daemons[part, on] = Daemon(part, host, flags)
         return daemon
 
-    def start(self, *parts: str) -> None:
+    def start(self, *parts: str, pipe_logs: bool = False) -> None:
         """Start these parts on every host where they belong, and wait until all are ready."""
         c = self.cluster
         gated = [cp for cp in c.cp_names if c.bind_address(cp) == "127.0.0.1"]
@@ -133,8 +192,11 @@ class Deployment:
             "tunnel": c.cp_names,
             "agent": c.node_names,
             "proxy": c.worker_names,
+            "repoint": c.worker_names,
         }
         started = [self.add(part, on) for part in parts for on in homes[part]]
+        for daemon in started if pipe_logs else ():
+            daemon.pipe_log()
         for daemon in started:
             daemon.start(wait=False)
         for daemon in started:
@@ -199,6 +261,10 @@ class Deployment:
             ]
         if part == "tunnel":
             return [f"--node-ip={host.ip}", f"--api-server={c.bind_address(host.name)}:6443"]
+        if part == "repoint":
+            return [f"--admin=127.0.0.1:{_ADMIN_PORTS[part]}"]
+        if part == "lockdown":  # It has no admin port: start it with wait=False.
+            return ["watch", f"--load-balancer={lb.ip}"]
         if part == "proxy" and c.kubelet_server == PROXY_URL:
             return [f"--balancer={lb.ip}:6443"]
         return []

@@ -56,6 +56,7 @@ class Network:
         self.hosts: dict[str, Host] = {}
         self._env = tools.environment() | {"KUBECACHEDIR": str(self.dir / "kubectl-cache")}
         self._cuts: set[tuple[str, str]] = set()
+        self._losses: dict[str, int] = {}
         self._open = True
         Network.recent[:] = [*(other for other in Network.recent if other._open), self]
         with ExitStack() as self._stack:
@@ -130,6 +131,11 @@ class Network:
         cut = (self.host(one).name, self.host(other).name)
         self._set_cuts(self._cuts | ({cut} if one_way else {cut, cut[::-1]}))
 
+    def lose_packets(self, name: str, percent: int) -> None:
+        """Silently drop this share of a host's packets, in each direction. 0 ends the loss."""
+        self._losses[self.host(name).name] = percent
+        self._set_cuts(self._cuts)
+
     def heal(self, name: str | None = None) -> None:
         """Undo the blackhole and partitions that name this host, or all of them."""
         self._set_cuts({cut for cut in self._cuts if name and self.host(name).name not in cut})
@@ -141,4 +147,8 @@ class Network:
             ends = zip(("iifname", "oifname"), cut, strict=True)
             match = " ".join(f'{key} "{port}"' for key, port in ends if port != _ANY)
             rules += f"add rule bridge lab cuts {match} drop\n"
+        for port, percent in self._losses.items():
+            for key in ("iifname", "oifname") if percent else ():
+                chance = f"numgen random mod 100 < {percent}"
+                rules += f'add rule bridge lab cuts {key} "{port}" {chance} drop\n'
         self._switch.run(["nft", "-f", "-"], input=rules)
