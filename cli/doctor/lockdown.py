@@ -8,7 +8,8 @@ from cli.doctor.results import Result, note, ok, problem, skipped
 from gateway.lockdown import nft, peers, ruleset
 from gateway.lockdown.plan import Peers
 from kubegate.cluster import identity
-from kubegate.cluster.topology import PRIVATE_RANGES, Bounds
+from kubegate.cluster.topology import PRIVATE_RANGES, Bounds, Node
+from kubegate.cluster.topology_sync import NODES_PATH, project_node
 from kubegate.runtime.text import short_list
 from kubegate.wire.address import IPNetwork, NetworkMap
 
@@ -26,13 +27,13 @@ def check(host: Host) -> Iterator[Result]:
     except nft.FirewallError as error:
         yield skipped(str(error))
         return
-    bounds = peers.with_pod_subnet(host.api, Bounds())
     if name := identity.node_name(host.credentials.certificate()):
-        known = peers.read_as_node(host.api, bounds, name)
+        known = peers.read_as_node(host.api, peers.with_pod_subnet(host.api, Bounds()), name)
         yield _other_workers(known, allowed)
     else:
-        known = peers.read_cluster(host.api, bounds)
-        yield _listed_nodes(known, allowed)
+        nodes = [project_node(node) for node in host.api.list(NODES_PATH)]
+        known = peers.gather(Bounds(), nodes, [], [], {})
+        yield _listed_nodes(nodes, allowed)
     if shut_out := _outside(known.pod_ranges, allowed):
         yield problem(
             f"the pods in {short_list(shut_out)} cannot reach this kubelet, as metrics-server must",
@@ -40,15 +41,17 @@ def check(host: Host) -> Iterator[Result]:
         )
 
 
-def _listed_nodes(known: Peers, allowed: Collection[IPNetwork]) -> Result:
-    addresses = [ip_network(address) for address in known.nodes | known.control_planes]
+def _listed_nodes(nodes: Collection[Node], allowed: Collection[IPNetwork]) -> Result:
+    # A node sends from its first address of each IP version. A later one may be a cloud's NAT.
+    first = ({ip.version: ip for ip in reversed(node.addresses)} for node in nodes)
+    addresses = [ip_network(ip) for by_version in first for ip in by_version.values()]
     if shut_out := _outside(addresses, allowed):
         return problem(
             f"the nodes at {short_list(shut_out)} cannot reach this kubelet",
             "keep `kubegate lockdown watch` running, with a `node-cidr` that covers them if any; "
             f"on a worker, {_NAME_THE_NODES}",
         )
-    return ok(f"all {len(addresses)} node addresses may reach this kubelet")
+    return ok(f"all {len(nodes)} Nodes may reach this kubelet")
 
 
 def _other_workers(known: Peers, allowed: Collection[IPNetwork]) -> Result:
