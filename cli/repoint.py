@@ -7,7 +7,7 @@ import click
 from cli import options
 from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import HostPort
-from proxy.repoint.repointer import CONFIRM_WITHIN, Repointer, RepointError, Settings
+from proxy.repoint.repointer import CONFIRM_WITHIN, Repointer, RepointError, RepointSettings
 
 
 @click.command("repoint")
@@ -68,7 +68,7 @@ def command(
             "--restart-command is empty, and a kubelet reads its kubeconfig only once"
         )
     repointer = Repointer(
-        Settings(
+        RepointSettings(
             kubeconfig=kubeconfig,
             state_dir=state_dir,
             proxy=proxy,

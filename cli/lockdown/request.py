@@ -16,10 +16,10 @@ from gateway.lockdown.plan import (
     AllowRule,
     DefaultDeny,
     Group,
+    LockdownSettings,
     NodeRole,
     Peers,
     PortRange,
-    Settings,
 )
 from kubegate.cluster import identity
 from kubegate.cluster.api import Api
@@ -29,7 +29,7 @@ from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import IPNetwork
 
 _API_SERVER_CERTIFICATE = "/etc/kubernetes/pki/apiserver.crt"
-_DEFAULTS = Settings(NodeRole.CONTROL_PLANE)
+_DEFAULTS = LockdownSettings(NodeRole.CONTROL_PLANE)
 
 
 def _parse_allow_rule(text: str) -> AllowRule:
@@ -135,7 +135,7 @@ plan_options = options.together(
 class LockdownRequest:
     """The parsed flags: what to open, and the API server that knows the cluster's machines."""
 
-    settings: Settings
+    settings: LockdownSettings
     bounds: Bounds
     api: Api
     node_name: str | None
@@ -165,7 +165,7 @@ def _settings(
     ssh_sources: tuple[IPNetwork, ...],
     cnis: tuple[str, ...],
     **plain: Any,
-) -> Settings:
+) -> LockdownSettings:
     ranges = options.balancer_ranges(balancers)
     if role is NodeRole.CONTROL_PLANE and not balancers:
         raise SettingError(
@@ -175,7 +175,7 @@ def _settings(
     if ssh_sources and not default_deny:
         raise SettingError("--ssh-source limits nothing without --default-deny")
     host = DefaultDeny(ssh_ports, ssh_sources, cnis) if default_deny else None
-    settings = Settings(role, ranges, default_deny=host, **plain)
+    settings = LockdownSettings(role, ranges, default_deny=host, **plain)
     ports = [settings.gate_port, settings.probe_port, settings.tunnel_port, settings.kubelet_port]
     ports += settings.etcd_ports
     if repeated := [port for port in ports if ports.count(port) > 1]:
@@ -183,7 +183,7 @@ def _settings(
     return settings
 
 
-def _for_control_plane(settings: Settings) -> Settings:
+def _for_control_plane(settings: LockdownSettings) -> LockdownSettings:
     """Add what this host's other files say of the cluster's endpoint."""
     floating_ips = settings.floating_ips or config.settings_of("gate").get("floating_ips") or ()
     try:
@@ -193,7 +193,7 @@ def _for_control_plane(settings: Settings) -> Settings:
     return replace(settings, floating_ips=tuple(floating_ips), endpoint=endpoint)
 
 
-def _for_kubelet_credential(settings: Settings, bounds: Bounds) -> Settings:
+def _for_kubelet_credential(settings: LockdownSettings, bounds: Bounds) -> LockdownSettings:
     """Make up for a credential that cannot list Nodes, or refuse where a guess is not safe."""
     if settings.role is NodeRole.CONTROL_PLANE:
         raise SettingError(

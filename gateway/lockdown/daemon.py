@@ -9,13 +9,13 @@ from prometheus_client import CollectorRegistry
 from gateway.lockdown import nft, peers, ruleset
 from gateway.lockdown.nft import FirewallError
 from gateway.lockdown.peers import ClusterView, NodeView
-from gateway.lockdown.plan import Peers, Settings
+from gateway.lockdown.plan import LockdownSettings, Peers
 from kubegate.runtime import log
 from kubegate.runtime.state import StateFile
 from kubegate.runtime.status import Check, Status
 from kubegate.runtime.tasks import Tasks
 
-# Changes that come this close together cost one load, however many Nodes join at once.
+# How often the cluster is compared with the table. Nodes that join together then cost one load.
 STEP_SECONDS = 0.5
 
 # How soon a table that another program flushed is put back, and a failed load is tried again.
@@ -32,7 +32,7 @@ class LockdownDaemon:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: LockdownSettings,
         state_dir: Path,
         make_view: Callable[[Peers | None], ClusterView | NodeView],
     ) -> None:

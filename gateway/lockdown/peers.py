@@ -33,7 +33,8 @@ STATE_VERSION = 1
 # A kubelet may not watch what it needs, so it polls. From 5,000 nodes this is 333 reads a second.
 POLL_SECONDS = 30
 
-# An API server leaves the Endpoints whenever it restarts, and must not come back to closed ports.
+# How long a control plane keeps its access after it has left the Endpoints. An API server leaves
+# them whenever it restarts, and needs etcd to come back.
 LINGER_SECONDS = 3600
 
 _ENDPOINTS = "/api/v1/namespaces/default/endpoints"
@@ -175,6 +176,7 @@ class NodeView:
 
 
 def to_state(peers: Peers) -> dict[str, object]:
+    """The content of the state file."""
     return {
         "control_planes": sorted(map(str, peers.control_planes)),
         "nodes": sorted(map(str, peers.nodes)),
@@ -184,6 +186,7 @@ def to_state(peers: Peers) -> dict[str, object]:
 
 
 def from_state(saved: dict[str, Any]) -> Peers:
+    """Read what `to_state` wrote, or raise ValueError."""
     control_planes = objects.addresses(objects.items(saved, "control_planes"))
     nodes = objects.addresses(objects.items(saved, "nodes"))
     if not (control_planes or nodes):

@@ -16,6 +16,8 @@ IP_PROTOCOLS = {"ah": 51, "esp": 50, "gre": 47, "ipip": 4, "ospf": 89, "vrrp": 1
 
 
 class NodeRole(StrEnum):
+    """What a host is, which decides the ports that it guards."""
+
     CONTROL_PLANE = "control-plane"
     WORKER = "worker"
 
@@ -120,7 +122,7 @@ _ADD_ON_RULES = (
 
 @dataclass(frozen=True)
 class DefaultDeny:
-    """What stays open when every other port is closed."""
+    """The settings of `--default-deny`: what stays open when every other port is closed."""
 
     ssh_ports: tuple[int, ...]
     ssh_sources: tuple[IPNetwork, ...]
@@ -128,7 +130,7 @@ class DefaultDeny:
 
 
 @dataclass(frozen=True)
-class Settings:
+class LockdownSettings:
     """The operator's choices for one host."""
 
     role: NodeRole
@@ -171,7 +173,7 @@ class Membership:
     until: Mapping[IPAddress, float] = field(default_factory=dict)
 
 
-def guarded_ports(settings: Settings) -> dict[PortRange, tuple[Group, ...]]:
+def guarded_ports(settings: LockdownSettings) -> dict[PortRange, tuple[Group, ...]]:
     """The ports that this role closes, each with the groups that may still reach it."""
     # The kubelet's comes first, which is how `doctor` finds it in a loaded table.
     ports: dict[int, tuple[Group, ...]] = {settings.kubelet_port: (Group.NODES, Group.INSIDE)}
@@ -185,12 +187,12 @@ def guarded_ports(settings: Settings) -> dict[PortRange, tuple[Group, ...]]:
     return {PortRange.tcp(number): groups for number, groups in ports.items()}
 
 
-def allow_rules(settings: Settings) -> list[AllowRule]:
+def allow_rules(settings: LockdownSettings) -> list[AllowRule]:
     """Every rule that lets something in, once each."""
     return list(dict.fromkeys(_allow_rules(settings)))
 
 
-def _allow_rules(settings: Settings) -> Iterator[AllowRule]:
+def _allow_rules(settings: LockdownSettings) -> Iterator[AllowRule]:
     for port, groups in guarded_ports(settings).items():
         yield from (AllowRule(port, group) for group in groups)
     yield from settings.allowed
@@ -208,7 +210,7 @@ def _allow_rules(settings: Settings) -> Iterator[AllowRule]:
         yield from _ADD_ON_RULES
 
 
-def _endpoint_rules(settings: Settings) -> Iterator[AllowRule]:
+def _endpoint_rules(settings: LockdownSettings) -> Iterator[AllowRule]:
     """Keep the endpoint working where clients' packets reach this host with their own source."""
     if not (settings.balancers or settings.health_check_sources):
         yield from (
@@ -229,7 +231,7 @@ def _endpoint_rules(settings: Settings) -> Iterator[AllowRule]:
             yield AllowRule(PortRange.tcp(endpoint.port), None, ip)
 
 
-def memberships(settings: Settings, peers: Peers) -> dict[Group, Membership]:
+def memberships(settings: LockdownSettings, peers: Peers) -> dict[Group, Membership]:
     """Who is in each group."""
     # The holder of a floating address may send from it, to etcd too. If a balancer sends from
     # it, though, it stands for every outsider.

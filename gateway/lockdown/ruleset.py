@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from ipaddress import IPv4Network, IPv6Network, collapse_addresses, ip_network
 
 from gateway.lockdown import plan
-from gateway.lockdown.plan import AllowRule, Group, Membership, Peers, PortRange, Settings
+from gateway.lockdown.plan import AllowRule, Group, LockdownSettings, Membership, Peers, PortRange
 from kubegate.wire.address import IPAddress, IPNetwork
 
 TABLE = "inet kubegate"
@@ -36,7 +36,7 @@ _HOST_NEEDS = (
 )
 
 
-def render(settings: Settings, peers: Peers, now: float) -> str:
+def render(settings: LockdownSettings, peers: Peers, now: float) -> str:
     """A script for `nft -f` that replaces our table in one step and names no other."""
     sets = _Sets(plan.memberships(settings, peers), now)
     # A diverted packet keeps its destination, which may be another pod's port 9443 or 2379.

@@ -1,4 +1,4 @@
-"""Repoint as a service. It is a process of its own, so that it outlives a dead proxy."""
+"""The repoint daemon. It is not part of the proxy's process, since it must act when that dies."""
 
 from gevent.lock import Semaphore
 from prometheus_client import CollectorRegistry, Counter, Gauge

@@ -6,8 +6,8 @@ from enum import StrEnum
 
 from proxy.repoint.edit import ServerConfig
 
-# A path that keeps flapping must not keep restarting the kubelet. Moving a kubelet that works
-# stops first, which leaves restarts in hand for one that is cut off.
+# Limits on kubelet restarts within the window, so that a flapping path cannot cause them for ever.
+# A kubelet that still works has the lower limit, which keeps the rest for one that is cut off.
 RESTART_WINDOW = 3600.0
 MAX_ELECTIVE_RESTARTS = 5
 MAX_RESTARTS = 10
@@ -70,25 +70,25 @@ def recent(restarts: Sequence[float], now: float) -> tuple[float, ...]:
 
 
 def decide(
-    situation: KubeletState, works: Callable[[ServerConfig], bool | None], now: float
+    state: KubeletState, works: Callable[[ServerConfig], bool | None], now: float
 ) -> MoveDecision:
     """Choose the first path that works, unless the kubelet has been restarted too often.
 
     `works` is asked only about the paths that matter. If it cannot tell, nothing moves.
     """
-    current, reverted_at = situation.current, situation.reverted_at
+    current, reverted_at = state.current, state.reverted_at
     avoid_proxy = reverted_at is not None and bool(recent([reverted_at], now))
-    for target in _preferred_paths(situation, avoid_proxy):
+    for target in _preferred_paths(state, avoid_proxy):
         if (verdict := works(target)) is not False:
             break
     else:
         return MoveDecision(RoundOutcome.BOTH_DOWN)
     if verdict is None:
         return MoveDecision(RoundOutcome.SERVER_BUSY)
-    if target == current and not situation.restart_owed:
+    if target == current and not state.restart_owed:
         on_original = RoundOutcome.REVERTED if avoid_proxy else RoundOutcome.ON_ORIGINAL
-        return MoveDecision(RoundOutcome.ON_PROXY if situation.on_proxy else on_original)
-    restarts = len(recent(situation.restarts, now))
+        return MoveDecision(RoundOutcome.ON_PROXY if state.on_proxy else on_original)
+    restarts = len(recent(state.restarts, now))
     # A dark path takes long to fail, so the current one is asked only if its answer matters.
     if restarts >= MAX_RESTARTS or (
         restarts >= MAX_ELECTIVE_RESTARTS and target != current and works(current) is not False
@@ -97,16 +97,16 @@ def decide(
     if target == current:
         return MoveDecision(RoundOutcome.FINISH, target)
     return MoveDecision(
-        RoundOutcome.TO_PROXY if target == situation.proxy else RoundOutcome.TO_ORIGINAL, target
+        RoundOutcome.TO_PROXY if target == state.proxy else RoundOutcome.TO_ORIGINAL, target
     )
 
 
-def _preferred_paths(situation: KubeletState, avoid_proxy: bool) -> list[ServerConfig]:
-    paths = [situation.proxy]
-    if situation.original is not None:
-        paths.insert(0 if avoid_proxy else 1, situation.original)
+def _preferred_paths(state: KubeletState, avoid_proxy: bool) -> list[ServerConfig]:
+    paths = [state.proxy]
+    if state.original is not None:
+        paths.insert(0 if avoid_proxy else 1, state.original)
     # A kubeconfig that spells the proxy's address differently is not worth a restart. One that
     # also names a web proxy is, since that would dial its own loopback.
-    if situation.on_proxy and situation.current.proxy_url is None:
-        paths.insert(0, situation.current)
+    if state.on_proxy and state.current.proxy_url is None:
+        paths.insert(0, state.current)
     return paths

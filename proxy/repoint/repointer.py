@@ -48,7 +48,7 @@ class RepointError(Exception):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class RepointSettings:
     """The flags of `kubegate repoint`."""
 
     kubeconfig: Path
@@ -75,13 +75,13 @@ class _Files:
     data: bytes
     config: Kubeconfig
     record: Record
-    situation: KubeletState
+    state: KubeletState
 
 
 class Repointer:
     """Moves one kubelet between the proxy and its original server."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: RepointSettings) -> None:
         self.settings = settings
         self._credentials = Credentials(settings.kubeconfig)
         self._records = RecordFile(settings.kubeconfig)
@@ -114,13 +114,13 @@ class Repointer:
         """Put the original back and forget it. Returns it, or None if nothing had to change."""
         with self._errors_as_sentences(), _locked(self.settings.kubeconfig):
             files = _on_disk(self._read)
-            original = files.situation.original
+            original = files.state.original
             if original is None:
                 raise RepointError(
                     f"{self.settings.kubeconfig} points at the proxy and its original server is "
                     "not known; write the balancer's URL into it by hand"
                 )
-            changes = original != files.situation.current or files.situation.restart_owed
+            changes = original != files.state.current or files.state.restart_owed
             if changes:
                 self._move(files, original)
             _on_disk(partial(self._records.path.unlink, missing_ok=True))
@@ -137,7 +137,7 @@ class Repointer:
 
     def _decide(self, earlier: PathProbe | None = None) -> tuple[_Files, MoveDecision, PathProbe]:
         files, probe = _on_disk(self._read), PathProbe(self._credentials, earlier)
-        return files, decide(files.situation, probe.works, time.time()), probe
+        return files, decide(files.state, probe.works, time.time()), probe
 
     def _read(self) -> _Files:
         data = read_bytes(self.settings.kubeconfig)
@@ -149,7 +149,7 @@ class Repointer:
         if original and current.proxy_url:
             # Release 0.1.0 left `proxy-url` in the kubeconfig, and out of the record.
             original = replace(original, proxy_url=current.proxy_url)
-        situation = KubeletState(
+        state = KubeletState(
             current=current,
             on_proxy=on_proxy,
             proxy=self._proxy,
@@ -158,7 +158,7 @@ class Repointer:
             restarts=record.restarts,
             reverted_at=record.reverted_at,
         )
-        return _Files(data, config, record, situation)
+        return _Files(data, config, record, state)
 
     def _known_to_proxy(self) -> ServerConfig | None:
         address = self._balancer.load()
@@ -171,7 +171,7 @@ class Repointer:
         content = kubelet.edited(files.data, files.config.cluster_name, target)
         now = time.time()
         record = Record(
-            original=files.situation.original,
+            original=files.state.original,
             proxy=self._proxy.server if target == self._proxy else files.record.proxy,
             pending=target,
             restarts=recent(files.record.restarts, now),
@@ -193,17 +193,17 @@ class Repointer:
         own.
         """
         files = _on_disk(self._read)
-        situation = files.situation
+        state = files.state
         try:
-            renewed = self._await_heartbeat(situation.current)
+            renewed = self._await_heartbeat(state.current)
         except (PathError, BusyError):  # Not the kubelet's fault. The next round looks again.
             return result
         if renewed:
             self._records.save(replace(files.record, unconfirmed=False))
             return result
-        log.warning("the kubelet has sent no heartbeat", server=situation.current.server)
-        original = situation.original
-        if situation.on_proxy and original and PathProbe(self._credentials).works(original):
+        log.warning("the kubelet has sent no heartbeat", server=state.current.server)
+        original = state.original
+        if state.on_proxy and original and PathProbe(self._credentials).works(original):
             self._move(files, original, reverted_at=time.time())
             return RoundResult(RoundOutcome.REVERTED)
         return RoundResult(RoundOutcome.NO_HEARTBEAT)

@@ -1,6 +1,6 @@
-"""Each fault is a context manager: it strikes on entry, and is lifted on exit.
+"""The faults. Each is a context manager that begins it on entry and ends it on exit.
 
-Lifting does only what the world would do. A dead program is started again, as systemd would, and
+Ending a fault only removes its cause. A dead program is started again, as systemd would, and
 a cable is plugged back in. Everything else is up to the daemons.
 """
 

@@ -1,4 +1,4 @@
-"""The signing key of the moment, and a ticket from a key that no gate should trust any more."""
+"""The ticket keys of a fault run."""
 
 import itertools
 
@@ -6,6 +6,8 @@ from tests.lab.control_plane import ADMIN_CONF
 
 
 class Keyring:
+    """Rotates the key that signs tickets, and holds a current ticket and a retired one."""
+
     def __init__(self, lab):
         self._lab = lab
         self._numbers = itertools.count()
@@ -22,8 +24,8 @@ class Keyring:
         self._edit("untrust", old_key, on)
         self._untrusted = old_ticket
 
-    def settle(self):
-        """Once the cluster is whole again, every gate must know of the withdrawal."""
+    def expect_withdrawal(self):
+        """From now on the outsider tries the old key's ticket, which every gate must refuse."""
         self.retired_ticket = self._untrusted
 
     def _new_key(self):

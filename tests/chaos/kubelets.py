@@ -12,6 +12,8 @@ RESTART_COMMAND = f"touch {_REQUEST}; while [ -e {_REQUEST} ]; do sleep 0.1; don
 
 
 class Kubelets:
+    """The workers' kubelets. As a context manager it serves RESTART_COMMAND."""
+
     def __init__(self, cluster):
         self._cluster = cluster
         self._requested = Counter()

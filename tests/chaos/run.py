@@ -100,14 +100,14 @@ class _Run:
         self._lab, self._say = lab, say
         self._daemons = list(lab.daemons.values())
         self._with_admin_port = [d for d in self._daemons if d.part != "lockdown"]
-        self._witnesses = [d for d in self._daemons if d.host.name in schedule.WITNESSES]
+        self._never_killed = [d for d in self._daemons if d.host.name in schedule.NEVER_KILLED]
         self._violations = []
         self._memory = []
         self._judge = Judge()
 
     def go(self, seed, rounds, seconds):
         cluster = self._lab.cluster
-        baseline = self._steady_census()
+        baseline = self._baseline()
         self._lab.kubelets.start()
         for worker in schedule.WORKERS:
             cluster.run_pod(f"web-{worker}", worker)
@@ -121,7 +121,7 @@ class _Run:
             self._began = time.monotonic()
             try:
                 for round_ in rounds:
-                    sizes = memory.resident_megabytes(self._witnesses)
+                    sizes = memory.resident_megabytes(self._never_killed)
                     self._memory.append((self._elapsed(), sizes))
                     if self._elapsed() >= seconds:
                         break
@@ -131,28 +131,30 @@ class _Run:
         # The baseline was taken without kubelets, whose connections come and go.
         self._lab.kubelets.stop()
         watcher = watchers.LeakWatcher(baseline)
-        _await_none("a leak", lambda: watcher.leaks(watchers.census(self._with_admin_port)))
+        _await_none(
+            "a leak", lambda: watcher.leaks(watchers.resource_counts(self._with_admin_port))
+        )
         self._fail_on_violations()
         self._say(f"passed: all {len(baseline)} counts are back at their baseline")
 
     def _elapsed(self):
         return time.monotonic() - self._began
 
-    def _steady_census(self):
+    def _baseline(self):
         """The daemons at rest: the same counts twice, a second apart, with every link up."""
         seen = [{}]
 
         def changes():
             time.sleep(1)
-            seen.append(watchers.census(self._with_admin_port))
+            seen.append(watchers.resource_counts(self._with_admin_port))
             return [name for name, count in seen[-1].items() if seen[-2].get(name) != count]
 
-        _await_none("no rest", lambda: self._unwell() or changes())
+        _await_none("no rest", lambda: self._unhealthy_daemons() or changes())
         return seen[-1]
 
     def _play(self, round_):
         self._say(f"{self._elapsed():5.0f} s  {round_}")
-        self._nodes.source = round_.spared
+        self._nodes.source = round_.healthy_control_plane
         self._starvation.take_longest_delay()
         seen, failed_before = Observations(), Counter(self._traffic.failures())
         if round_.consists_of(schedule.HARMLESS + schedule.DEGRADING):
@@ -162,8 +164,10 @@ class _Run:
         else:
             lifted = self._strike(round_, paths_must_work=False)
         self._recover()
-        self._lab.keyring.settle()
-        gap, seen.node_findings = self._nodes.take_findings({f.strands for f in round_.faults})
+        self._lab.keyring.expect_withdrawal()
+        gap, seen.node_findings = self._nodes.take_findings(
+            {f.isolated_worker for f in round_.faults}
+        )
         seen.failed_exchanges = Counter(self._traffic.failures()) - failed_before
         seen.kubelet_restarts = self._lab.kubelets.take_restarts()
         seen.starved_seconds = self._starvation.take_longest_delay()
@@ -204,11 +208,11 @@ class _Run:
         _await_none(failure, lambda: self._traffic.lagging(since) or self._nodes.lagging(wall))
 
     def _recover(self):
-        _await_none("no recovery", self._unwell)
+        _await_none("no recovery", self._unhealthy_daemons)
         self._await_paths("no recovery")
-        _await_none("no recovery", self._unwell)
+        _await_none("no recovery", self._unhealthy_daemons)
 
-    def _unwell(self):
+    def _unhealthy_daemons(self):
         for daemon in self._daemons:
             if (code := daemon.process.poll()) is not None:
                 raise AssertionError(f"{daemon} exited by itself with {code}")

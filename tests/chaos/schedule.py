@@ -8,10 +8,10 @@ from itertools import chain
 
 CONTROL_PLANES = ("cp1", "cp2", "cp3")
 WORKERS = ("w1", "w2")
-# Their daemons suffer everything but death, so that a leak has the whole run to show.
-WITNESSES = ("cp3", "w2")
+# No fault ends the daemons of these hosts, so that a leak has the whole run to show.
+NEVER_KILLED = ("cp3", "w2")
 
-HOMES = {
+HOSTS_BY_PROGRAM = {
     "gate": CONTROL_PLANES,
     "tunnel": CONTROL_PLANES,
     "apiserver": CONTROL_PLANES,
@@ -52,7 +52,7 @@ class Fault:
         return {self.host, self.subject} & {*CONTROL_PLANES, *WORKERS, "lb"}
 
     @property
-    def strands(self) -> str | None:
+    def isolated_worker(self) -> str | None:
         """The worker that this leaves with no way to any control plane."""
         return self.host if self.subject == "proxy" else None
 
@@ -71,15 +71,19 @@ class Round:
         return all(fault.action in actions for fault in self.faults)
 
     @property
-    def spared(self) -> str:
+    def healthy_control_plane(self) -> str:
         """A control plane that stays healthy, and within every worker's reach."""
         struck = {host for fault in self.faults for host in fault.hosts}
         return next(cp for cp in reversed(CONTROL_PLANES) if cp not in struck)
 
 
 def _on_program(chance: random.Random, action: str, program: str) -> Fault:
-    homes = [host for host in HOMES[program] if action not in FATAL or host not in WITNESSES]
-    return Fault(action, chance.choice(homes), program)
+    hosts = [
+        host
+        for host in HOSTS_BY_PROGRAM[program]
+        if action not in FATAL or host not in NEVER_KILLED
+    ]
+    return Fault(action, chance.choice(hosts), program)
 
 
 def _single_faults(chance: random.Random) -> list[Fault]:
@@ -87,7 +91,7 @@ def _single_faults(chance: random.Random) -> list[Fault]:
     on_program = partial(_on_program, chance)
     cp, worker = partial(chance.choice, CONTROL_PLANES), partial(chance.choice, WORKERS)
     faults = [
-        *(on_program(a, p) for a in ("kill", "freeze", "restart") for p in HOMES),
+        *(on_program(a, p) for a in ("kill", "freeze", "restart") for p in HOSTS_BY_PROGRAM),
         *(on_program("blackhole", p) for p in NETWORKED),
         *(on_program(a, p) for a in ("starve", "fill_state", "protect_state") for p in DAEMONS),
         on_program("reload", "gate"),
@@ -116,7 +120,7 @@ def _fixed_groups(chance: random.Random) -> list[tuple[Fault, ...]]:
         (Fault("slow_down", EVERYWHERE),),
         (Fault("lose_packets", chance.choice(WORKERS)),),
         (Fault("lose_packets", chance.choice(CONTROL_PLANES)),),
-        *((Fault("reload", cp, "gate"),) for cp in CONTROL_PLANES if cp not in WITNESSES),
+        *((Fault("reload", cp, "gate"),) for cp in CONTROL_PLANES if cp not in NEVER_KILLED),
         # A stall harms only a daemon that has something to write, so these give it something.
         (logs, add_node),
         (logs, on_program("kill", chance.choice(("gate", "tunnel")))),

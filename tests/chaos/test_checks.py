@@ -1,4 +1,4 @@
-"""The fault run's own checks can fail, and its schedule keeps its side of the bargain."""
+"""The fault run's own checks can fail, and its schedule always leaves a control plane."""
 
 import random
 import socket
@@ -23,14 +23,14 @@ def test_a_seed_fixes_the_rounds_and_every_kind_of_fault_comes_up():
     assert all(callable(getattr(faults, action)) for action, _ in struck)
     assert sorted({action for action, _ in struck}) == schedule.actions()
     for action in ("kill", "freeze", "restart"):
-        assert {(action, program) for program in schedule.HOMES} <= struck
+        assert {(action, program) for program in schedule.HOSTS_BY_PROGRAM} <= struck
 
 
-def test_every_round_spares_a_control_plane_and_no_witness_dies():
+def test_every_round_spares_a_control_plane_and_kills_no_daemon_whose_memory_is_measured():
     for round_ in islice(schedule.rounds(1, 30), 1000):
         for fault in round_.faults:
-            assert round_.spared not in fault.hosts
-            assert fault.action not in schedule.FATAL or fault.host not in schedule.WITNESSES
+            assert round_.healthy_control_plane not in fault.hosts
+            assert fault.action not in schedule.FATAL or fault.host not in schedule.NEVER_KILLED
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_a_target_tells_a_whole_stream_from_a_cut_one(sent, wrong):
     assert len(violations) == wrong
 
 
-def test_a_silent_or_unready_node_is_wrong_unless_it_was_stranded():
+def test_a_silent_or_unready_node_is_wrong_unless_it_was_cut_off():
     nodes = watchers.NodeWatcher(SimpleNamespace(cp_names=["cp1"], worker_names=["w1", "w2"]))
     for name in ("w1", "w2"):
         nodes.observe(name, 100, True)
@@ -92,7 +92,7 @@ def test_a_reading_with_something_absent_clears_no_count(partial_reading):
 
 def test_a_daemon_without_metrics_is_not_counted_as_holding_nothing():
     with pytest.raises(ConnectionError, match="does not report its descriptors"):
-        watchers.census([SimpleNamespace(get=lambda _: (503, ""))])
+        watchers.resource_counts([SimpleNamespace(get=lambda _: (503, ""))])
 
 
 def round_of(*actions, host="w1", subject=""):

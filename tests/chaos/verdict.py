@@ -22,12 +22,12 @@ class Observations:
 
 
 def broken_promises(round_, seen):
-    stranded = {fault.strands for fault in round_.faults}
+    isolated = {fault.isolated_worker for fault in round_.faults}
     found = list(seen.node_findings)
     found += [
         f"repoint restarted the kubelet on {name} {count} times"
         for name, count in seen.kubelet_restarts.items()
-        if count > (2 if name in stranded else 0)  # Off the proxy, and back.
+        if count > (2 if name in isolated else 0)  # Off the proxy, and back.
     ]
     if round_.consists_of(schedule.HARMLESS):
         found += [f"{n} exchanges failed on {name}" for name, n in seen.failed_exchanges.items()]

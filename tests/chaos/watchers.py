@@ -18,8 +18,16 @@ LONGEST_LEASE_GAP_SECONDS = 20
 # A round in which the run itself went this long without a CPU says nothing about timing.
 STARVED_SECONDS = 1.0
 
-_STANDING = ("links", "agents", "workers")
-_COUNTS = ("open_fds", "greenlets", "buffered_bytes", "connections", "streams", "dials", *_STANDING)
+_MUST_RETURN = ("links", "agents", "workers")
+_COUNTS = (
+    "open_fds",
+    "greenlets",
+    "buffered_bytes",
+    "connections",
+    "streams",
+    "dials",
+    *_MUST_RETURN,
+)
 
 
 class NodeWatcher:
@@ -83,7 +91,7 @@ class NodeWatcher:
             self.observe(name, renewed[name].timestamp(), ready)
 
 
-def census(daemons):
+def resource_counts(daemons):
     """Descriptors, greenlets and every gauge that counts something open, by daemon.
 
     Each is a sum over the daemon's processes, since a link may come back to another worker.
@@ -99,7 +107,7 @@ def census(daemons):
 
 
 class LeakWatcher:
-    """Probes come and go at their own pace, so each count is judged by its lowest reading."""
+    """Compares counts with a baseline. Probes come and go, so each is judged by its lowest."""
 
     def __init__(self, baseline):
         self._baseline, self._lowest = baseline, {}
@@ -109,7 +117,7 @@ class LeakWatcher:
         if absent := [
             f"{name} is missing, or below its {wanted:g}"
             for name, wanted in self._baseline.items()
-            if name not in counts or (name.endswith(_STANDING) and counts[name] < wanted)
+            if name not in counts or (name.endswith(_MUST_RETURN) and counts[name] < wanted)
         ]:
             return absent
         for name, count in counts.items():

@@ -17,10 +17,10 @@ from gateway.lockdown.plan import (
     AllowRule,
     DefaultDeny,
     Group,
+    LockdownSettings,
     NodeRole,
     Peers,
     PortRange,
-    Settings,
 )
 from gateway.lockdown.ruleset import render
 from gateway.tickets.policy import Admission
@@ -246,6 +246,17 @@ def test_doctor_finds_a_table_that_shuts_out_the_other_workers(site):
     (found,) = site.doctor(f"--kubeconfig={site.cluster.admin_kubeconfig}")
     assert found.startswith("problem: the nodes at")
     assert site.peer.ip in found
+
+    # A Node's second address of a family may be one that it never sends from.
+    listed = [{"type": "InternalIP", "address": site.nat.ip}]
+    listed += [{"type": "ExternalIP", "address": PUBLIC}]
+    site.cluster.api("/api/v1/nodes", {"metadata": {"name": "a"}, "status": {"addresses": listed}})
+    try:
+        site.lockdown("apply", on=site.worker)
+        found = site.doctor(f"--kubeconfig={site.cluster.admin_kubeconfig}")
+    finally:
+        site.cluster.api("/api/v1/nodes/a", method="DELETE")
+    assert found == ["ok: all 4 Nodes may reach this kubelet"]
 
 
 def test_a_worker_learns_the_pod_network_from_kubeadm(site):
@@ -519,7 +530,7 @@ def test_an_admission_ends_by_itself_with_nothing_running(site):
     now, addresses = time.time(), (site.joiner.ip, site.joiner.ip6)
     ends = (Admission(now + 3600), Admission(now + 1))
     peers = Peers(admitted=dict(zip(map(ip_address, addresses), ends, strict=True)))
-    script = render(Settings(NodeRole.CONTROL_PLANE, (ip_network(site.lb.ip),)), peers, now)
+    script = render(LockdownSettings(NodeRole.CONTROL_PLANE, (ip_network(site.lb.ip),)), peers, now)
     assert site.joiner.ip6 in script
     site.nft("--file", site.target.write("/run/admitting.nft", script))
     expect(site.joiner, site.target, OTHERS, ["ip6"])
@@ -571,7 +582,7 @@ def test_reloading_a_table_for_5000_nodes_neither_opens_nor_closes_a_port_meanwh
     peers = Peers(
         frozenset(), frozenset(map(ip_address, nodes)), frozenset(map(ip_network, pod_ranges))
     )
-    settings = Settings(
+    settings = LockdownSettings(
         NodeRole.CONTROL_PLANE,
         allowed=(AllowRule(PortRange.parse("6443/udp"), Group.NODES),),
         default_deny=DefaultDeny((), (), ()),

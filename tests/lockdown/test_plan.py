@@ -14,7 +14,7 @@ from demo import objects
 from demo.stack import Stack
 from demo.store import StatusError
 from gateway.lockdown import peers
-from gateway.lockdown.plan import IP_PROTOCOLS, NodeRole, Peers, PortRange, Settings
+from gateway.lockdown.plan import IP_PROTOCOLS, LockdownSettings, NodeRole, Peers, PortRange
 from gateway.lockdown.ruleset import render
 from gateway.tickets.policy import Admission
 from kubegate.cluster.api import Api
@@ -27,7 +27,7 @@ from tests.tickets.test_verify import json_values
 NOW = 1_700_000_000
 SAMPLE = (REPOSITORY / "tests" / "samples" / "lockdown-v1.json").read_bytes()
 FIRST, SECOND = ip_address("192.0.2.11"), ip_address("192.0.2.12")
-WORKER = Settings(NodeRole.WORKER)
+WORKER = LockdownSettings(NodeRole.WORKER)
 
 
 @pytest.fixture(scope="module")
@@ -163,7 +163,9 @@ def test_etcd_stays_open_to_a_restarting_api_server_at_an_address_that_no_node_l
 
 
 def test_a_floating_address_that_a_balancer_sends_from_is_no_control_plane():
-    settings = Settings(NodeRole.CONTROL_PLANE, (ip_network(FIRST),), floating_ips=(FIRST, SECOND))
+    settings = LockdownSettings(
+        NodeRole.CONTROL_PLANE, (ip_network(FIRST),), floating_ips=(FIRST, SECOND)
+    )
     assert members(render(settings, Peers(), NOW), "control_planes_v4") == [str(SECOND)]
 
 

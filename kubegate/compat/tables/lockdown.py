@@ -15,6 +15,7 @@ NAMES: dict[str, str] = {
     "gateway.lockdown.plan:Opening": "gateway.lockdown.plan:AllowRule",
     "gateway.lockdown.plan:Port": "gateway.lockdown.plan:PortRange",
     "gateway.lockdown.plan:Role": "gateway.lockdown.plan:NodeRole",
+    "gateway.lockdown.plan:Settings": "gateway.lockdown.plan:LockdownSettings",
     "gateway.lockdown.plan:Source": "gateway.lockdown.plan:AllowedSource",
     "gateway.lockdown.plan:guarded": "gateway.lockdown.plan:guarded_ports",
     "gateway.lockdown.plan:openings": "gateway.lockdown.plan:allow_rules",
@@ -25,10 +26,13 @@ NAMES: dict[str, str] = {
     "proxy.repoint.proof:Proofs": "proxy.repoint.probe:PathProbe",
     "proxy.repoint.repointer:Result": "proxy.repoint.repointer:RoundResult",
     "proxy.repoint.repointer:SECOND_LOOK": "proxy.repoint.repointer:RECHECK_DELAY",
+    "proxy.repoint.repointer:Settings": "proxy.repoint.repointer:RepointSettings",
 }
 
 MEMBERS: dict[str, dict[str, str]] = {}
 
-ARGUMENTS: dict[str, dict[str, str | None]] = {}
+ARGUMENTS: dict[str, dict[str, str | None]] = {
+    "proxy.repoint.decision:decide": {"situation": "state"},
+}
 
 CALLS: dict[str, str] = {}
