@@ -47,7 +47,11 @@ class ClientSource:
 
 def within(address: IPAddress | None, networks: tuple[IPNetwork, ...]) -> bool:
     """Whether the address is known and lies in one of the ranges."""
-    return address is not None and any(address in network for network in networks)
+    if address is not None:
+        for network in networks:  # Every connection asks several times, and `any` is slower.
+            if address in network:
+                return True
+    return False
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +62,7 @@ class Balancers:
     proxy_protocol: ProxyProtocol = ProxyProtocol.OFF
 
     def __contains__(self, address: IPAddress) -> bool:
-        return bool(self.networks) and within(address, self.networks)
+        return within(address, self.networks)
 
     def __str__(self) -> str:
         named = (net.network_address if net.num_addresses == 1 else net for net in self.networks)

@@ -3,6 +3,7 @@
 import logging
 import time
 from enum import StrEnum
+from typing import Any
 
 from gateway.gate.balancer import ClientSource
 from gateway.gate.report import AuditEntry, ProcessReport, Totals
@@ -113,8 +114,8 @@ class ConnectionTable:
         if held := self._conditional.pop(connection, None):
             self._note_use(held.ticket, time.time())
         fields, events = _log_fields(connection, connection.decision), self._totals.events
-        events[ConnectionEvent.BYTES_IN] += connection.traffic.bytes_up
-        events[ConnectionEvent.BYTES_OUT] += connection.traffic.bytes_down
+        events[ConnectionEvent.BYTES_IN] += fields["bytes_in"]
+        events[ConnectionEvent.BYTES_OUT] += fields["bytes_out"]
         log.info("connection", reason=connection.decision.reason, **fields, cause=cause)
 
     def review(self) -> None:
@@ -193,7 +194,7 @@ def _subject(connection: Connection, decision: GateDecision) -> str | None:
     return decision.ticket.subject if decision.ticket else connection.node
 
 
-def _log_fields(connection: Connection, decision: GateDecision) -> dict[str, object]:
+def _log_fields(connection: Connection, decision: GateDecision) -> dict[str, Any]:
     return {
         "verdict": decision.verdict,
         "source": connection.source,

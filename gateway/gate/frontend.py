@@ -9,11 +9,11 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 from gateway.gate import door
-from gateway.gate.balancer import PeerTable, ProxyProtocol
+from gateway.gate.balancer import ClientSource, PeerTable, ProxyProtocol
 from gateway.gate.connections import Connection, ConnectionEvent, ConnectionTable
 from gateway.gate.limits import PendingLimits
 from gateway.gate.links import LinkServer
@@ -50,6 +50,7 @@ StartCarrying: TypeAlias = Callable[[], None]
 """Starts carrying an admitted connection. Call it after its pending slot is released."""
 
 _READ_BYTES = 16384
+_CACHED_PEERS = 1024  # The same few peers come again and again.
 _UNREACHABLE_REPLY = reply(503, f"kubegate: {UNREACHABLE}")
 _HEADER_REFUSALS = (RefusalReason.BAD_PROXY_HEADER, RefusalReason.UNEXPECTED_PROXY_HEADER)
 _NO_LIMIT = nullcontext()
@@ -139,6 +140,7 @@ class Frontend:
         self._table, self._upstream, self._links = table, upstream, links
         self._peers = peers or PeerTable(settings.balancers)
         self._limits = PendingLimits(on_evict=partial(table.count, ConnectionEvent.EVICTED))
+        self._look_up_peer = lru_cache(_CACHED_PEERS)(self._classify_peer)
 
     @property
     def pending(self) -> int:
@@ -147,7 +149,7 @@ class Frontend:
 
     def accept(self, sock: socket.socket, peer: Any) -> None:
         """Take a new socket over, without blocking. This is an Acceptor's callback."""
-        address = parse_ip(peer[0])
+        address = peer[0]
         try:
             received = sock.recv(_READ_BYTES, socket.MSG_DONTWAIT)
         except OSError:
@@ -160,17 +162,19 @@ class Frontend:
         finally:
             sock.close()  # This does nothing once a relay or a greenlet has taken it over.
 
-    def _handle_in_greenlet(self, sock: Socket, received: bytes, peer: IPAddress) -> None:
+    def _handle_in_greenlet(self, sock: Socket, received: bytes, peer: str) -> None:
         with sock:
             self._handle(_ClientSocket(sock, received), peer)
 
-    def _handle(self, client: _ClientSocket, peer: IPAddress) -> None:
+    def _handle(self, client: _ClientSocket, peer: str) -> None:
         """Admit or refuse a connection, and record which."""
+        source, expected = self._look_up_peer(peer)
         # A floating address may be a balancer's or a NAT's, unless it is at both ends.
-        local = peer in self._settings.floating_ips and peer == _local_address(client.sock)
-        connection = Connection(self._settings.balancers.source_of(peer, None, local=local))
+        if source.peer in self._settings.floating_ips and source.peer == _local_ip(client.sock):
+            source = self._settings.balancers.source_of(source.peer, None, local=True)
+        connection = Connection(source)
         try:
-            start_carrying = self._admit(connection, client)
+            start_carrying = self._admit(connection, client, expected)
         except _NoBytesError:
             self._count_peer(connection)
             self._table.count(ConnectionEvent.EMPTY)
@@ -182,9 +186,17 @@ class Frontend:
             self._count_peer(connection)
             start_carrying()
 
-    def _admit(self, connection: Connection, client: _ClientSocket) -> StartCarrying:
+    def _classify_peer(self, address: str) -> tuple[ClientSource, ProxyProtocol]:
+        """The source before any PROXY header is read, and whether this peer should send one."""
+        balancers, peer = self._settings.balancers, parse_ip(address)
+        return balancers.source_of(peer, None), balancers.header_from(peer)
+
+    def _admit(
+        self, connection: Connection, client: _ClientSocket, expected: ProxyProtocol
+    ) -> StartCarrying:
         """Find the source, read the ClientHello, and decide. Raises NotAdmittedError or OSError."""
-        self._read_source(connection, client)
+        if expected is not ProxyProtocol.OFF:
+            self._read_header(connection, client, expected)
         inside = self._rules.inside(connection.source, time.time())
         with self._pending_slot(connection, client, inside=bool(inside)):
             client.await_bytes()
@@ -197,11 +209,11 @@ class Frontend:
                     return self._admit_relay(connection, client, inside)
                 return self._admit_over_tls(connection, client)
 
-    def _read_source(self, connection: Connection, client: _ClientSocket) -> None:
-        """Take the PROXY header if this peer may send one, and set the source from it."""
+    def _read_header(
+        self, connection: Connection, client: _ClientSocket, expected: ProxyProtocol
+    ) -> None:
+        """Take a balancer's PROXY header, and set the connection's source from it."""
         balancers, peer = self._settings.balancers, connection.source.peer
-        if (expected := balancers.header_from(peer)) is ProxyProtocol.OFF:
-            return
         with _NO_LIMIT if client.on_loop else self._limits.header_slot(peer, client.waitable()):
             client.await_bytes()
             connection.sent_header = starts_proxy_header(client.buffered) is not False
@@ -298,7 +310,7 @@ class Frontend:
         )
 
 
-def _local_address(sock: socket.socket | Socket) -> IPAddress:
+def _local_ip(sock: socket.socket | Socket) -> IPAddress:
     return parse_ip(sock.getsockname()[0])
 
 

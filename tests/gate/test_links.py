@@ -146,14 +146,14 @@ def test_a_link_ends_with_its_ticket_or_node_unless_it_has_the_other(r, connect)
         return r.gate.metric("kubegate_gate_nodes")
 
     ticket, known = r.ticket("joiner"), nodes()
-    guest, joined = connect(), connect(identity=r.stack.authority.node("w9"))
-    for link in (guest, joined):
+    holder, joined = connect(), connect(identity=r.stack.authority.node("w9"))
+    for link in (holder, joined):
         greet(link, ticket)
     r.stack.store.put(objects.node("w9", "10.1.1.99"))
     eventually(lambda: nodes() == known + 1, "the Node to be known")
     r.revoke("joiner")
-    assert guest.wait_closed(PATIENCE)
-    assert "revoked" in guest.cause
+    assert holder.wait_closed(PATIENCE)
+    assert "revoked" in holder.cause
     assert reaches_api_server(joined)
     from_its_address = connect("10.1.1.99")
     greet(from_its_address)

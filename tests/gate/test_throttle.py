@@ -13,11 +13,11 @@ FLOODER = "198.51.100.66"
 HELLO = client_hello("KUBERNETES")
 
 
-def allowed(throttle, party, now, times=2 * WASTED_BURST):
-    return sum(throttle.charge(party, now) for _ in range(times))
+def allowed(throttle, source, now, times=2 * WASTED_BURST):
+    return sum(throttle.charge(source, now) for _ in range(times))
 
 
-def test_each_party_has_a_burst_and_then_a_rate():
+def test_each_source_has_a_burst_and_then_a_rate():
     throttle = Throttle()
     assert allowed(throttle, "a", NOW) == allowed(throttle, "b", NOW) == WASTED_BURST
     assert allowed(throttle, "a", NOW + 2) == 2 * WASTED_PER_SECOND
@@ -31,10 +31,10 @@ def test_admissions_do_not_count():
     assert allowed(throttle, "office", NOW) == WASTED_BURST
 
 
-def test_only_the_longest_unseen_party_is_forgotten():
+def test_only_the_longest_unseen_source_is_forgotten():
     throttle = Throttle()
-    for party in ("gone", "persistent"):
-        allowed(throttle, party, NOW)
+    for source in ("gone", "persistent"):
+        allowed(throttle, source, NOW)
     for newcomer in range(MAX_THROTTLED_SOURCES):
         throttle.charge(newcomer, NOW)
         assert not throttle.charge("persistent", NOW)
