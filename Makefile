@@ -8,6 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo dist dist-lock docs lint loadtest bench chaos fuzz
 .PHONY: test test-cluster test-dist test-pythons test-released test-shapes test-tarball
+.PHONY: test-versions
 
 demo: $(VENV)/.runtime
 	@$(BIN)/kubegate demo
@@ -30,6 +31,16 @@ test-cluster: $(VENV)/.dev
 test-shapes: $(VENV)/.dev
 	tests/lab/setup
 	$(BIN)/pytest tests/cluster/test_shapes.py --numprocesses=2 $(ARGS)
+
+# The lab's own version is test-cluster's. The upgrade runs on the version before it.
+VERSIONS ?= 1.30.3 1.31.4 1.32.3 1.33.4
+test-versions: $(VENV)/.dev
+	@failed=; for version in $(VERSIONS); do \
+		echo "Kubernetes $$version"; export KUBE_LAB_KUBERNETES=$$version; \
+		tests/lab/setup && $(BIN)/pytest $(ARGS) \
+			$(patsubst %,tests/cluster/test_%.py,end_to_end install versions) \
+			|| failed="$$failed $$version"; \
+	done; [ -z "$$failed" ] || { echo "Failed on$$failed"; exit 1; }
 
 test-tarball: $(VENV)/.dev
 	$(BIN)/pytest tests/packaging/test_tarball.py $(ARGS)

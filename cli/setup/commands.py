@@ -136,6 +136,12 @@ def command() -> None:
     default="5m",
     help="How long the API server may take to come back before everything is put back.",
 )
+@click.option(
+    "--kubeadm-api",
+    type=click.Choice(render.KUBEADM_APIS),
+    default=render.KUBEADM_APIS[0],
+    help="The version of the kubeadm files that --render writes. Kubernetes 1.30 needs v1beta3.",
+)
 def set_up_control_plane(
     apply: bool,
     undo: bool,
@@ -154,6 +160,7 @@ def set_up_control_plane(
     no_rollback: bool = False,
     check: bool = False,
     as_json: bool = False,
+    kubeadm_api: str = render.KUBEADM_APIS[0],
 ) -> None:
     """Set up the gate, the tunnel and the agent, and put the API server behind them.
 
@@ -191,7 +198,9 @@ def set_up_control_plane(
         raise SettingError("--floating-ip is for a run that sets up the gate")
     if render_to:
         wanted = control_plane.installation(request, Config(None))
-        files = render.control_plane(wanted, request.parts, request.executable, request.node_ip)
+        files = render.control_plane(
+            wanted, request.parts, request.executable, request.node_ip, kubeadm_api
+        )
         _render(files, render_to, apply or undo or check or as_json)
         return
     if not undo:

@@ -9,24 +9,30 @@ from cli.setup.api_server import ClusterConfiguration, Object, dump
 from cli.setup.cluster import attach
 from cli.setup.services import Installation
 
-_KUBEADM = {"apiVersion": "kubeadm.k8s.io/v1beta4"}
+KUBEADM_APIS = ("v1beta4", "v1beta3")  # kubeadm reads the first from 1.31 on.
 _EXAMPLE = "# An example: merge it into your own {kind}. Its machine image needs {executable}.\n"
 
 
 def control_plane(
-    wanted: Installation, parts: Collection[str], executable: str, node_ip: str | None
+    wanted: Installation,
+    parts: Collection[str],
+    executable: str,
+    node_ip: str | None,
+    kubeadm_api: str = KUBEADM_APIS[0],
 ) -> dict[str, str]:
-    cluster = ClusterConfiguration(_KUBEADM | {"kind": "ClusterConfiguration"})
-    attach(parts, cluster)
+    head = {"apiVersion": f"kubeadm.k8s.io/{kubeadm_api}"}
+    cluster = _cluster_configuration(parts, kubeadm_api)
+    # Cluster API has one form for every version of kubeadm, which is that of v1beta4.
+    server = _cluster_configuration(parts, "v1beta4")["apiServer"]
     node = partial(_node_configuration, parts)
-    init = _KUBEADM | {"kind": "InitConfiguration"} | node()
-    join = _KUBEADM | {"kind": "JoinConfiguration", "controlPlane": {}} | node()
+    init = head | {"kind": "InitConfiguration"} | node()
+    join = head | {"kind": "JoinConfiguration", "controlPlane": {}} | node()
     if node_ip:
         init["localAPIEndpoint"] = {"advertiseAddress": node_ip}
         join["controlPlane"] = {"localAPIEndpoint": {"advertiseAddress": node_ip}}
     finish = [executable, "setup", "control-plane", *(f"--part={part}" for part in parts)]
     spec = _bootstrap(wanted) | {
-        "clusterConfiguration": {"apiServer": cluster.document["apiServer"]},
+        "clusterConfiguration": {"apiServer": server},
         "initConfiguration": node(),
         "joinConfiguration": node(),
         "postKubeadmCommands": [shlex.join([*finish, f"--executable={executable}", "--apply"])],
@@ -35,7 +41,7 @@ def control_plane(
         "controlplane", "KubeadmControlPlane", {"kubeadmConfigSpec": spec}, executable
     )
     return wanted.all_files() | {
-        "kubeadm-init.yaml": dump(init, cluster.document),
+        "kubeadm-init.yaml": dump(init, cluster),
         "kubeadm-join.yaml": dump(join),
         "rbac.yaml": dump(*identity.rbac()),
         "cluster-api.yaml": example,
@@ -46,6 +52,12 @@ def worker(wanted: Installation, executable: str) -> dict[str, str]:
     spec = {"template": {"spec": _bootstrap(wanted)}}
     example = _example("bootstrap", "KubeadmConfigTemplate", spec, executable)
     return wanted.all_files() | {"cluster-api.yaml": example}
+
+
+def _cluster_configuration(parts: Collection[str], kubeadm_api: str) -> Object:
+    head = {"apiVersion": f"kubeadm.k8s.io/{kubeadm_api}", "kind": "ClusterConfiguration"}
+    attach(parts, cluster := ClusterConfiguration(head))
+    return cluster.document
 
 
 def _node_configuration(parts: Collection[str]) -> Object:

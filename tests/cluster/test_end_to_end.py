@@ -5,11 +5,12 @@ import http.client
 import random
 import socket
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.lab import deploy, wait_for
+from tests.lab import deploy, tools, wait_for
 from tests.lab.control_plane import EGRESS_SOCKET
 
 CONTROL_PLANES = ["cp1", "cp2", "cp3"]
@@ -40,7 +41,11 @@ def lab():
 def test_a_ticket_holder_gets_through_the_balancer_and_the_gate(lab):
     nodes = lab.kubectl("get", "nodes", "-oname").stdout
     assert nodes.split() == ["node/w1", "node/w2"]
-    assert lab.kubectl("exec", "-i", "web-w1", "--", "cat", input="echo").stdout == "echo"
+    echo = partial(lab.kubectl, "exec", "-i", "web-w1", "--", "cat", input="echo")
+    if tools.VERSION == "1.30.3":  # Its WebSockets know no https proxy, and it does not fall back.
+        assert "proxy: unknown scheme: https" in echo(check=False).stderr
+        echo = partial(echo, env={"KUBECTL_REMOTE_COMMAND_WEBSOCKETS": "false"})
+    assert echo().stdout == "echo"
 
 
 def test_an_administrator_without_a_ticket_is_told_that_one_is_needed(lab):

@@ -8,6 +8,7 @@ import json
 import pytest
 import yaml
 
+from cli.setup.api_server import ClusterConfiguration
 from tests.cluster.rollout import api_server, configuration, give_client_admin_conf, outside
 from tests.lab import wait_for
 from tests.lab.control_plane import POD_CIDR
@@ -17,7 +18,6 @@ from tests.lab.node import KUBELET_CONF
 
 pytestmark = pytest.mark.timeout(900)
 
-UPGRADE_FLAG = {"name": "goaway-chance", "value": "0.001"}
 NODES = ["cp1", "cp2", "w1"]
 
 
@@ -59,6 +59,12 @@ def snapshot(cluster):
         "kubelet.conf": cluster.host("w1").path(KUBELET_CONF).read_text(),
         "files": [cluster.shell(name, "find /etc -name '*kubegate*'").stdout for name in NODES],
     }
+
+
+def with_goaway(document, chance):
+    settings = ClusterConfiguration(document)
+    settings.set_flag("goaway-chance", chance)
+    return settings.document
 
 
 def assert_serves(cluster, kubeconfig):
@@ -144,8 +150,7 @@ def test_lockdown_runs_as_a_unit(cluster):
 def test_kubeadm_upgrade_keeps_what_setup_did(cluster, manual):
     # An upgrade to the same version would find nothing to do, so the manifest is made to differ.
     config = cluster.get("-nkube-system", "configmap", "kubeadm-config")
-    settings = yaml.safe_load(config["data"]["ClusterConfiguration"])
-    settings["apiServer"]["extraArgs"].append(UPGRADE_FLAG)
+    settings = with_goaway(yaml.safe_load(config["data"]["ClusterConfiguration"]), "0.001")
     config["data"]["ClusterConfiguration"] = yaml.safe_dump(settings)
     cluster.kubectl("replace", "-f-", input=json.dumps(config))
 
@@ -188,7 +193,7 @@ def test_removing_restores_the_cluster(cluster, manual, original):
     cluster.wait_for_heartbeat("w1")
     assert_serves(cluster, "admin.conf")
     now = snapshot(cluster)
-    now["kubeadm-config"]["apiServer"]["extraArgs"].remove(UPGRADE_FLAG)
+    now["kubeadm-config"] = with_goaway(now["kubeadm-config"], None)
     for manifest in now["manifests"]:
         manifest["spec"]["containers"][0]["command"].remove("--goaway-chance=0.001")
     assert now == original

@@ -34,9 +34,12 @@ def build_image(busybox: Path, target: Path) -> None:
     _write(target, busybox, [IMAGE], {"Cmd": ["sleep", "2147483647"]})
 
 
-def build_kubernetes_image(busybox: Path, tags: Sequence[str], target: Path, *added: Path) -> None:
-    """Write one image for all that kubeadm would pull. Kubernetes is mounted at PROGRAMS."""
-    _write(target, busybox, tags, {"Entrypoint": ["true"]}, added)
+def build_kubernetes_image(
+    busybox: Path, version: str, tags: Sequence[str], target: Path, *added: Path
+) -> None:
+    """Write one image for all that kubeadm would pull. Kubernetes is mounted under PROGRAMS."""
+    start = {"Entrypoint": ["true"], "Env": [f"PATH=/bin:{PROGRAMS}/{version}"]}
+    _write(target, busybox, tags, start, added)
 
 
 def _write(
@@ -62,7 +65,7 @@ def _write(
     config = {
         "architecture": architecture.strip(),
         "os": "linux",
-        "config": {"Env": [f"PATH=/bin:{PROGRAMS}"], **start},
+        "config": {"Env": ["PATH=/bin"], **start},
         "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]},
     }
     manifest = [{"Config": "config.json", "RepoTags": list(tags), "Layers": ["layer.tar"]}]

@@ -31,8 +31,10 @@ IGNORED = [
     "CoreDNSUnsupportedPlugins",
     "CoreDNSMigration",
     "FileContent--proc-sys-net-bridge-bridge-nf-call-iptables",
+    *(["CRI"] if tools.MINOR == 30 else []),  # It would ask crictl.
 ]
-_API_VERSION = {"apiVersion": "kubeadm.k8s.io/v1beta4"}
+API = "v1beta3" if tools.MINOR == 30 else "v1beta4"
+_API_VERSION = {"apiVersion": f"kubeadm.k8s.io/{API}"}
 _KUBEADM_SECONDS = 400
 _SHARED_BY_CONTROL_PLANES = [
     "ca.crt",
@@ -85,19 +87,35 @@ class KubeadmCluster(Network):
         if not self._stacked:
             url = control_plane.start_etcd(self.add_host("etcd", 3))
             self._etcd = {"external": {"endpoints": [url]}}
-        client = self.add_host("client", 4)
-        self.version = client.run(["kubeadm", "version", "-oshort"]).stdout.strip()
-        listing = ["kubeadm", "config", "images", "list", "--image-repository=localhost"]
-        tags = client.run([*listing, f"--kubernetes-version={self.version}"]).stdout.split()
-        images = [self.dir / "busybox.tar", self.dir / "kubernetes.tar"]
+        self.add_host("client", 4)
+        self.version = f"v{tools.VERSION}"
+        images = [self.dir / "busybox.tar", self._build_images(tools.VERSION)]
         build_image(tools.BUSYBOX, images[0])
-        tags.append(f"localhost/etcd:{_ETCD_TAG}")
-        build_kubernetes_image(tools.BUSYBOX, tags, images[1], *[tools.ETCD] * self._stacked)
         for number, name in enumerate([*self.cp_names, *self.worker_names], start=11):
             self._prepare(
                 self.add_host(name, number, systemd=True), f"10.244.{number}.0/24", images
             )
         self.balance(gates=False)
+
+    def _build_images(self, version: str) -> Path:
+        kubeadm = tools.RELEASES[version] / "kubeadm"
+        listing = [kubeadm, "config", "images", "list", "--image-repository=localhost"]
+        tags = self.host("client").run([*listing, f"--kubernetes-version={version}"]).stdout.split()
+        tags.append(f"localhost/etcd:{_ETCD_TAG}")
+        archive = self.dir / f"kubernetes-{version}.tar"
+        build_kubernetes_image(tools.BUSYBOX, version, tags, archive, *[tools.ETCD] * self._stacked)
+        return archive
+
+    def load_images(self, version: str) -> None:
+        """Give every node the images of the version to which it is to be upgraded."""
+        archive = self._build_images(version)
+        for name in [*self.cp_names, *self.worker_names]:
+            node.import_image(self.host(name), archive)
+
+    def upgrade_program(self, on: str, program: str, version: str) -> None:
+        """Replace kubeadm or the kubelet on one host, as its package manager would."""
+        new, old = tools.RELEASES[version] / program, tools.KUBERNETES / program
+        self.host(on).run(["mount", "--bind", new, old])
 
     def _prepare(self, host: Host, pod_cidr: str, images: Sequence[Path]) -> None:
         host.write("/etc/systemd/system/kubelet.service", _KUBELET_UNIT)
@@ -129,6 +147,8 @@ class KubeadmCluster(Network):
             "encryptionAlgorithm": "ECDSA-P256",
         } | by_kind.get("ClusterConfiguration", {})
         init = self._for_lab(by_kind.get("InitConfiguration", {"kind": "InitConfiguration"}))
+        if API == "v1beta3":
+            _to_v1beta3(init, cluster)
         # systemd would sweep away the cgroups of the classes that have no pod yet.
         kubelet = node.KUBELET_SETTINGS | {
             "cgroupsPerQOS": False,
@@ -223,3 +243,15 @@ class KubeadmCluster(Network):
         registration = given | {"imagePullPolicy": "Never", "ignorePreflightErrors": ignored}
         patches = {"patches": {"directory": PATCHES}} if self._stacked else {}
         return _API_VERSION | patches | document | {"nodeRegistration": registration}
+
+
+def _to_v1beta3(init: dict[str, Any], cluster: dict[str, Any]) -> None:
+    """Rewrite the lab's settings for kubeadm 1.30."""
+    del cluster["dns"], cluster["proxy"]
+    init["skipPhases"] = ["addon"]
+    if cluster.pop("encryptionAlgorithm") == "ECDSA-P256":
+        cluster["featureGates"] = cluster.get("featureGates", {}) | {"PublicKeysECDSA": True}
+    server = cluster.get("apiServer", {})
+    if isinstance(server.get("extraArgs"), list):
+        flags = {flag["name"]: flag["value"] for flag in server["extraArgs"]}
+        cluster["apiServer"] = server | {"extraArgs": flags}

@@ -17,7 +17,7 @@ KUBELET_SETTINGS = {
     "kind": "KubeletConfiguration",
     "containerRuntimeEndpoint": f"unix://{CRI_SOCKET}",
     "cgroupDriver": "cgroupfs",
-    "failCgroupV1": False,
+    **({"failCgroupV1": False} if tools.MINOR > 30 else {}),
     "failSwapOn": False,
     "oomScoreAdj": 0,
     "resolvConf": "",
@@ -51,15 +51,20 @@ def start_container_runtime(host: Host, pod_cidr: str, *images: Path) -> None:
     host.spawn(["containerd", "--config", host.write("/etc/containerd/config.toml", _CONTAINERD)])
     host.await_daemon("containerd", host.path(CRI_SOCKET).exists)
     for image in images:
-        host.run(["ctr", "--namespace=k8s.io", "images", "import", image], timeout=120)
+        import_image(host, image)
+
+
+def import_image(host: Host, archive: Path) -> None:
+    host.run(["ctr", "--namespace=k8s.io", "images", "import", archive], timeout=120)
 
 
 def _base_spec(host: Host) -> dict:
     """Every container finds Kubernetes' programs mounted, which keeps them out of the images."""
     spec = json.loads(host.run(["ctr", "oci", "spec"]).stdout)
     del spec["process"]["rlimits"]
-    mount = {"type": "bind", "source": str(tools.KUBERNETES), "options": ["rbind", "ro"]}
-    spec["mounts"].append(mount | {"destination": PROGRAMS})
+    for version, folder in tools.RELEASES.items():
+        mount = {"type": "bind", "source": str(folder), "options": ["rbind", "ro"]}
+        spec["mounts"].append(mount | {"destination": f"{PROGRAMS}/{version}"})
     return spec
 
 

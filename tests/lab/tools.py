@@ -9,7 +9,13 @@ from tests.lab.hosts import CONTROLLERS, UNIFIED, own_cgroups
 
 _USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 CACHE = Path(os.environ.get("KUBE_LAB_CACHE") or _USER_CACHE / "kube-lab").absolute()
-KUBERNETES = CACHE / "kubernetes/bin"
+DEFAULT_VERSION = "1.34.3"
+VERSION = os.environ.get("KUBE_LAB_KUBERNETES") or DEFAULT_VERSION
+MINOR = int(VERSION.split(".")[1])
+# The programs of the lab's Kubernetes, and of the one to which it can be upgraded.
+RELEASES = {VERSION: CACHE / f"kubernetes-{VERSION}/bin"}
+RELEASES[DEFAULT_VERSION] = CACHE / "kubernetes/bin"
+KUBERNETES = RELEASES[VERSION]
 HELM = CACHE / "helm/bin/helm"
 BUSYBOX = CACHE / "debian/bin/busybox"
 PROMETHEUS = CACHE / "monitoring/usr/bin/prometheus"
