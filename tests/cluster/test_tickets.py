@@ -120,9 +120,31 @@ def test_a_revocation_outlasts_a_broken_configmap_and_a_restart_without_an_api_s
     gate.host.kill("kube-apiserver")
     gate.restart()
     revoked.wait_to_hear("ticket was revoked")
+    cluster.start_apiserver("cp1")
 
     signatures = [holder.ticket.read_text().strip().split(".")[2] for holder in (revoked, spared)]
     for each in lab.all("gate"):
         shown = each.log() + "".join(each.get(page)[1] for page in ("/", "/status", "/metrics"))
         assert "spared" in shown
         assert not any(signature in shown for signature in signatures)
+
+
+def test_a_ticket_is_shut_out_and_the_key_replaced_with_the_configmap_full(lab, key):
+    holder = Holder(lab, key, "stolen")
+    holder.wait_to_get_in()
+    policy = json.loads(lab.cluster.api(CONFIGMAP)["data"]["policy.json"])
+    policy["revoked_tickets"] = [
+        {"id": f"{number:024x}", "expires_at": 9_000_000_000} for number in range(16_000)
+    ]
+    text = json.dumps(policy)
+    assert 970_000 < len(text) < 1_000_000  # Laid out as the commands do, it is over the limit.
+    lab.cluster.api(CONFIGMAP, {"data": {"policy.json": text}}, method="PATCH")
+    for each in lab.all("gate"):
+        wait_for("warning", lambda each=each: "nearly full" in str(each.status()["warnings"]))
+    operate(lab, "revoke", f"--ticket-file={holder.ticket}")
+    holder.wait_to_hear("ticket was revoked")
+
+    successor = new_key(lab, "successor")
+    operate(lab, "trust", f"{successor}.pub", "--replace")
+    Holder(lab, successor, "successor").wait_to_get_in()
+    assert "Revoked tickets: none" in operate(lab, "list")

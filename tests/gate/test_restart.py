@@ -129,6 +129,9 @@ def test_a_reload_refuses_nobody_and_a_failed_one_changes_nothing(tmp_path):
             r.gate.env["NOTIFY_SOCKET"] = systemd.getsockname()
             r.gate.start().wait_ready()
             old = await_workers(r, 2)
+            os.kill(old[0], signal.SIGSTOP)
+            at_the_worker = r.door(r.ticket("leaver"))
+            os.kill(old[0], signal.SIGCONT)
             with r.holder(r.ticket("leaver")) as client, steady_traffic(r):
                 assert client.get("/version").status == 200
                 config.write_text("gate: {mode: nonsense}")
@@ -144,10 +147,13 @@ def test_a_reload_refuses_nobody_and_a_failed_one_changes_nothing(tmp_path):
                 assert r.gate.status()["figures"]["mode"] == "audit"
                 assert (client.get("/version").status, client.connections) == (200, 1)
                 r.revoke("leaver")  # The old gate still enforces on what it holds.
+                assert is_closed(at_the_worker)
                 assert r.gate.wait() == 0
             said = iter(lambda: systemd.recv(100), b"STOPPING=1")
             assert b"MAINPID=%d" % new[0] in list(said)
         assert all(map(gone, old))
+        causes = [line["cause"] for line in r.events("connection", subject="leaver")]
+        assert ["revoked" in cause for cause in causes] == [True, True]
 
 
 def test_a_second_gate_stands_by_until_the_first_stops():

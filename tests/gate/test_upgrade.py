@@ -3,10 +3,13 @@
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 
 from demo.stack import OUTSIDER
+from gateway.tickets import configmap
+from gateway.tickets.policy import Policy
 from tests.gate.rig import rig, status
 from tests.gate.test_restart import await_workers, steady_traffic
 from tests.gate.wire import client_hello
@@ -87,3 +90,17 @@ def test_workers_and_reloads_cross_an_upgrade_and_a_rollback(released, tmp_path)
         replace_the_worker(r)
         reload(r)
         assert runs_the_release()
+
+
+def test_the_release_reads_a_policy_that_is_larger_than_it_would_write(released):
+    revoked = {f"{number:024x}": 9_000_000_000 for number in range(17_500)}
+    text = configmap.encode(Policy(revoked_tickets=revoked))
+    assert len(text) > configmap.MAX_POLICY_BYTES
+    program = (
+        "import sys; from gateway.tickets import configmap as c;"
+        "print(c.__file__, len(c.decode(sys.stdin.read()).revoked_tickets))"
+    )
+    said = subprocess.check_output(
+        [sys.executable, "-c", program], cwd=released, input=text, text=True
+    )
+    assert said.split() == [str(released / "gateway/tickets/configmap.py"), "17500"]
