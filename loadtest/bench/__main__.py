@@ -9,7 +9,18 @@ from pathlib import Path
 import click
 
 from kubegate.runtime.daemon import raise_descriptor_limit
-from loadtest.bench import failover, flood, gate, lab, latency, links, scale, throughput
+from loadtest.bench import (
+    failover,
+    flood,
+    gate,
+    lab,
+    lab_stampede,
+    latency,
+    links,
+    scale,
+    stampede,
+    throughput,
+)
 from loadtest.bench.peers import KONNECTIVITY_PROGRAMS, find_haproxy
 from loadtest.bench.report import Settings, Table
 
@@ -25,9 +36,16 @@ GROUPS: dict[str, list[Section]] = {
         latency.fairness,
         latency.distance,
     ],
-    "recovery": [links.links, failover.failover, failover.calm, gate.gate, flood.flood],
+    "recovery": [
+        links.links,
+        failover.failover,
+        stampede.stampede,
+        failover.calm,
+        gate.gate,
+        flood.flood,
+    ],
     "scale": [scale.fleet, scale.idle, scale.rest],
-    "lab": [lab.blackhole, lab.kubelet],
+    "lab": [lab.blackhole, lab.kubelet, lab_stampede.stress],
 }
 SECTIONS = {section.__name__: section for group in GROUPS.values() for section in group}
 

@@ -21,11 +21,12 @@ from kubegate.wire.address import HostPort
 from loadtest.bench.latency import move_behind_delay
 from loadtest.bench.report import Row, Settings, Table, spread, time_until
 from loadtest.bench.rigs import listening
+from proxy.choice import MOVE_WINDOW
 
 # Two for each of three control planes, since the proxy spreads them.
 CLIENTS = 6
 # Connections that are closed for one fault are closed this close together.
-AFTERMATH_SECONDS = 0.3
+AFTERMATH_SECONDS = MOVE_WINDOW + 0.3
 WATCHED_SECONDS = 10
 SLOW_ROUND_TRIP_SECONDS = 0.2
 ARRANGEMENTS = {"gates": ["gate", "proxy"], "bare API servers": ["proxy"]}

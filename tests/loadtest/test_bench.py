@@ -7,6 +7,7 @@ import pytest
 
 from loadtest.bench import workloads
 from loadtest.bench.report import Table
+from loadtest.bench.stampede import summarise
 from tests.support import REPOSITORY
 
 
@@ -75,6 +76,11 @@ def test_a_folder_without_konnectivity_is_refused(tmp_path):
 def test_a_ratio_is_against_the_best_peer_and_above_one_when_ours_is_better(workload):
     ours, peers = (50, [100, 400]) if workload.unit == "µs" else (800, [100, 400])
     assert workload.ratio(ours, peers) == 2
+
+
+def test_the_busiest_second_of_a_move_may_begin_at_any_close():
+    assert summarise([0.2, 1.7, 1.9, 2.3, 2.6, 4]) == [0.2, 2.3, 4, 4]
+    assert summarise([]) == [None, None, None, 0]
 
 
 def test_a_table_is_markdown_with_few_digits():
