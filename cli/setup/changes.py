@@ -146,6 +146,8 @@ class ControlPlaneChange(ControlPlaneDaemonsChange):
             return
         if API_SERVER in affected:
             yield from preflight.manifest_can_change(self.node)
+        if self.request.serving - self._pod.uses():
+            yield from preflight.files_can_be_shared(self.node)
         if "tunnel" in affected and not services.is_installed(self.machine, "tunnel"):
             yield from preflight.tunnel_can_serve(self.node)
         if "lockdown" in affected:

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+import stat
 import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
@@ -14,6 +15,7 @@ import yaml
 from cli import config, procfs, status
 from cli.setup import api_server, gate, live, services, units
 from cli.setup.api_server import BIND, EGRESS, LOOPBACK, MANIFEST, Pod
+from cli.setup.certificates import PkiFiles
 from cli.setup.findings import Finding, refusal, warning
 from cli.setup.gate import Admission
 from cli.setup.live import ANSWER_SECONDS, LiveControlPlane
@@ -150,14 +152,21 @@ def _listeners(
         yield from ((HostPort(ip, int(values.get("probe-port", 9443))), "probe-port") for ip in ips)
 
 
+def files_can_be_shared(node: LiveControlPlane) -> Iterator[Finding]:
+    """The daemons are root without root's powers, so they read only what root owns."""
+    key = PkiFiles.of(node.pod).serving_key
+    facts = node.machine.path(key).stat() if node.machine.exists(key) else None
+    if node.pod.user:
+        yield refusal(
+            f"the API server runs as user {node.pod.user}, so it could not open the tunnel's "
+            "socket, nor the gate its key: turn off kubeadm's feature gate RootlessControlPlane"
+        )
+    elif facts and facts.st_uid and not facts.st_mode & (stat.S_IRGRP | stat.S_IROTH):
+        yield refusal(f"the gate and the tunnel could not read {key}: make root its owner")
+
+
 def tunnel_can_serve(node: LiveControlPlane) -> Iterator[Finding]:
     """What the API server sends into the cluster today, and the tunnel would not carry."""
-    pod = node.pod
-    if pod.user:
-        yield refusal(
-            f"the API server runs as user {pod.user} (the feature gate RootlessControlPlane) and "
-            "could not open the tunnel's socket: leave the tunnel out with --part gate"
-        )
     if (address := _proxied_node(node)) is not None:
         yield refusal(
             f"the API server would ask the tunnel for its HTTPS_PROXY in place of the kubelet at "
@@ -210,7 +219,9 @@ def nodes_without_agent(node: LiveControlPlane, seconds: float) -> Iterator[Find
 
     def missing() -> str | None:
         rows = live.table(live.daemon_report("tunnel"), "nodes")
-        return short_list(sorted(ready - {row["node"] for row in rows if row["ok"]})) or None
+        # Until an API server with a bind address has moved, the tunnel has links and no Nodes.
+        linked = {row["node"] for row in rows if row["ok"] or row["source"]}
+        return short_list(sorted(ready - linked)) or None
 
     if names := outwait(missing, min(seconds, AGENT_SECONDS)):
         yield refusal(

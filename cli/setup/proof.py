@@ -159,6 +159,9 @@ def _daemon_is_ready(daemon: str) -> None:
     checks = [check for check in report["checks"] if check["name"] != "socket"]
     if problems := status.problems(report | {"checks": checks, "warnings": []}):
         raise OSError("; ".join(problems))
+    # Such a gate still relays the cluster's own traffic, and so calls itself ready.
+    if daemon == "gate" and all(each["name"] != "serving" for each in report["certificates"]):
+        raise OSError("it has no serving certificate, so no ticket would get in")
 
 
 def _kubeconfig_works(path: Path) -> None:

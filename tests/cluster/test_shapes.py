@@ -62,6 +62,7 @@ def gate_settings(cluster):
 def test_ipv6_only(cluster):
     ip6 = cluster.host("cp1").ip6
     cluster.endpoint = f"[{ip6}]:6443"
+    cluster.shell("cp1", "sysctl -w net.ipv6.conf.default.forwarding=1")
     node_ip = {"nodeRegistration": {"kubeletExtraArgs": [{"name": "node-ip", "value": ip6}]}}
     networking = {"serviceSubnet": "fd77:96::/112"}
     init(cluster, advertising(ip6) | node_ip, configuration(networking=networking))
@@ -136,18 +137,15 @@ def test_an_external_ca(cluster):
     goes_to_enforce(cluster)
 
 
-def test_a_rootless_control_plane_gets_the_gate_alone(cluster):
+def test_a_rootless_control_plane_is_refused(cluster):
     init(cluster, configuration(featureGates={"RootlessControlPlane": True}))
-    assert "leave the tunnel out with --part gate" in refused(cluster, "cp1", INSTALL)
-    cluster.shell("cp1", f"{INSTALL} --part gate")
-    cluster.shell("client", TICKETS)
-    cluster.shell("cp1", f"{SETUP} --mode enforce --apply")
-    assert_only_tickets_get_in(cluster)
+    assert "feature gate RootlessControlPlane" in refused(cluster, "cp1", INSTALL)
 
 
 def test_a_web_proxy_that_covers_the_nodes_is_refused(cluster):
     proxy = {"name": "HTTPS_PROXY", "value": f"http://{cluster.host('client').ip}:3128"}
-    init(cluster, configuration(api_server={"extraEnvs": [proxy]}))
+    exempt = {"name": "NO_PROXY", "value": cluster.host("etcd").ip}
+    init(cluster, configuration(api_server={"extraEnvs": [proxy, exempt]}))
     assert "add the node, pod and Service ranges to NO_PROXY" in refused(cluster, "cp1", INSTALL)
 
 
@@ -171,6 +169,10 @@ def test_what_an_earlier_version_and_an_operator_left_behind(cluster):
     cluster.shell("cp1", "systemctl mask kubegate-gate")
     assert "systemctl unmask" in cluster.shell("cp1", INSTALL, check=False).stderr
     cluster.shell("cp1", "systemctl unmask kubegate-gate")
+
+    cluster.shell("cp1", f"chown 1000 {PKI}/apiserver.key")
+    assert "make root its owner" in refused(cluster, "cp1", INSTALL)
+    cluster.shell("cp1", f"chown 0 {PKI}/apiserver.key")
 
     cp1.spawn(["/lib/systemd/systemd-journald"])
     cp1.await_daemon("systemd-journald", cp1.path("/run/systemd/journal/stdout").exists)
