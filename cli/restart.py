@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from cli import config
-from cli.setup import settings, units
+from cli.setup import services, settings, units
 from cli.setup.steps import Machine, StepError, outwait
 
 # The gate goes first: if the new code cannot start, its reload fails and nothing has stopped.
@@ -44,7 +44,7 @@ def command() -> None:
 
 def _runs_this_installation(machine: Machine, daemon: str) -> bool:
     unit, ours = units.service_name(daemon), Path(sys.argv[0]).absolute()
-    if _show(machine, unit, "ActiveState") not in ("active", "activating", "reloading"):
+    if not services.is_running(machine, unit):
         return False
     program = re.findall(r"path=(\S+)", _show(machine, unit, "ExecStart"))[0]
     if Path(program).resolve() == ours.resolve():
