@@ -56,6 +56,8 @@ _ETCD_PATCH = {"spec": {"containers": [{"name": "etcd", **_ETCD_PROBES}]}}
 # Without this flag, open watches hold up each restart of an API server for half a minute.
 BRISK = {"name": "shutdown-watch-termination-grace-period", "value": "1s"}
 
+# Without cgroups for the classes, 1.30 wants this list empty. kubeadm drops an empty one.
+_OLD_KUBELET_FLAGS = "--enforce-node-allocatable=" if tools.MINOR < 33 else ""
 _KUBELET_UNIT = f"""\
 [Unit]
 ConditionPathExists=/var/lib/kubelet/config.yaml
@@ -65,7 +67,7 @@ Environment=PATH={tools.environment()["PATH"]}
 EnvironmentFile=-/var/lib/kubelet/kubeadm-flags.env
 ExecStart={tools.KUBERNETES}/kubelet --config=/var/lib/kubelet/config.yaml \\
     --bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf \\
-    --kubeconfig=/etc/kubernetes/kubelet.conf $KUBELET_KUBEADM_ARGS
+    --kubeconfig=/etc/kubernetes/kubelet.conf {_OLD_KUBELET_FLAGS} $KUBELET_KUBEADM_ARGS
 Restart=always
 RestartSec=1
 [Install]
