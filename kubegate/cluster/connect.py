@@ -108,6 +108,8 @@ def _secure(sock: Socket, name: str, bundle: TlsBundle) -> TlsSocket:
     tls.handshake()
     if tls.peer_certificate is None or not is_valid_for(tls.peer_certificate, name):
         raise TlsError(f"the server's certificate is not valid for {name}")
+    if name.lower() == CONTROL_PLANE_NAME:  # A kubelet may ask for that name too.
+        check_control_plane(tls.peer_certificate)
     return tls
 
 

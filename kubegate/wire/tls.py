@@ -108,6 +108,14 @@ class TlsSocket:
         except (ValueError, x509.InvalidVersion) as error:
             raise TlsError("the peer's certificate is malformed") from error
 
+    @property
+    def peer_chain(self) -> list[x509.Certificate]:
+        """The certificates as a server sent them, its own first."""
+        try:
+            return self._connection.get_peer_cert_chain(as_cryptography=True) or []
+        except (ValueError, x509.InvalidVersion) as error:
+            raise TlsError("the peer's certificate is malformed") from error
+
     def recv(self, size: int) -> bytes:
         try:
             return self._drive(lambda: self._connection.recv(min(size, RECORD_SIZE)))
