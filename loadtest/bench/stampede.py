@@ -36,7 +36,7 @@ READYZ_DELAYS = (0.1, 0.5, 1.5, 2.1)
 SETTLE_SECONDS = 1
 
 HEADER = [
-    *("", "held on it", "closed", "first s", "median s", "last s"),
+    *("", "held on it", "closed", "on the others", "first s", "median s", "last s"),
     *("most in one second", "times suspected"),
 ]
 
@@ -61,7 +61,8 @@ class HeldConnections:
         self._nodes, self._client_of, self._ask = nodes, client_of, ask
         self.servers: dict[int, str] = {}
         """Which control plane holds each open connection, by the connection's number."""
-        self.closed_at: list[float] = []
+        self.closes: list[tuple[float, str]] = []
+        """When each connection was closed, and which control plane held it."""
         self._stopping = threading.Event()
         self._threads: list[threading.Thread] = []
 
@@ -78,7 +79,7 @@ class HeldConnections:
         except BaseException:
             self.__exit__()
             raise
-        self.closed_at.clear()
+        self.closes.clear()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -95,8 +96,7 @@ class HeldConnections:
                 while not ended.poll(250):
                     if self._stopping.is_set():
                         return
-                self.closed_at.append(time.monotonic())
-                del self.servers[number]
+                self.closes.append((time.monotonic(), self.servers.pop(number)))
 
 
 @dataclass(frozen=True)
@@ -109,15 +109,16 @@ class ProxyFleet:
     def undergo(self, trial: Trial, victim: str) -> Row:
         """Run a trial against the control plane of that name, and give the cells of HEADER."""
         on_victim = list(self.held.servers.values()).count(victim)
-        earlier, suspected = len(self.held.closed_at), self._suspicions()
+        earlier, suspected = len(self.held.closes), self._suspicions()
         began = time.monotonic()
         trial.fault.begin()
         time.sleep(max(0.0, began + trial.seconds - time.monotonic()))
         trial.fault.end()
         time.sleep(SETTLE_SECONDS)
-        times = sorted(at - began for at in self.held.closed_at[earlier:])
-        figures = [on_victim, len(times), *summarise(times), self._suspicions() - suspected]
-        return [trial.fault.name, *figures]
+        closes = self.held.closes[earlier:]
+        counts = [on_victim, len(closes), sum(server != victim for _, server in closes)]
+        times = summarise(sorted(at - began for at, _ in closes))
+        return [trial.fault.name, *counts, *times, self._suspicions() - suspected]
 
     def _suspicions(self) -> int:
         return self.log().count("control plane changed")
@@ -141,7 +142,7 @@ def run_trials(
     while left:
         with start_fleet() as fleet:
             yield fleet.undergo(left.pop(0), victim)
-            while left and not fleet.held.closed_at:
+            while left and not fleet.held.closes:
                 yield fleet.undergo(left.pop(0), victim)
 
 
