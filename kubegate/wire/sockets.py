@@ -29,6 +29,8 @@ ACCEPT_RETRY_SECONDS = 0.1
 MAX_LOOKUPS = MAX_THREADS
 KEPT_NAME_SECONDS = 5.0  # How long a changed address of a kept name can go unnoticed.
 
+_TCP_THIN_LINEAR_TIMEOUTS = 16  # From linux/tcp.h.
+
 # The kernel finds a vanished peer of a quiet connection within a minute. The probes also keep
 # the connection known to NAT devices and balancers, which forget it after some minutes.
 _TCP_OPTIONS = (
@@ -37,6 +39,9 @@ _TCP_OPTIONS = (
     (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30),
     (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10),
     (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3),
+    # A lone packet is resent at a steady pace. With the usual doubling, four losses in a row hold a
+    # probe up for 3 s, and a lossy path looks like a frozen peer.
+    (socket.IPPROTO_TCP, _TCP_THIN_LINEAR_TIMEOUTS, 1),
 )
 
 _IP_FREEBIND = 15  # From linux/in.h. It holds for IPv6 sockets too.
