@@ -3,13 +3,15 @@
 A slow or paused server's kernel still acknowledges our bytes, and a dark host's does not. One lost
 packet looks dark too, and TCP waits 200 ms and more to resend it. So once bytes stay
 unacknowledged, a series of new connections is begun. If any is accepted, the host is there.
+
+A host may also go dark after it has acknowledged the probe. TCP keepalives find that.
 """
 
 import socket
 import struct
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple, Protocol, Self
 
 import gevent
@@ -28,8 +30,10 @@ DARK_SYNS = 7
 # Steps without a SYN after one was answered, so that a stuck connection causes no flood.
 REST_STEPS = 25
 
-# From Linux's struct tcp_info: unacked, last_data_recv, last_ack_recv, rtt and notsent_bytes.
-_TCP_INFO = struct.Struct("=24xI24xII8xI72xI")
+# From Linux's tcp_info: probes, unacked, last_data_recv, last_ack_recv, rtt and notsent_bytes.
+_TCP_INFO = struct.Struct("=3xB20xI24xII8xI72xI")
+_KEEPALIVE_IDLE = socket.IPPROTO_TCP, socket.TCP_KEEPIDLE
+_ONE_SECOND = struct.pack("i", 1)  # The shortest that Linux allows.
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
@@ -38,12 +42,14 @@ class TcpSocket(Protocol):
 
     def getsockopt(self, level: int, option: int, size: int, /) -> bytes: ...
 
+    def setsockopt(self, level: int, option: int, value: bytes, /) -> None: ...
+
 
 class TcpInfo(NamedTuple):
     """What the kernel knows of one connection. Times are in seconds."""
 
     outstanding: bool
-    """Whether some of our bytes have not been acknowledged."""
+    """Whether some of our bytes, or a keepalive, have not been acknowledged."""
     quiet: float
     """The time since the peer's last data or acknowledgement."""
     round_trip: float
@@ -52,8 +58,8 @@ class TcpInfo(NamedTuple):
     def of(cls, sock: TcpSocket) -> Self:
         """Raises OSError if the socket has closed."""
         raw = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-        unacked, data_ms, ack_ms, rtt_us, unsent = _TCP_INFO.unpack(raw)
-        return cls(bool(unacked or unsent), min(data_ms, ack_ms) / 1e3, rtt_us / 1e6)
+        keepalives, unacked, data_ms, ack_ms, rtt_us, unsent = _TCP_INFO.unpack(raw)
+        return cls(bool(keepalives or unacked or unsent), min(data_ms, ack_ms) / 1e3, rtt_us / 1e6)
 
 
 class DarkDetector:
@@ -93,10 +99,16 @@ class DarkDetector:
     def _watch(self) -> None:
         # Steps are counted and not timed, so that a stall of this process is not held against it.
         quiet_steps = 1
-        try:
-            while (info := TcpInfo.of(self._sock)).outstanding:
+        # An OSError means that the connection has closed, which the probe itself will report.
+        with suppress(OSError), self._frequent_keepalives(), ExitStack() as cleanup:
+            cleanup.callback(self._close_syns, keep=0)
+            while True:
+                info = TcpInfo.of(self._sock)
                 step = self._step + info.round_trip / 3
-                if self._syn_was_accepted():
+                if not info.outstanding:
+                    quiet_steps, step = 0, QUIET_STEPS * step
+                    self._set_dark(False)
+                elif self._syn_was_accepted():
                     quiet_steps = -REST_STEPS
                     self._set_dark(False)
                 elif info.quiet < step or not (self._dark or self._has_clients()):
@@ -108,11 +120,16 @@ class DarkDetector:
                     self._send_syn()
                 quiet_steps += 1
                 gevent.sleep(step)
-            self._set_dark(False)
-        except OSError:
-            pass  # The connection has closed, which the probe itself will report.
+
+    @contextmanager
+    def _frequent_keepalives(self) -> Iterator[None]:
+        usual = self._sock.getsockopt(*_KEEPALIVE_IDLE, len(_ONE_SECOND))
+        self._sock.setsockopt(*_KEEPALIVE_IDLE, _ONE_SECOND)
+        try:
+            yield
         finally:
-            self._close_syns(keep=0)
+            with suppress(OSError):  # It must not take the place of a kill.
+                self._sock.setsockopt(*_KEEPALIVE_IDLE, usual)
 
     def _set_dark(self, dark: bool) -> None:
         if not dark:

@@ -84,6 +84,10 @@ class SocketEnd(End):
         """Read a socket option, such as TCP_INFO. Raises OSError once the End has closed."""
         return self._sock.getsockopt(level, option, size)
 
+    def setsockopt(self, level: int, option: int, value: bytes) -> None:
+        """Set a socket option. Raises OSError once the End has closed."""
+        self._sock.setsockopt(level, option, value)
+
     # Reading
 
     def start(self) -> None:

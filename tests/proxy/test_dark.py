@@ -67,6 +67,13 @@ def test_a_host_that_acknowledges_nothing_is_dark_until_it_accepts_a_connection(
     until(lambda: peer.reports == [True, False])
 
 
+def test_a_host_that_goes_dark_after_it_acknowledged_the_probe_is_found_too(peer):
+    peer.probe()
+    until(lambda: not TcpInfo.of(peer.ours).outstanding)
+    drop_packets(peer.theirs, peer.listener)
+    assert until(lambda: peer.reports, timeout=20) == [True]  # The usual keepalive takes 30 s.
+
+
 def test_lost_packets_of_one_connection_do_not_make_a_host_dark(peer):
     drop_packets(peer.theirs)
     peer.probe()
