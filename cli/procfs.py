@@ -36,7 +36,7 @@ class Established:
 
 
 @dataclass(frozen=True)
-class Process:
+class ProcessInfo:
     arguments: list[str]
     environment: dict[str, str]
     folder: Path
@@ -75,12 +75,12 @@ def _endpoint(column: str) -> tuple[IPAddress, int]:
     return parse_ip(str(ip_address(packed))), int(port, 16)
 
 
-def owner(sockets: list[Listening], address: HostPort) -> Process | None:
+def owner(sockets: list[Listening], address: HostPort) -> ProcessInfo | None:
     """The process that listens there, if it is root's or this user's and we may look at it."""
     return next(holders([sock.inode for sock in sockets if sock.serves(address)]), None)
 
 
-def holders(inodes: Collection[int]) -> Iterator[Process]:
+def holders(inodes: Collection[int]) -> Iterator[ProcessInfo]:
     """The processes of root or of this user that hold one of these sockets."""
     wanted = {f"socket:[{inode}]" for inode in inodes}
     for folder in _PROC.glob("[0-9]*") if wanted else ():
@@ -88,7 +88,9 @@ def holders(inodes: Collection[int]) -> Iterator[Process]:
             if folder.stat().st_uid in (0, os.geteuid()) and not wanted.isdisjoint(_held(folder)):
                 variables = (word.partition("=") for word in _words(folder / "environ"))
                 environment = {name: value for name, _, value in variables}
-                yield Process(_words(folder / "cmdline"), environment, (folder / "cwd").readlink())
+                yield ProcessInfo(
+                    _words(folder / "cmdline"), environment, (folder / "cwd").readlink()
+                )
 
 
 def _held(process: Path) -> Iterator[str]:

@@ -8,7 +8,7 @@ import click
 
 from cli import config
 from cli.setup import services, settings, units
-from cli.setup.steps import Machine, StepError, outwait
+from cli.setup.steps import Machine, StepError, poll_until_clear
 
 # The gate goes first: if the new code cannot start, its reload fails and nothing has stopped.
 # repoint follows the proxy, so that it does not take the proxy's restart for a failure.
@@ -71,7 +71,7 @@ def _reload(machine: Machine, unit: str) -> None:
     def still_old() -> str | None:
         return old if _show(machine, unit, "MainPID") in (old, "0") else None
 
-    if outwait(still_old, HANDOVER_SECONDS):
+    if poll_until_clear(still_old, HANDOVER_SECONDS):
         raise StepError(
             f"{unit} got no successor, so every daemon still runs its old code; "
             f"see `journalctl -u {unit}`, and then run `kubegate restart`"

@@ -20,14 +20,14 @@ from cli.doctor import (
     paths,
     permissions,
 )
-from cli.doctor.host import Host, examine
+from cli.doctor.host import LocalHost, examine
 from cli.doctor.results import Result, Verdict, skipped
 from cli.setup.api_server import MANIFEST
 from kubegate.cluster.api import ApiError
 from kubegate.runtime.errors import SettingError, describe
 from kubegate.wire.address import HostPort
 
-Check = Callable[[Host], Iterable[Result]]
+Check = Callable[[LocalHost], Iterable[Result]]
 
 CHECKS: dict[str, Check] = {
     "daemons": daemons.check,
@@ -109,8 +109,8 @@ def command(
         raise click.exceptions.Exit(1)
 
 
-def _run(check: Check, host: Host) -> list[Result]:
-    """A check that cannot get its facts says so. The paths name what is in its way."""
+def _run(check: Check, host: LocalHost) -> list[Result]:
+    """Run one check. If it cannot get its facts, the result is `skipped` with the cause."""
     results: list[Result] = []
     try:
         results.extend(check(host))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from http import HTTPStatus
 from pathlib import Path, PurePath
 
-from cli.doctor.host import Host
+from cli.doctor.host import LocalHost
 from cli.doctor.paths import open_unix
 from cli.doctor.results import Result, note, ok, problem, skipped
 from cli.setup.api_server import (
@@ -32,7 +32,7 @@ _CONFIGURATION = "ClusterConfiguration"
 _KUBEADM_MOUNTS = ["/etc/kubernetes/pki"]
 
 
-def egress(host: Host) -> Iterator[Result]:
+def egress(host: LocalHost) -> Iterator[Result]:
     tunnel, pod = host.parts.get("tunnel"), host.api_server
     selector = pod.flag(EGRESS) if pod else None
     if pod is None or selector is None:
@@ -61,7 +61,7 @@ def egress(host: Host) -> Iterator[Result]:
         )
 
 
-def _socket(host: Host, pod: Pod, socket: str) -> Result:
+def _socket(host: LocalHost, pod: Pod, socket: str) -> Result:
     path, tunnel = Path(pod.host_path(socket)), host.parts.get("tunnel")
     if host.static_pod and not _covered(PurePath(socket).parent, _mounts(pod)):
         return problem(f"the API server's pod does not mount the folder of {socket}", _SETUP)
@@ -80,7 +80,7 @@ def _socket(host: Host, pod: Pod, socket: str) -> Result:
     return ok(f"the API server sends the cluster's traffic to {path}")
 
 
-def bind_address(host: Host) -> Iterator[Result]:
+def bind_address(host: LocalHost) -> Iterator[Result]:
     if "gate" not in host.parts:
         return
     own, pod = host.parts["gate"].settings["api_server"], host.static_pod
@@ -98,8 +98,11 @@ def bind_address(host: Host) -> Iterator[Result]:
         )
 
 
-def upgrade(host: Host) -> Iterator[Result]:
-    """`kubeadm upgrade` writes a new manifest from kubeadm-config and the patches alone."""
+def upgrade(host: LocalHost) -> Iterator[Result]:
+    """Check that an upgrade would keep the API server's settings.
+
+    `kubeadm upgrade` writes a new manifest from kubeadm-config and the patches alone.
+    """
     pod = host.static_pod
     if pod is None or not host.serving:
         return
@@ -123,7 +126,7 @@ def upgrade(host: Host) -> Iterator[Result]:
         )
 
 
-def _lost_in_upgrade(host: Host, pod: Pod, shared: ClusterConfiguration) -> Iterator[str]:
+def _lost_in_upgrade(host: LocalHost, pod: Pod, shared: ClusterConfiguration) -> Iterator[str]:
     for flag in (BIND, EGRESS):
         if pod.flag(flag) not in (None, shared.flag(flag)):
             yield f"--{flag}={pod.flag(flag)}"
@@ -142,7 +145,7 @@ def _lost_in_upgrade(host: Host, pod: Pod, shared: ClusterConfiguration) -> Iter
         yield f"the name {LOOPBACK} from serving certificates that are made anew"
 
 
-def _kube_proxy_uses_loopback(host: Host) -> bool:
+def _kube_proxy_uses_loopback(host: LocalHost) -> bool:
     try:
         config_map = host.api.get(f"{_CONFIG_MAPS}/kube-proxy")
     except ApiError as error:

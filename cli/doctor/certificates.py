@@ -9,7 +9,7 @@ from cryptography.exceptions import InvalidSignature
 
 from admin import formatting
 from admin.report import expires_soon
-from cli.doctor.host import Host, Part
+from cli.doctor.host import LocalDaemon, LocalHost
 from cli.doctor.results import Result, ok, problem
 from cli.setup.certificates import lacks_key_identifier
 from kubegate.cluster.connect import check_control_plane
@@ -22,7 +22,7 @@ _RENEW_IDENTITY = "`kubegate setup renew`, and check that kubegate-renew.timer r
 _RENEW_KUBELET = "the kubelet renews it: see `journalctl -u kubelet` and `kubectl get csr`"
 
 
-def check(host: Host) -> Iterator[Result]:
+def check(host: LocalHost) -> Iterator[Result]:
     for part in host.parts.values():
         if part in host.serving:
             yield from _serving(part)
@@ -43,7 +43,7 @@ def check(host: Host) -> Iterator[Result]:
         yield from _examine(host.credentials, cure, from_cluster_ca=False)
 
 
-def _serving(part: Part) -> Iterator[Result]:
+def _serving(part: LocalDaemon) -> Iterator[Result]:
     settings = part.settings
     files = (settings["kubeconfig"], settings["cert"], settings["key"], settings.get("ca_file"))
     credentials = Credentials(*files)

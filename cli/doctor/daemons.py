@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from cli import status
-from cli.doctor.host import Host
+from cli.doctor.host import LocalHost
 from cli.doctor.results import Result, note, ok, problem
 
 
-def check(host: Host) -> Iterator[Result]:
+def check(host: LocalHost) -> Iterator[Result]:
     if not host.reports:
         yield note("none runs on this host", "on a node, `kubegate setup` installs them")
     for name, sentence in host.bad_settings.items():

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cli import config, options, procfs, status
-from cli.procfs import Listening, Process
+from cli.procfs import Listening, ProcessInfo
 from cli.setup.api_server import Pod
 from kubegate.cluster.api import Api
 from kubegate.cluster.identity import Credentials
@@ -19,7 +19,7 @@ from kubegate.wire.address import HostPort
 
 
 @dataclass(frozen=True)
-class Part:
+class LocalDaemon:
     """A daemon that runs here, or should."""
 
     name: str
@@ -36,9 +36,9 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Host:
+class LocalHost:
     reports: Sequence[status.Report]
-    parts: Mapping[str, Part]
+    parts: Mapping[str, LocalDaemon]
     bad_settings: Mapping[str, str]  # of the daemons that would not start with them
     sockets: list[Listening]
     manifest: Path
@@ -47,7 +47,7 @@ class Host:
     timeout: float
 
     @property
-    def serving(self) -> list[Part]:
+    def serving(self) -> list[LocalDaemon]:
         """The daemons that stand beside an API server."""
         return [self.parts[name] for name in ("gate", "tunnel") if name in self.parts]
 
@@ -76,13 +76,16 @@ class Host:
 
     @property
     def api(self) -> Api:
-        """As the operator, by the shortest way: a broken balancer must not blind the checks."""
+        """A client with the operator's credentials that dials the local API server if there is one.
+
+        A broken balancer then does not keep the checks from running.
+        """
         return Api(self.credentials, self.api_address, timeout=self.timeout)
 
 
 def examine(
     kubeconfig: Path | None, admin: Sequence[HostPort], manifest: Path, timeout: float
-) -> Host:
+) -> LocalHost:
     reports = status.gather(admin, timeout)
     sockets = procfs.listening()
     parts, bad_settings = {}, {}
@@ -90,7 +93,7 @@ def examine(
         if (name := report["daemon"]) in status.DAEMONS:
             process = procfs.owner(sockets, HostPort.parse(report["admin"]))
             try:
-                parts[name] = Part(name, report, _settings(name, process))
+                parts[name] = LocalDaemon(name, report, _settings(name, process))
             except SettingError as error:
                 bad_settings[name] = str(error)
     path = kubeconfig or _usual_kubeconfig(parts)
@@ -102,10 +105,10 @@ def examine(
         # The checks will say what is wrong with it, and the daemons are still worth a look.
         proxy = parts.get("proxy")
         credentials = Credentials(path, ca_file=proxy.settings["ca_file"] if proxy else None)
-    return Host(reports, parts, bad_settings, sockets, manifest, path, credentials, timeout)
+    return LocalHost(reports, parts, bad_settings, sockets, manifest, path, credentials, timeout)
 
 
-def _usual_kubeconfig(parts: Mapping[str, Part]) -> Path:
+def _usual_kubeconfig(parts: Mapping[str, LocalDaemon]) -> Path:
     own = (parts[name].settings["kubeconfig"] for name in ("agent", "proxy") if name in parts)
     personal = os.environ.get("KUBECONFIG", "").split(os.pathsep)[0] or "~/.kube/config"
     candidates = [Path(options.ADMIN_KUBECONFIG), *own, Path(options.KUBELET_KUBECONFIG)]
@@ -113,7 +116,7 @@ def _usual_kubeconfig(parts: Mapping[str, Part]) -> Path:
     return next(readable, Path(personal).expanduser())
 
 
-def _settings(name: str, process: Process | None) -> dict[str, Any]:
+def _settings(name: str, process: ProcessInfo | None) -> dict[str, Any]:
     """What the daemon was started with, or if it does not run, what it would be."""
     if process is None or name not in process.arguments:
         return config.settings_of(name, strict=True)
@@ -124,7 +127,7 @@ def _settings(name: str, process: Process | None) -> dict[str, Any]:
 
 
 @contextmanager
-def _started_like(process: Process) -> Iterator[None]:
+def _started_like(process: ProcessInfo) -> Iterator[None]:
     ours = dict(os.environ)
     os.environ.clear()
     os.environ.update({k: v for k, v in process.environment.items() if k.startswith("KUBEGATE_")})

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from cli.doctor.host import Host
+from cli.doctor.host import LocalHost
 from cli.doctor.results import Result, ok, problem
 from cli.procfs import Listening
 
@@ -26,7 +26,7 @@ _ETCD = (
 )
 
 
-def check(host: Host) -> Iterator[Result]:
+def check(host: LocalHost) -> Iterator[Result]:
     allowances = list(_allowances(host))
     found = [
         problem(
@@ -42,7 +42,7 @@ def check(host: Host) -> Iterator[Result]:
         yield from found or [ok("none is open wider than docs/ports.md allows")]
 
 
-def _allowances(host: Host) -> Iterator[Allowance]:
+def _allowances(host: LocalHost) -> Iterator[Allowance]:
     for name, part in host.parts.items():
         settings = part.settings
         cure = f"give the {name} a loopback --admin; docs/monitoring.md shows how to scrape it"

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from ipaddress import ip_network
 
-from cli.doctor.host import Host
+from cli.doctor.host import LocalHost
 from cli.doctor.results import Result, note, ok, problem, skipped
 from gateway.lockdown import nft, peers, ruleset
 from gateway.lockdown.plan import Peers
@@ -18,7 +18,7 @@ _NAME_THE_NODES = f"give lockdown the nodes' range as `node-range`, {_RESTART}"
 _NAME_THE_PODS = f"give lockdown the pod network as `pod-cidr`, {_RESTART}"
 
 
-def check(host: Host) -> Iterator[Result]:
+def check(host: LocalHost) -> Iterator[Result]:
     """Compare the table that the kernel holds with what this credential can read of the cluster."""
     try:
         if not nft.is_installed() or not nft.exists():

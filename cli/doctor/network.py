@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from http import HTTPStatus
 from itertools import islice
 
-from cli.doctor.host import Host, Part
+from cli.doctor.host import LocalDaemon, LocalHost
 from cli.doctor.results import Result, ok, problem
 from kubegate.cluster import objects, topology_sync
 from kubegate.cluster.api import Api, ApiError
@@ -19,7 +19,7 @@ PODS_READ = 2000
 _CONSEQUENCES = {"gate": "they are outsiders to it", "tunnel": "it refuses dials to them"}
 
 
-def agents(host: Host) -> Iterator[Result]:
+def agents(host: LocalHost) -> Iterator[Result]:
     tunnel = host.parts.get("tunnel")
     if tunnel is None or "error" in tunnel.report:
         return
@@ -34,7 +34,7 @@ def agents(host: Host) -> Iterator[Result]:
         yield ok(f"all {len(rows)} Nodes have one")
 
 
-def pod_ranges(host: Host) -> Iterator[Result]:
+def pod_ranges(host: LocalHost) -> Iterator[Result]:
     if not host.serving:
         return
     api = host.api
@@ -51,7 +51,7 @@ def pod_ranges(host: Host) -> Iterator[Result]:
         yield _judge(part, topology, pods)
 
 
-def _judge(part: Part, topology: Topology, pods: list[IPAddress]) -> Result:
+def _judge(part: LocalDaemon, topology: Topology, pods: list[IPAddress]) -> Result:
     inside = part.settings.get("inside", ())
     cure = f"give the {part.name} the pod network as --pod-cidr"
     unknown = [

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import gevent
 
-from cli.doctor.host import Host, Part
+from cli.doctor.host import LocalDaemon, LocalHost
 from cli.doctor.results import Result, note, ok, problem, skipped
 from gateway.tickets.kubeconfig import ticket_in
 from kubegate.cluster.api import Api, ApiError
@@ -51,8 +51,8 @@ def walk(*hops: Hop) -> Result:
     return ok(" > ".join(passed))
 
 
-def from_kubeconfig(host: Host) -> Iterator[Result]:
-    """The way that kubectl or the kubelet takes, which is usually through the balancer."""
+def from_kubeconfig(host: LocalHost) -> Iterator[Result]:
+    """Walk the path that kubectl or the kubelet takes, which is usually through the balancer."""
     kubeconfig = host.credentials.kubeconfig()
     if kubeconfig is None:
         proxy = host.parts.get("proxy")
@@ -78,7 +78,7 @@ def from_kubeconfig(host: Host) -> Iterator[Result]:
     )
 
 
-def through_gate(host: Host) -> Iterator[Result]:
+def through_gate(host: LocalHost) -> Iterator[Result]:
     if (gate := host.parts.get("gate")) is None:
         return
     settings = gate.settings
@@ -107,7 +107,7 @@ def through_gate(host: Host) -> Iterator[Result]:
         )
 
 
-def through_tunnel(host: Host) -> Iterator[Result]:
+def through_tunnel(host: LocalHost) -> Iterator[Result]:
     if (tunnel := host.parts.get("tunnel")) is None:
         return
     path = tunnel.settings["socket"]
@@ -128,7 +128,7 @@ def through_tunnel(host: Host) -> Iterator[Result]:
     yield _as_kubectl_would(host, names[0])
 
 
-def _as_kubectl_would(host: Host, node: str) -> Result:
+def _as_kubectl_would(host: LocalHost, node: str) -> Result:
     api = Api(host.credentials, host.api_address, timeout=3 * host.timeout)
     answer = api.request("GET", f"{NODES_PATH}/{node}/proxy/healthz")
     if answer.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
@@ -142,7 +142,7 @@ def _as_kubectl_would(host: Host, node: str) -> Result:
     )
 
 
-def from_agent(host: Host) -> Iterator[Result]:
+def from_agent(host: LocalHost) -> Iterator[Result]:
     if (agent := host.parts.get("agent")) is None:
         return
     tunnels = [row for row in agent.table("tunnels") if row["state"] != "retired"]
@@ -152,7 +152,7 @@ def from_agent(host: Host) -> Iterator[Result]:
         yield walk(_port(host, "the kubelet", kubelet, "`systemctl status kubelet`"))
 
 
-def _to_tunnel(host: Host, row: dict[str, object]) -> Result:
+def _to_tunnel(host: LocalHost, row: dict[str, object]) -> Result:
     if row["state"] == "retired":
         return skipped(f"the control plane at {row['tunnel']} is retired")
     if row["state"] not in ("dialling", "unreachable"):
@@ -164,12 +164,12 @@ def _to_tunnel(host: Host, row: dict[str, object]) -> Result:
     )
 
 
-def _kubelet_of(host: Host, agent: Part, name: str) -> HostPort:
+def _kubelet_of(host: LocalHost, agent: LocalDaemon, name: str) -> HostPort:
     node = project_node(Api(agent.credentials, timeout=host.timeout).get(f"{NODES_PATH}/{name}"))
     return HostPort(str(node.addresses[0]) if node.addresses else name, node.kubelet_port)
 
 
-def through_proxy(host: Host) -> Iterator[Result]:
+def through_proxy(host: LocalHost) -> Iterator[Result]:
     if (proxy := host.parts.get("proxy")) is None:
         return
     listen = proxy.settings["listen"]
@@ -189,7 +189,7 @@ def through_proxy(host: Host) -> Iterator[Result]:
         )
 
 
-def _to_control_plane(host: Host, credentials: Credentials, row: dict[str, object]) -> Result:
+def _to_control_plane(host: LocalHost, credentials: Credentials, row: dict[str, object]) -> Result:
     if row["state"] == "retired":
         return skipped(f"the control plane at {row['address']} is retired")
     address = HostPort.parse(str(row["address"]))
@@ -218,7 +218,7 @@ def _each(
     return [job.get() for job in [gevent.spawn(examine, row) for row in rows]]
 
 
-def _port(host: Host, what: str, address: HostPort, if_refused: str) -> Hop:
+def _port(host: LocalHost, what: str, address: HostPort, if_refused: str) -> Hop:
     cure = f"if refused: {if_refused}; if timed out: open port {address.port} to this host"
     return Hop(f"{what} at {address}", lambda: dial(address, host.timeout).close(), cure)
 
@@ -240,7 +240,10 @@ def _handshake(address: HostPort, credentials: Credentials, timeout: float) -> N
 
 
 def _admitted(api: Api) -> None:
-    """/version is open to all, so a 403 is a gate's. A 401 is the API server's, and will do."""
+    """Raise ApiError if a gate refuses the client, or nothing answers.
+
+    /version is open to all, so a 403 is a gate's. A 401 is the API server's, and will do.
+    """
     try:
         api.get("/version")
     except ApiError as error:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
 
-from cli.doctor.host import Host, Part
+from cli.doctor.host import LocalDaemon, LocalHost
 from cli.doctor.results import Result, ok, problem
 from gateway.tickets import configmap
 from kubegate.cluster import topology_sync
@@ -43,7 +43,7 @@ _TRUSTED = Rule(0o022, "decides who gets in, and other users can change it", "go
 _SOCKET = Rule(0o022, "lets other users reach every node and pod", "go-rw")
 
 
-def of_files(host: Host) -> Iterator[Result]:
+def of_files(host: LocalHost) -> Iterator[Result]:
     files = [*_of_kubeconfig(host.credentials.kubeconfig())]
     files += [file for part in host.parts.values() for file in _of_part(part)]
     modes = {path: stat.S_IMODE(path.stat().st_mode) for path, _ in files if path.exists()}
@@ -55,7 +55,7 @@ def of_files(host: Host) -> Iterator[Result]:
     yield from found or [ok(f"{len(modes)} keys, settings, folders and sockets are private")]
 
 
-def _of_part(part: Part) -> Iterator[tuple[Path, Rule]]:
+def _of_part(part: LocalDaemon) -> Iterator[tuple[Path, Rule]]:
     yield from _of_kubeconfig(part.credentials.kubeconfig())
     settings = part.settings
     named = {"key": _SECRET, "ticket_file": _SECRET, "socket": _SOCKET}
@@ -76,7 +76,7 @@ def _of_kubeconfig(kubeconfig: Kubeconfig | None) -> Iterator[tuple[Path, Rule]]
     yield from ((secret, _SECRET) for secret in secrets if isinstance(secret, Path))
 
 
-def in_the_api(host: Host) -> Iterator[Result]:
+def in_the_api(host: LocalHost) -> Iterator[Result]:
     for part in host.serving:
         certificate = part.credentials.certificate()
         if certificate and (held := _ADMINISTRATORS.intersection(groups(certificate))):

@@ -83,7 +83,10 @@ def _sockets(selector: Object) -> dict[str, str]:
 
 
 def probe_patch() -> str:
-    """kubeadm aims probes at the node's address, where a stopped gate would fail them."""
+    """The kubeadm patch that aims the API server's probes at loopback.
+
+    kubeadm aims probes at the node's address, where a stopped gate would fail them.
+    """
     probes = {probe: {"httpGet": {"host": LOOPBACK}} for probe in _PROBES}
     return dump({"spec": {"containers": [{"name": "kube-apiserver", **probes}]}})
 
@@ -107,12 +110,15 @@ class Description(ABC):
     def _unmount(self, name: str) -> None: ...
 
     def uses(self) -> set[str]:
-        """The parts that it depends on."""
+        """The KubeGate parts that the API server depends on."""
         needs = {"gate": self.flag(BIND) == LOOPBACK, "tunnel": self.flag(EGRESS) is not None}
         return {part for part, needed in needs.items() if needed}
 
     def attach(self, parts: Collection[str]) -> None:
-        """An egress selector that is there already, such as konnectivity's, is kept as it is."""
+        """Add the flags and mounts that these parts need.
+
+        An egress selector that is there already, such as konnectivity's, is kept as it is.
+        """
         if "gate" in parts and self.flag(BIND) != LOOPBACK:
             self.set_flag(BIND, LOOPBACK)
         if "tunnel" in parts and self.flag(EGRESS) in (None, EGRESS_FILE):
@@ -171,7 +177,7 @@ class Pod(Description):
 
     @property
     def node_name(self) -> str:
-        """Empty in the manifest. Only the mirror pod has it."""
+        """The Node that runs it. Only the mirror pod has this; in the manifest it is empty."""
         return objects.text(self._spec, "nodeName")
 
     @property
@@ -260,7 +266,7 @@ def read_selector(machine: Machine, pod: Pod) -> tuple[str, Object] | None:
 
 
 class ClusterConfiguration(Description):
-    """kubeadm's, in v1beta4, where extraArgs is a list, or v1beta3, where it is a mapping."""
+    """kubeadm's ClusterConfiguration. In v1beta4 extraArgs is a list, in v1beta3 a mapping."""
 
     def __init__(self, document: Object) -> None:
         super().__init__(document)

@@ -12,9 +12,9 @@ import gevent
 from cli import procfs, status
 from cli.setup import live
 from cli.setup.findings import Finding, refusal, warning
-from cli.setup.gate import Admission
+from cli.setup.gate import AccessSettings
 from cli.setup.live import LiveControlPlane
-from cli.setup.steps import outwait
+from cli.setup.steps import poll_until_clear
 from kubegate.cluster.connect import connect_control_plane
 from kubegate.runtime.text import short_list
 from kubegate.wire.address import IPAddress, parse_ip
@@ -116,12 +116,12 @@ def _dial_endpoint(node: LiveControlPlane) -> tuple[int, list[IPAddress]]:
 
 
 def judge(
-    wanted: Admission,
-    running: Admission | None,
+    wanted: AccessSettings,
+    running: AccessSettings | None,
     seen: Observation,
     nodes: Mapping[IPAddress, str],
 ) -> Iterator[Finding]:
-    """What `wanted` would break. `running` is None where there is no gate yet."""
+    """Check what `wanted` would break. `running` is None where there is no gate yet."""
     yield from _covered_nodes(wanted, seen, nodes)
     for peer in seen.with_header:
         if wanted.proxy_protocol == "off":
@@ -170,7 +170,7 @@ def _unnamed(peer: IPAddress) -> Finding:
 
 
 def _covered_nodes(
-    wanted: Admission, seen: Observation, nodes: Mapping[IPAddress, str]
+    wanted: AccessSettings, seen: Observation, nodes: Mapping[IPAddress, str]
 ) -> Iterator[Finding]:
     covered = [f"{name} ({ip})" for ip, name in nodes.items() if wanted.is_balancer(ip)]
     if not covered:
@@ -190,7 +190,7 @@ def _covered_nodes(
 
 
 def before_removal(seen: Observation) -> Iterator[Finding]:
-    """What a bare API server could not do for the balancer in the gate's place."""
+    """Check that the balancer needs nothing of the gate that a bare API server lacks."""
     if seen.with_header:
         yield refusal(
             f"the balancer at {short_list(seen.with_header)} sends PROXY headers, which a bare API "
@@ -219,5 +219,5 @@ def _still_probing() -> str | None:
         row["last_probe_at"] + min(3 * uptime / row["probes"], SLOWEST_PROBE_SECONDS)
         for row in probes(report)
     ]
-    outwait(lambda: None if again() else "silent", max(due, default=0) - started)
+    poll_until_clear(lambda: None if again() else "silent", max(due, default=0) - started)
     return short_list(again()) or None

@@ -109,7 +109,10 @@ def restore_key_identifier(machine: Machine, signer: Signer) -> Steps:
 
 
 def _sign_again(machine: Machine, signer: Signer, added: list[x509.GeneralName]) -> Steps:
-    """The key and dates stay, so one file changes, and the API server reloads it by itself."""
+    """Plan to sign the serving certificate again, if it lacks a name or the key identifier.
+
+    The key and dates stay, so one file changes, and the API server reloads it by itself.
+    """
     path = PkiFiles.of(read_pod(machine)).serving_cert
 
     def run() -> None:

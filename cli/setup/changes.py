@@ -25,22 +25,22 @@ from cli.setup import (
 )
 from cli.setup.api_server import MANIFEST
 from cli.setup.certificates import PkiFiles
-from cli.setup.control_plane import ControlPlane
+from cli.setup.control_plane import ControlPlanePlanner
 from cli.setup.findings import Finding
-from cli.setup.gate import Admission
+from cli.setup.gate import AccessSettings
 from cli.setup.lease import TITLE, Lease
 from cli.setup.live import LiveControlPlane
 from cli.setup.proof import Probes
 from cli.setup.settings import Config
-from cli.setup.snapshot import Snapshot
-from cli.setup.steps import API_SERVER, Machine, Step, StepError, Steps, outwait
-from cli.setup.transaction import Change
+from cli.setup.snapshot import NodeSnapshot
+from cli.setup.steps import API_SERVER, Machine, Step, StepError, Steps, poll_until_clear
+from cli.setup.transaction import SetupChange
 from kubegate.cluster.api import Api, ApiError
 from kubegate.cluster.identity import Credentials
 from kubegate.wire.address import HostPort
 
 
-class NodeChange(Change):
+class NodeChange(SetupChange):
     """A change to daemons that no API server on this host depends on."""
 
     def __init__(
@@ -85,18 +85,18 @@ class WorkerChange(NodeChange):
 
 
 class ControlPlaneDaemonsChange(NodeChange):
-    """On a machine where kubeadm has not run, or for a control plane's agent and proxy alone."""
+    """A change before kubeadm has run, or to a control plane's agent and proxy alone."""
 
     def __init__(self, machine: Machine, request: control_plane.Request, undo: bool) -> None:
         super().__init__(machine, request.executable, list(request.parts), undo)
         self.request = request
 
     def plan(self) -> Steps:
-        node = ControlPlane(self.machine, self.request)
+        node = ControlPlanePlanner(self.machine, self.request)
         return node.undo() if self.undo else node.install()
 
     def wanted_config(self) -> Config:
-        return ControlPlane(self.machine, self.request).target()[1].config
+        return ControlPlanePlanner(self.machine, self.request).target()[1].config
 
     def check(self, steps: Sequence[Step]) -> Iterator[Finding]:
         yield from super().check(steps)
@@ -107,7 +107,7 @@ class ControlPlaneDaemonsChange(NodeChange):
         values = wanted.effective("gate")
         own = gate.addresses(values.get("node-ip")) or [options.default_node_ip()]
         nodes = dict.fromkeys(own, "this node")
-        return balancer.judge(Admission.of(values), None, balancer.Observation(), nodes)
+        return balancer.judge(AccessSettings.of(values), None, balancer.Observation(), nodes)
 
 
 class ControlPlaneChange(ControlPlaneDaemonsChange):
@@ -156,17 +156,17 @@ class ControlPlaneChange(ControlPlaneDaemonsChange):
             )
 
     def check_gate(self, wanted: Config) -> Iterator[Finding]:
-        admission, running = Admission.of(wanted.effective("gate")), None
+        access, running = AccessSettings.of(wanted.effective("gate")), None
         if "gate" in self._pod.uses():
-            running = Admission.of(self.config.effective("gate"))
+            running = AccessSettings.of(self.config.effective("gate"))
             # The file may be ahead of the gate, after an edit by hand or an interrupted run.
             if report := live.daemon_report("gate"):
                 running = replace(running, enforces=report["figures"]["mode"] == "enforce")
         nodes = {ip: live.name_of(n) for n in self.node.nodes for ip in live.addresses_of(n)}
         nodes.setdefault(self.node.reachability.advertised, "this node")
-        yield from balancer.judge(admission, running, balancer.observe(self.node), nodes)
-        if admission.enforces and not (running and running.enforces):
-            yield from preflight.enforcing_is_safe(self.node, admission)
+        yield from balancer.judge(access, running, balancer.observe(self.node), nodes)
+        if access.enforces and not (running and running.enforces):
+            yield from preflight.enforcing_is_safe(self.node, access)
 
     def probes(self) -> Probes:
         values = (self.config if self.undo else self.wanted_config()).effective("gate")
@@ -191,33 +191,38 @@ class ControlPlaneChange(ControlPlaneDaemonsChange):
         addresses = [*dict.fromkeys([*own, self._pod.public_address]), *self.node.others, None]
         return partial(_apis, self.request.admin_kubeconfig, addresses)
 
-    def snapshot(self) -> Snapshot:
-        before = Snapshot.take(self.machine, [PkiFiles.of(self._pod).serving_cert])
+    def snapshot(self) -> NodeSnapshot:
+        before = NodeSnapshot.take(self.machine, [PkiFiles.of(self._pod).serving_cert])
         try:
             before.cluster = self.node.cluster.snapshot()
         except ApiError:
             before.cluster = None
         return before
 
-    def is_worth_restoring(self, before: Snapshot) -> bool:
-        """Undoing may be the way out of an outage, and must not lead back into it."""
+    def is_worth_restoring(self, before: NodeSnapshot) -> bool:
+        """Whether to put a failed run back.
+
+        Undoing may be the way out of an outage, and must not lead back into it.
+        """
         return not self.undo or before.cluster is not None
 
-    def restore(self, before: Snapshot) -> Steps:
+    def restore(self, before: NodeSnapshot) -> Steps:
         yield from super().restore(before)
         yield Step("wait for the API server", partial(self._await_api_server, before))
         if before.cluster is not None:
             restore = partial(self.node.cluster.restore, before.cluster)
             yield Step("restore kubeadm-config and the RBAC", restore)
 
-    def _await_api_server(self, before: Snapshot) -> None:
+    def _await_api_server(self, before: NodeSnapshot) -> None:
         pod = api_server.Pod.parse(before.content(MANIFEST) or b"")
-        if obstacle := outwait(lambda: self.node.cluster.obstacle(pod), self.request.timeout):
+        if obstacle := poll_until_clear(
+            lambda: self.node.cluster.obstacle(pod), self.request.timeout
+        ):
             raise StepError(f"the API server is not back ({obstacle})")
 
 
-def for_control_plane(machine: Machine, request: control_plane.Request, undo: bool) -> Change:
-    pod = ControlPlane(machine, request).pod
+def for_control_plane(machine: Machine, request: control_plane.Request, undo: bool) -> SetupChange:
+    pod = ControlPlanePlanner(machine, request).pod
     if pod and machine.is_this_host and (request.serving or "lockdown" in request.parts):
         return ControlPlaneChange(machine, request, undo, pod)
     return ControlPlaneDaemonsChange(machine, request, undo)

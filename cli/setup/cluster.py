@@ -24,7 +24,7 @@ Edit = Callable[[ClusterConfiguration], None]
 
 
 class Cluster:
-    """Talks to this node's own API server, so that it depends on neither balancer nor gate."""
+    """Reads and edits the shared objects, through this node's own API server and no balancer."""
 
     def __init__(self, credentials: Credentials, address: Callable[[], HostPort]) -> None:
         self.credentials = credentials

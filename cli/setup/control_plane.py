@@ -31,11 +31,11 @@ from cli.setup.api_server import (
 )
 from cli.setup.certificates import PkiFiles
 from cli.setup.cluster import Cluster, attach
-from cli.setup.findings import RefusedError
+from cli.setup.findings import UnsafeChangeError
 from cli.setup.replaced import Replaced
 from cli.setup.services import Installation
 from cli.setup.settings import Config
-from cli.setup.steps import API_SERVER, Machine, Step, StepError, Steps, diff, outwait
+from cli.setup.steps import API_SERVER, Machine, Step, StepError, Steps, diff, poll_until_clear
 from kubegate.cluster.api import ApiError
 from kubegate.runtime.errors import SettingError
 
@@ -48,7 +48,10 @@ _FIRST_FREE_PORT = 1024  # A lower one needs a capability.
 
 @dataclass(frozen=True)
 class Request:
-    """What is None or empty stays as the config file has it, or else starts safe."""
+    """The options of `setup control-plane`.
+
+    What is None or empty stays as the config file has it, or else starts safe.
+    """
 
     parts: Collection[str]
     executable: str
@@ -71,7 +74,9 @@ class Request:
 
 
 def default_parts(machine: Machine) -> Sequence[str]:
-    """A node that has the gate alone must not get the tunnel from a run that was to repair it.
+    """The parts of a run without --part: those installed, or at first the usual ones.
+
+    A node that has the gate alone must not get the tunnel from a run that was to repair it.
 
     An agent alone is the first step of a rollout, and settles nothing.
     """
@@ -82,7 +87,10 @@ def default_parts(machine: Machine) -> Sequence[str]:
 def installation(
     request: Request, config: Config, pod: Pod | None = None, foreign_socket: str | None = None
 ) -> Installation:
-    """`pod` is the API server as it will be, on a node that has one."""
+    """The units, config and other files that this request gives a node.
+
+    `pod` is the API server as it will be, on a node that has one.
+    """
     files = {}
     if "gate" in request.parts:  # First, since no balancer's address is one for the gate to serve.
         config.update("gate", {"load-balancer": _balancers(request, config.effective("gate"))})
@@ -146,7 +154,7 @@ def _from_node(
 
 
 def _lockdown(request: Request, config: Config, pod: Pod | None) -> dict[str, object]:
-    """Lockdown must leave open what the gate and the tunnel serve, and to whom they serve it."""
+    """Lockdown's keys: the gate's and the tunnel's ports and ranges, unless it has its own."""
     own, at_gate = config.effective("lockdown"), config.effective("gate")
     known = at_gate | own
     values = {
@@ -168,8 +176,8 @@ def _balancers(request: Request, current: Mapping[str, Any]) -> object:
     raise SettingError("pass --load-balancer: the address that it connects from, or `none`")
 
 
-class ControlPlane:
-    """This node as it is now. Before `kubeadm init` or `join` it has no `pod`."""
+class ControlPlanePlanner:
+    """Plans the steps for this node. Before `kubeadm init` or `join` it has no `pod`."""
 
     def __init__(self, machine: Machine, request: Request) -> None:
         self._machine, self._request = machine, request
@@ -196,7 +204,7 @@ class ControlPlane:
             return
         needs_header = gate.needs_proxy_header(files.config.effective("gate"))
         if "gate" in parts - self.pod.uses() and needs_header and not request.force:
-            raise RefusedError(
+            raise UnsafeChangeError(
                 "a balancer that reaches this bare API server sends no PROXY header yet: start "
                 "with `--mode audit --proxy-protocol optional`, and switch the balancer after that"
             )
@@ -289,7 +297,7 @@ class ControlPlane:
         def run() -> None:
             previous = machine.read(MANIFEST) or b""
             machine.store(MANIFEST, api_server.dump(new.document).encode())
-            obstacle = outwait(lambda: cluster.obstacle(new), seconds)
+            obstacle = poll_until_clear(lambda: cluster.obstacle(new), seconds)
             if obstacle is None:
                 return
             failure = f"the API server was not back after {seconds:g} s ({obstacle})"
@@ -308,13 +316,16 @@ class ControlPlane:
     def _require_plain_balancer(self) -> None:
         config = Config(self._machine.read(settings.FILE))
         if self.pod and gate.needs_proxy_header(config.effective("gate")):
-            raise RefusedError(
+            raise UnsafeChangeError(
                 "the balancer sends PROXY headers, which a bare API server cannot read: apply "
                 "`--mode audit --proxy-protocol optional` and switch the balancer back first"
             )
 
     def _leave(self, cluster: Cluster, own: Pod, original: Replaced, staying: set[str]) -> Steps:
-        """The last control plane to give up a part takes it out of what they all share."""
+        """Plan the removal from kubeadm-config and the RBAC of parts that no control plane uses.
+
+        The last control plane to give up a part takes it out of what they all share.
+        """
         in_use = cluster.parts_used_by_others(own) | staying
         unused = self._request.serving - in_use
 
@@ -329,7 +340,10 @@ class ControlPlane:
 
 
 def _now_or_later(plan: Callable[[], Steps]) -> Steps:
-    """Undoing must work while the API server is down, since that may be the reason for it."""
+    """Make the plan now, or if the API server is down, in a step that runs once it is back.
+
+    Undoing must work while the API server is down, since that may be the reason for it.
+    """
 
     def later() -> None:
         for step in plan():

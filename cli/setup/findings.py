@@ -16,7 +16,7 @@ class Finding:
     refuses: bool
 
 
-class RefusedError(SettingError):
+class UnsafeChangeError(SettingError):
     """The change is not safe now."""
 
     def __init__(self, text: str) -> None:
@@ -44,7 +44,7 @@ def report(findings: Iterable[Finding], *, force: bool, apply: bool = True) -> N
         elif raised:
             label = "Also refused"
         else:
-            raised = RefusedError(finding.text)
+            raised = UnsafeChangeError(finding.text)
             continue
         click.echo(f"{label}: {formatting.escaped(finding.text)}", err=True)
     if raised:

@@ -17,7 +17,7 @@ from kubegate.wire.address import IPAddress, IPNetwork
 
 
 @dataclass(frozen=True)
-class Admission:
+class AccessSettings:
     """The gate's settings that decide who gets in."""
 
     balancers: tuple[IPNetwork, ...]
@@ -84,7 +84,10 @@ def needs_proxy_header(values: Mapping[str, Any]) -> bool:
 
 
 def _require_startable(values: Mapping[str, Any]) -> None:
-    """A running gate outlives a reload with bad settings, but not the next boot."""
+    """Raise SettingError for settings with which the gate would not start.
+
+    A running gate outlives a reload with bad settings, but not the next boot.
+    """
     try:
         settings = Settings(
             node_ips=tuple(addresses(values.get("node-ip"))),

@@ -28,7 +28,9 @@ POLL_SECONDS = 1.0
 
 
 class Lease:
-    """`apis` gives the ways to the cluster, best first: the holder restarts one of them.
+    """The Lease of one holder.
+
+    `apis` gives the ways to the cluster, best first: the holder restarts one of them.
 
     It is called in each thread that uses the Lease, since an Api belongs to one thread.
     """
@@ -55,7 +57,10 @@ class Lease:
                     self._call(lambda api: api.delete(_PATH))
 
     def _acquire(self, on_wait: Callable[[str], object]) -> bool:
-        """Expiry counts from the last change that we saw, so the nodes' clocks may differ."""
+        """Wait for the Lease and take it. Returns False if no API server answers.
+
+        Expiry counts from the last change that we saw, so the nodes' clocks may differ.
+        """
         holder, version = "", ""
         holder_since = version_since = time.monotonic()
         while True:
@@ -98,7 +103,10 @@ class Lease:
             return None
 
     def _write(self, current: Object | None) -> None:
-        """The API server refuses this with a conflict if anyone has written since `current`."""
+        """Create or renew the Lease in our name.
+
+        The API server refuses this with a conflict if anyone has written since `current`.
+        """
         spec = {
             "holderIdentity": self._holder,
             "leaseDurationSeconds": round(EXPIRY_SECONDS),

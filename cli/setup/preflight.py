@@ -17,9 +17,9 @@ from cli.setup import api_server, gate, live, services, units
 from cli.setup.api_server import BIND, EGRESS, LOOPBACK, MANIFEST, Pod
 from cli.setup.certificates import PkiFiles
 from cli.setup.findings import Finding, refusal, warning
-from cli.setup.gate import Admission
+from cli.setup.gate import AccessSettings
 from cli.setup.live import ANSWER_SECONDS, LiveControlPlane
-from cli.setup.steps import Machine, outwait
+from cli.setup.steps import Machine, poll_until_clear
 from gateway.tickets import configmap
 from gateway.tickets.policy import PolicyError
 from kubegate.cluster import objects
@@ -50,7 +50,7 @@ _CONTROL_PLANE_EGRESS_FLAGS = (
 
 
 def manifest_can_change(node: LiveControlPlane) -> Iterator[Finding]:
-    """The kubelet must run the manifest that setup edits, and setup must have read it right."""
+    """Check that the kubelet runs the manifest that setup edits, and that setup reads it right."""
     pod = node.pod
     for name in _other_manifests(node.machine):
         yield refusal(
@@ -78,7 +78,10 @@ def manifest_can_change(node: LiveControlPlane) -> Iterator[Finding]:
 
 
 def _other_manifests(machine: Machine) -> Iterator[str]:
-    """The kubelet reads every file there that is not hidden, a backup too."""
+    """The other files among the manifests that describe the API server.
+
+    The kubelet reads every file there that is not hidden, a backup too.
+    """
     folder = posixpath.dirname(MANIFEST)
     for path in sorted(machine.path(folder).glob("[!.]*")):
         if (name := f"{folder}/{path.name}") != MANIFEST:
@@ -89,7 +92,7 @@ def _other_manifests(machine: Machine) -> Iterator[str]:
 
 
 def others_can_serve(node: LiveControlPlane) -> Iterator[Finding]:
-    """A restart must not take away the last API server of a cluster that has several."""
+    """Check that a restart would not take away the last ready API server of several."""
     if not node.others or _unready(node, node.cluster.address):
         return
     causes = [_unready(node, address) for address in node.others]
@@ -112,7 +115,10 @@ def _unready(node: LiveControlPlane, address: HostPort) -> str | None:
 def ports_are_free(
     machine: Machine, wanted: Mapping[str, Mapping[str, Any]], pod: Pod | None
 ) -> Iterator[Finding]:
-    """A daemon waits for a port that is taken, and so would leave the API server unserved."""
+    """Check that no other program holds a port of a daemon that is to start.
+
+    A daemon waits for a port that is taken, and so would leave the API server unserved.
+    """
     sockets = procfs.listening()
 
     def stranger_at(address: HostPort) -> str | None:
@@ -153,7 +159,10 @@ def _listeners(
 
 
 def files_can_be_shared(node: LiveControlPlane) -> Iterator[Finding]:
-    """The daemons are root without root's powers, so they read only what root owns."""
+    """Check that the daemons can read the serving key, and the API server open their socket.
+
+    The daemons are root without root's powers, so they read only what root owns.
+    """
     key = PkiFiles.of(node.pod).serving_key
     facts = node.machine.path(key).stat() if node.machine.exists(key) else None
     if node.pod.user:
@@ -166,7 +175,7 @@ def files_can_be_shared(node: LiveControlPlane) -> Iterator[Finding]:
 
 
 def tunnel_can_serve(node: LiveControlPlane) -> Iterator[Finding]:
-    """What the API server sends into the cluster today, and the tunnel would not carry."""
+    """Check for traffic from the API server into the cluster that the tunnel would not carry."""
     if (address := _proxied_node(node)) is not None:
         yield refusal(
             f"the API server would ask the tunnel for its HTTPS_PROXY in place of the kubelet at "
@@ -214,7 +223,7 @@ def _shared_selections(node: LiveControlPlane) -> Iterator[Finding]:
 
 
 def nodes_without_agent(node: LiveControlPlane, seconds: float) -> Iterator[Finding]:
-    """Asked of the tunnel once it runs, and before the API server depends on it."""
+    """Wait for an agent from every Ready node. The tunnel must be running."""
     ready = {live.name_of(each) for each in node.nodes if live.has_condition(each, "Ready")}
 
     def missing() -> str | None:
@@ -223,7 +232,7 @@ def nodes_without_agent(node: LiveControlPlane, seconds: float) -> Iterator[Find
         linked = {row["node"] for row in rows if row["ok"] or row["source"]}
         return short_list(sorted(ready - linked)) or None
 
-    if names := outwait(missing, min(seconds, AGENT_SECONDS)):
+    if names := poll_until_clear(missing, min(seconds, AGENT_SECONDS)):
         yield refusal(
             f"no agent has linked from {names}, so logs, exec and webhooks would fail there: start "
             "the agents first with `kubegate setup worker --apply` or `kubegate setup "
@@ -232,8 +241,8 @@ def nodes_without_agent(node: LiveControlPlane, seconds: float) -> Iterator[Find
         )
 
 
-def enforcing_is_safe(node: LiveControlPlane, wanted: Admission) -> Iterator[Finding]:
-    """Whom the gate would refuse once it enforces."""
+def enforcing_is_safe(node: LiveControlPlane, wanted: AccessSettings) -> Iterator[Finding]:
+    """Check whom the gate would refuse once it enforces."""
     try:
         trusted = wanted.has_own_keys or bool(configmap.read(node.cluster.api).keys)
     except PolicyError as error:
@@ -272,7 +281,7 @@ def _is_stray_pod(node: LiveControlPlane, ip: IPAddress) -> bool:
 
 
 def agent_can_go(kubeconfig: Path) -> Iterator[Finding]:
-    """Without its agent, a node that tunnels still serve loses logs and exec."""
+    """Check that no tunnel still needs this node's agent for logs and exec."""
     linked = [row for row in live.table(live.daemon_report("agent"), "tunnels") if row["ok"]]
     own = live.own_node(kubeconfig) if linked else None
     if own and not objects.field(own, "spec", "unschedulable"):
@@ -283,7 +292,7 @@ def agent_can_go(kubeconfig: Path) -> Iterator[Finding]:
 
 
 def proxy_can_go(listen: HostPort) -> Iterator[Finding]:
-    """Setup moves the kubelet off the proxy, and nothing else."""
+    """Check that only the kubelet, which setup moves away, uses the proxy."""
     clients = [each.inode for each in procfs.established() if each.remote == listen]
     programs = {process.program for process in procfs.holders(clients)} - {"kubelet", "kubegate"}
     if programs:
@@ -294,7 +303,7 @@ def proxy_can_go(listen: HostPort) -> Iterator[Finding]:
 
 
 def lockdown_fits(node: LiveControlPlane, values: Mapping[str, Any]) -> Iterator[Finding]:
-    """Whom lockdown would cut off with these settings."""
+    """Check whom lockdown would cut off with these settings."""
     yield from _etcd_members(node, gate.networks(values.get("control-plane-range")))
     port, report = node.pod.address.port, live.daemon_report("gate")
     allowed = {re.split("[/@]", text)[0] for text in gate.texts(values.get("allow", []))}
@@ -310,7 +319,7 @@ def lockdown_fits(node: LiveControlPlane, values: Mapping[str, Any]) -> Iterator
 
 
 def _etcd_members(node: LiveControlPlane, ranges: Collection[IPNetwork]) -> Iterator[Finding]:
-    """Lockdown opens etcd to the control planes' Node addresses, and to no other."""
+    """Check that each stacked etcd member has an address to which lockdown opens etcd."""
     query = {"labelSelector": "component=etcd,tier=control-plane"}
     known = {ip for each in node.nodes for ip in live.addresses_of(each)}
     known.update(objects.addresses(each.advertise_address for each in node.api_servers))

@@ -203,7 +203,10 @@ def _verifies_strictly(node: LiveControlPlane) -> None:
 
 
 def _is_reached(node: LiveControlPlane, path: str) -> None:
-    """Any answer of the target will do. The API server's own are 5xx."""
+    """Raise OSError unless the API server reaches what lies behind this proxy path.
+
+    Any answer of the target will do. The API server's own are 5xx.
+    """
     answer = node.cluster.api.request("GET", path)
     if answer.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
         is_status = answer.headers.get("content-type", "").startswith("application/json")

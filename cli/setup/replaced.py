@@ -14,7 +14,10 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Replaced:
-    """The defaults are kubeadm's, and serve a node that had a gate from its first day."""
+    """The API server's settings before it had a gate.
+
+    The defaults are kubeadm's, and serve a node that had a gate from its first day.
+    """
 
     bind_address: str | None = None
     cluster_bind_address: str | None = None

@@ -9,7 +9,7 @@ import click
 
 from cli.setup import transaction
 from cli.setup.steps import Machine, StepError
-from cli.setup.transaction import Change, Outcome, Safety
+from cli.setup.transaction import RunReport, Safety, SetupChange
 from kubegate.runtime.errors import SettingError
 
 EXIT_WOULD_CHANGE = 3  # 1 is a failure, and 2 a refusal or a bad setting.
@@ -18,17 +18,20 @@ NOTHING = "Nothing to change."
 
 def carry_out(
     machine: Machine,
-    change: Callable[[], Change],
+    change: Callable[[], SetupChange],
     safety: Safety,
     *,
     apply: bool,
     check: bool = False,
     as_json: bool = False,
 ) -> None:
-    """`change` is called once no other run can change the node under it."""
+    """Show or apply a change, and report the outcome.
+
+    `change` is called once no other run can change the node under it.
+    """
     if apply and check:
         raise SettingError("--check changes nothing, so it does not go with --apply")
-    outcome, error = Outcome(), None
+    outcome, error = RunReport(), None
     try:
         with redirect_stdout(sys.stderr if as_json else sys.stdout):
             _run(machine, change, safety, apply, outcome)
@@ -43,7 +46,11 @@ def carry_out(
 
 
 def _run(
-    machine: Machine, change: Callable[[], Change], safety: Safety, apply: bool, outcome: Outcome
+    machine: Machine,
+    change: Callable[[], SetupChange],
+    safety: Safety,
+    apply: bool,
+    outcome: RunReport,
 ) -> None:
     if apply:
         with transaction.exclusive(machine, safety.timeout):
@@ -56,7 +63,7 @@ def _run(
         click.echo("Nothing was changed. Add --apply to make these changes.")
 
 
-def _document(outcome: Outcome, error: str | None) -> dict[str, object]:
+def _document(outcome: RunReport, error: str | None) -> dict[str, object]:
     found = list(dict.fromkeys(outcome.findings))
     return {
         "changed": outcome.changed,

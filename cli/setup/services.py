@@ -9,7 +9,7 @@ from pathlib import Path
 
 from cli.setup import settings, units
 from cli.setup.settings import Config
-from cli.setup.steps import Machine, Step, StepError, Steps, outwait
+from cli.setup.steps import Machine, Step, StepError, Steps, poll_until_clear
 from kubegate.runtime.errors import SettingError
 
 # A file here with a unit's name says that the unit runs with settings older than those on disk, so
@@ -155,7 +155,7 @@ def _start(machine: Machine, unit: str, verb: str) -> None:
         machine.run("systemctl", verb, unit)
     except StepError:
         raise failure(f"{unit} did not {verb}") from None
-    if verb == "reload" and outwait(still_old, _RELOAD_SECONDS):
+    if verb == "reload" and poll_until_clear(still_old, _RELOAD_SECONDS):
         raise failure(f"{unit} still runs with its old settings")
     mark_current(machine, unit)
 

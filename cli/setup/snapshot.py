@@ -34,7 +34,7 @@ _CLEANUP = {
 
 
 @dataclass
-class Snapshot:
+class NodeSnapshot:
     files: dict[str, tuple[str, int] | None]
     """Each file's content in base64 and its mode, or None if there was no such file."""
     running: list[str]
@@ -74,7 +74,10 @@ class Snapshot:
         return base64.b64decode(saved[0]) if saved else None
 
     def restore(self, machine: Machine, executable: str) -> Steps:
-        """Each step is planned after the one before has run, so take them one at a time."""
+        """The steps that put the node back.
+
+        Each step is planned after the one before has run, so take them one at a time.
+        """
         for unit in _UNITS:
             if unit not in self.running and machine.exists(_unit_file(unit)):
                 yield from services.stop(machine, unit)

@@ -49,8 +49,8 @@ def diff(before: str, after: str) -> str:
     return "\n".join("..." if line.startswith("@@") else line for line in list(lines)[3:])
 
 
-def outwait(obstacle: Callable[[], str | None], seconds: float) -> str | None:
-    """Ask until there is no obstacle, and return the one that is left when time runs out."""
+def poll_until_clear(obstacle: Callable[[], str | None], seconds: float) -> str | None:
+    """Call `obstacle` until it returns None. If time runs out, return its last answer."""
     deadline = time.monotonic() + seconds
     while (found := obstacle()) and time.monotonic() < deadline:
         gevent.sleep(POLL_SECONDS)

@@ -14,10 +14,10 @@ import gevent
 from admin import formatting
 from cli import status
 from cli.setup import findings, live, proof, services, snapshot
-from cli.setup.findings import Finding, RefusedError
+from cli.setup.findings import Finding, UnsafeChangeError
 from cli.setup.proof import Probes
-from cli.setup.snapshot import Snapshot
-from cli.setup.steps import API_SERVER, Machine, Step, StepError, Steps, outwait, run_step
+from cli.setup.snapshot import NodeSnapshot
+from cli.setup.steps import API_SERVER, Machine, Step, StepError, Steps, poll_until_clear, run_step
 from kubegate.cluster.api import ApiError
 from kubegate.runtime.errors import SettingError, describe
 from kubegate.runtime.files import try_lock
@@ -41,7 +41,7 @@ class Safety:
 
 
 @dataclass
-class Outcome:
+class RunReport:
     """What a run found and did. It is filled in as the run goes, so a failure leaves it true."""
 
     steps: list[Step] = field(default_factory=list)
@@ -51,7 +51,7 @@ class Outcome:
     """Whether the node differs from before the run, or without --apply, whether it would."""
 
 
-class Change(ABC):
+class SetupChange(ABC):
     """What is asked of a node, and how to tell whether it is safe and whether it worked."""
 
     def __init__(self, machine: Machine, executable: str) -> None:
@@ -76,25 +76,25 @@ class Change(ABC):
         """Keep other nodes from changing meanwhile."""
         return nullcontext()
 
-    def snapshot(self) -> Snapshot:
-        return Snapshot.take(self.machine)
+    def snapshot(self) -> NodeSnapshot:
+        return NodeSnapshot.take(self.machine)
 
-    def restore(self, before: Snapshot) -> Steps:
+    def restore(self, before: NodeSnapshot) -> Steps:
         return before.restore(self.machine, self.executable)
 
-    def is_worth_restoring(self, before: Snapshot) -> bool:
+    def is_worth_restoring(self, before: NodeSnapshot) -> bool:
         return True
 
 
-def _plan(change: Change) -> list[Step]:
-    """The whole plan is made first, so that a bad setting is found before anything changes."""
+def _plan(change: SetupChange) -> list[Step]:
+    """Make the whole plan, so that a bad setting is found before anything changes."""
     try:
         return list(change.plan())
     except ApiError as error:
         raise StepError(f"nothing was changed: {error}") from None
 
 
-def _check(change: Change, steps: Sequence[Step]) -> list[Finding]:
+def _check(change: SetupChange, steps: Sequence[Step]) -> list[Finding]:
     found = list(change.check(steps))
     if any(finding.refuses for finding in found):
         gevent.sleep(SECOND_LOOK_SECONDS)
@@ -102,7 +102,7 @@ def _check(change: Change, steps: Sequence[Step]) -> list[Finding]:
     return found
 
 
-def preview(change: Change, safety: Safety, outcome: Outcome) -> None:
+def preview(change: SetupChange, safety: Safety, outcome: RunReport) -> None:
     """Show the steps, and what the checks say of them."""
     outcome.steps = _plan(change)
     outcome.changed = bool(outcome.steps)
@@ -114,10 +114,10 @@ def preview(change: Change, safety: Safety, outcome: Outcome) -> None:
         findings.report(outcome.findings, force=safety.force, apply=False)
 
 
-def apply(change: Change, safety: Safety, outcome: Outcome) -> None:
+def apply(change: SetupChange, safety: Safety, outcome: RunReport) -> None:
     """Make the change. Call it within `exclusive`."""
     machine = change.machine
-    interrupted = Snapshot.of_interrupted_run(machine)
+    interrupted = NodeSnapshot.of_interrupted_run(machine)
     if not interrupted and not _plan(change):
         return
     with change.turn():
@@ -143,7 +143,7 @@ def apply(change: Change, safety: Safety, outcome: Outcome) -> None:
 
 
 def _run_and_prove(
-    change: Change, steps: Sequence[Step], probes: Probes, before: Snapshot, safety: Safety
+    change: SetupChange, steps: Sequence[Step], probes: Probes, before: NodeSnapshot, safety: Safety
 ) -> list[str]:
     for step in steps:
         click.echo(step.summary)
@@ -159,11 +159,11 @@ def _run_and_prove(
 
 
 def _recover(
-    change: Change, failure: Exception, probes: Probes, before: Snapshot, safety: Safety
+    change: SetupChange, failure: Exception, probes: Probes, before: NodeSnapshot, safety: Safety
 ) -> Exception:
     """Put the node back, and return the error that tells the whole story."""
     story = describe(failure)
-    if not isinstance(failure, RefusedError):
+    if not isinstance(failure, UnsafeChangeError):
         for daemon, problem in _problems(change.machine):
             story += "" if problem in story else f"; the {daemon} says: {problem}"
     if not (safety.rollback and change.is_worth_restoring(before)):
@@ -185,7 +185,7 @@ def _recover(
         return _LeftChangedError(
             formatting.escaped(f"{story}. Putting it back failed: {'; '.join(problems)}")
         )
-    if isinstance(failure, RefusedError):
+    if isinstance(failure, UnsafeChangeError):
         return failure
     return StepError(formatting.escaped(f"{story}. Everything was put back"))
 
@@ -214,7 +214,7 @@ def exclusive(machine: Machine, seconds: float) -> Iterator[None]:
     except OSError as error:
         raise SettingError(f"cannot write {describe(error)}; run this as root") from None
     try:
-        if outwait(lambda: None if try_lock(descriptor) else "held", seconds):
+        if poll_until_clear(lambda: None if try_lock(descriptor) else "held", seconds):
             raise StepError("nothing was changed: another `kubegate setup` still runs on this host")
         yield
     finally:

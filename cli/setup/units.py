@@ -118,7 +118,10 @@ def service_name(daemon: str) -> str:
 def daemon(
     name: str, executable: str, *writes_to: str, low_port: bool = False, addresses: int = 0
 ) -> str:
-    """`low_port` lets it listen below port 1024. `addresses` is how many a gate serves."""
+    """The text of a daemon's unit.
+
+    `low_port` lets it listen below port 1024. `addresses` is how many a gate serves.
+    """
     gate = _GATE.format(sockets=max(_STORED_SOCKETS, addresses))
     own = {"gate": gate, "tunnel": _TUNNEL}.get(name, "")
     capability = "CAP_NET_ADMIN" if name == "lockdown" else "CAP_NET_BIND_SERVICE" * low_port

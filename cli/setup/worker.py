@@ -83,7 +83,10 @@ def undo(machine: Machine, request: Request) -> Steps:
 
 
 def _require_in_reach(machine: Machine, flag: str, file: Path) -> None:
-    """The proxy would start without the file, and the join would hang with no word of why."""
+    """Raise SettingError for a file that the proxy's unit could not read.
+
+    The proxy would start without the file, and the join would hang with no word of why.
+    """
     if any(map(file.is_relative_to, units.HIDDEN_FOLDERS)):
         raise SettingError(f"{flag}: the proxy's unit cannot see {file}; move it to /etc/kubegate")
     if not machine.exists(str(file)):

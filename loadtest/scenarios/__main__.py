@@ -20,7 +20,7 @@ from kubegate.runtime.documents import read_text
 from kubegate.runtime.errors import SettingError, describe
 from kubegate.wire.address import HostPort
 from loadtest.scenarios.drill import command_faults, drill, stack_faults
-from loadtest.scenarios.outcome import WATCH_SECONDS, Phase, Result
+from loadtest.scenarios.outcome import WATCH_SECONDS, LoadResult, Phase
 from loadtest.scenarios.runner import Runner
 from loadtest.scenarios.target import Login, Target
 
@@ -156,7 +156,7 @@ def _steady(name: str, duration: float, gap: float) -> Iterator[Phase]:
     yield Phase(name, -math.inf, math.inf, gap_allowed=gap + WATCH_SECONDS)
 
 
-def _table(results: Sequence[Result]) -> Iterator[str]:
+def _table(results: Sequence[LoadResult]) -> Iterator[str]:
     width = max(len(result.phase.name) for result in results)
     yield f"{'':{width}}  requests  failed  worst user  allowed  longest gap"
     for result in results:

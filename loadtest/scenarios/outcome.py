@@ -39,7 +39,7 @@ class Phase:
 
 
 @dataclass(frozen=True)
-class Result:
+class LoadResult:
     phase: Phase
     requests: int
     failed: int
@@ -59,7 +59,7 @@ class Result:
         return None
 
 
-def judge(journal: Sequence[Outcome], phase: Phase) -> Result:
+def judge(journal: Sequence[Outcome], phase: Phase) -> LoadResult:
     within = [outcome for outcome in journal if phase.start <= outcome.at < phase.end]
     answers: dict[int, list[float]] = defaultdict(list)
     for outcome in within:
@@ -73,7 +73,7 @@ def judge(journal: Sequence[Outcome], phase: Phase) -> Result:
         if math.isfinite(later - earlier)
     ]
     failures = Counter(outcome.user for outcome in within if not outcome.ok)
-    return Result(
+    return LoadResult(
         phase,
         requests=len(within),
         failed=failures.total(),

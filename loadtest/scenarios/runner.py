@@ -11,7 +11,7 @@ from pathlib import Path
 
 import click
 
-from loadtest.scenarios.outcome import Phase, Result, judge, read_journal
+from loadtest.scenarios.outcome import LoadResult, Phase, judge, read_journal
 from loadtest.scenarios.target import FOLDER_VARIABLE, JOURNAL_FILE, STOP_FILE
 
 LOCUSTFILE = Path(__file__).with_name("locustfile.py")
@@ -30,7 +30,7 @@ class Runner:
 
     def run(
         self, scenario: str, user_class: str, script: Callable[[], Iterable[Phase]]
-    ) -> list[Result]:
+    ) -> list[LoadResult]:
         """Play `script` once the users are at work, and judge each of the phases that it gives."""
         journal, stop = self.folder / JOURNAL_FILE, self.folder / STOP_FILE
         journal.write_text("")

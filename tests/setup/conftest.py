@@ -11,7 +11,7 @@ import yaml
 
 from cli.setup import cluster as cluster_module
 from cli.setup.api_server import MANIFEST, dump
-from cli.setup.control_plane import ControlPlane, Request
+from cli.setup.control_plane import ControlPlanePlanner, Request
 from cli.setup.steps import Machine, StepError
 from kubegate.cluster.api import ApiError
 
@@ -125,7 +125,7 @@ def api(machine, monkeypatch):
 
 @pytest.fixture
 def control_plane(machine, api, authority):
-    """Gives `ControlPlane` for a request, on a machine where kubeadm has run."""
+    """Gives `ControlPlanePlanner` for a request, on a machine where kubeadm has run."""
     machine.store(MANIFEST, dump(kubeadm_pod()).encode(), 0o600)
     machine.store("/etc/kubernetes/pki/ca.crt", authority.cert.read_bytes())
     machine.store("/etc/kubernetes/pki/ca.key", authority.key.read_bytes())
@@ -137,4 +137,4 @@ def control_plane(machine, api, authority):
         "load_balancers": ("192.0.2.2/32",),
         "admin_kubeconfig": authority.kubeconfig("admin", authority.admin(), "https://192.0.2.2"),
     }
-    return lambda **request: ControlPlane(machine, Request(**usual | request))
+    return lambda **request: ControlPlanePlanner(machine, Request(**usual | request))

@@ -5,7 +5,7 @@ from ipaddress import ip_address
 import pytest
 
 from cli.setup.balancer import Observation, judge
-from cli.setup.gate import Admission
+from cli.setup.gate import AccessSettings
 
 BALANCER, NODE, NAT = map(ip_address, ("192.0.2.2", "192.0.2.11", "198.51.100.1"))
 PLAIN = Observation(relayed_by=[BALANCER], without_header=[BALANCER])
@@ -13,7 +13,7 @@ HEADERS = Observation(relayed_by=[BALANCER], with_header=[BALANCER])
 
 
 def gate(balancer="192.0.2.2", protocol="optional", mode="audit", **more):
-    return Admission.of(
+    return AccessSettings.of(
         {"load-balancer": balancer, "proxy-protocol": protocol, "mode": mode} | more
     )
 

@@ -6,11 +6,11 @@ import click
 import pytest
 
 from cli.setup import findings, proof, run, settings, snapshot, transaction
-from cli.setup.findings import RefusedError
+from cli.setup.findings import UnsafeChangeError
 from cli.setup.proof import Probe
-from cli.setup.snapshot import Snapshot
+from cli.setup.snapshot import NodeSnapshot
 from cli.setup.steps import Step, StepError
-from cli.setup.transaction import Change, Outcome, Safety
+from cli.setup.transaction import RunReport, Safety, SetupChange
 from tests.setup.conftest import carry_out
 
 QUICK = Safety(timeout=0.01)
@@ -24,10 +24,10 @@ def _no_waiting_and_no_daemons(monkeypatch):
 
 
 def apply(change, safety):
-    transaction.apply(change, safety, Outcome())
+    transaction.apply(change, safety, RunReport())
 
 
-class Edit(Change):
+class Edit(SetupChange):
     """Writes the config file. Its path works while the file does not say "broken"."""
 
     def __init__(self, machine, text, found=(), then=()):
@@ -65,7 +65,7 @@ def test_a_path_that_never_worked_holds_nothing_up(machine, before):
 
 def test_a_refusal_changes_nothing_unless_it_is_overruled(machine, before, capsys):
     change = Edit(machine, "# new\n", [findings.refusal("it is \x1b[2Junsafe")])
-    with pytest.raises(RefusedError, match=r"unsafe \(--force overrules this\)") as refusal:
+    with pytest.raises(UnsafeChangeError, match=r"unsafe \(--force overrules this\)") as refusal:
         apply(change, QUICK)
     assert machine.files() == before
 
@@ -157,7 +157,10 @@ def restore(taken, machine):
 
 
 def test_a_first_installation_is_taken_away_whole(control_plane, machine):
-    files, taken = machine.files(), Snapshot.take(machine, ["/etc/kubernetes/pki/apiserver.crt"])
+    files, taken = (
+        machine.files(),
+        NodeSnapshot.take(machine, ["/etc/kubernetes/pki/apiserver.crt"]),
+    )
     carry_out(control_plane(parts=["gate", "tunnel", "agent", "lockdown"]).install())
 
     restore(taken, machine)
@@ -168,7 +171,7 @@ def test_a_first_installation_is_taken_away_whole(control_plane, machine):
 
 def test_an_undo_is_taken_back_whole(control_plane, machine):
     carry_out(control_plane().install())
-    files, units, taken = machine.files(), units_of(machine), Snapshot.take(machine)
+    files, units, taken = machine.files(), units_of(machine), NodeSnapshot.take(machine)
     carry_out(control_plane().undo())
 
     restore(taken, machine)
@@ -179,7 +182,7 @@ def test_an_undo_is_taken_back_whole(control_plane, machine):
 
 def test_new_gate_settings_are_taken_back_by_a_reload_alone(control_plane, machine):
     carry_out(control_plane().install())
-    files, taken = machine.files(), Snapshot.take(machine)
+    files, taken = machine.files(), NodeSnapshot.take(machine)
     carry_out(control_plane(proxy_protocol="required").install())
     machine.commands.clear()
 
