@@ -75,6 +75,7 @@ class Worker:
             service = {"metadata": {"name": "awaited"}, "spec": {"ports": [{"port": 80}]}}
             cluster.api(SERVICES, service)
             assert b'"awaited"' in (line := watch.readline()), line
+            cluster.api(f"{SERVICES}/awaited", method="DELETE")
         cluster.kubectl("exec", pod, "--", "touch", "/tmp/go", on=cluster.cp_names[-1])
         assert kubectl.wait(30) == 0
         assert host.read_log("quiet").split() == ["begun", "ended"]
