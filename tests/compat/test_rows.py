@@ -111,6 +111,11 @@ PROGRAMS = {
                 return super().seat(party) + "?"
         assert (Mine().serve(), Deeper().serve()) == ("slot for client!", "slot for client!?")
     """,
+    "parsed option": """
+        from cli.agent import command
+        params = command.make_context("agent", ["--grace=3s"]).params
+        assert params["grace"] == params["drain_timeout"] == 3
+    """,
     "pickle": r"""
         import pickle
         released = b"cproxy.old\nPace\n)\x81}Vevery\nK\x04sb."

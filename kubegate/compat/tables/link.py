@@ -145,4 +145,6 @@ ARGUMENTS: dict[str, dict[str, str | None]] = {
     "kubegate.link.receiver:Receiver": {"outlet": "sender"},
 }
 
-CALLS: dict[str, str] = {}
+CALLS: dict[str, str] = {
+    "cli.config:RenamedOption.add_to_parser": "kubegate.compat.adapters.options:add_to_parser",
+}
