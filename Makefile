@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo dist dist-lock docs lint loadtest bench chaos fuzz
 .PHONY: test test-cluster test-dist test-pythons test-released test-shapes test-tarball
-.PHONY: test-versions
+.PHONY: test-ansible test-versions
 
 demo: $(VENV)/.runtime
 	@$(BIN)/kubegate demo
@@ -41,6 +41,10 @@ test-versions: $(VENV)/.dev
 			$(patsubst %,tests/cluster/test_%.py,end_to_end install versions) \
 			|| failed="$$failed $$version"; \
 	done; [ -z "$$failed" ] || { echo "Failed on$$failed"; exit 1; }
+
+test-ansible: $(VENV)/.dev
+	tests/lab/setup
+	$(BIN)/pytest tests/cluster/test_ansible.py $(ARGS)
 
 test-tarball: $(VENV)/.dev
 	$(BIN)/pytest tests/packaging/test_tarball.py $(ARGS)
