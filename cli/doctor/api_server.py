@@ -5,8 +5,8 @@ from http import HTTPStatus
 from pathlib import Path, PurePath
 
 from cli.doctor.host import LocalHost
-from cli.doctor.paths import open_unix
 from cli.doctor.results import Result, note, ok, problem, skipped
+from cli.egress import open_unix
 from cli.setup.api_server import (
     BIND,
     EGRESS,

@@ -1,22 +1,21 @@
 """Each path, walked hop by hop with real connections until one fails."""
 
-import socket
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
-from pathlib import Path
 from typing import NoReturn
 
 import gevent
 
 from cli.doctor.host import LocalDaemon, LocalHost
 from cli.doctor.results import Result, note, ok, problem, skipped
+from cli.egress import dial_through, open_unix
 from gateway.tickets.kubeconfig import ticket_in
 from kubegate.cluster.api import Api, ApiError
 from kubegate.cluster.connect import connect_control_plane
-from kubegate.cluster.http import HttpConnection, HttpError
+from kubegate.cluster.http import HttpConnection
 from kubegate.cluster.identity import Credentials, node_name
 from kubegate.cluster.kubeconfig import url_address
 from kubegate.cluster.members import ENDPOINTS_PATH
@@ -24,7 +23,7 @@ from kubegate.cluster.readyz import ReadyzState, read_readyz
 from kubegate.cluster.topology_sync import NODES_PATH, project_node
 from kubegate.runtime.errors import describe
 from kubegate.wire.address import HostPort
-from kubegate.wire.sockets import Socket, deadline, dial
+from kubegate.wire.sockets import dial
 
 # The tunnel's own table covers every Node. These few prove that its links carry dials.
 KUBELETS_TRIED = 5
@@ -121,7 +120,7 @@ def through_tunnel(host: LocalHost) -> Iterator[Result]:
     walks = []
     for node in (project_node(api.get(f"{NODES_PATH}/{name}")) for name in names):
         target = HostPort(node.name, node.kubelet_port)
-        attempt = partial(_dial_egress, path, target, 3 * host.timeout)
+        attempt = partial(dial_through, path, target, 3 * host.timeout)
         cure = f"run `kubegate doctor` on {node.name}"
         walks.append(gevent.spawn(walk, to_socket, Hop(f"{node.name}'s kubelet", attempt, cure)))
     yield from (job.get() for job in walks)
@@ -202,16 +201,6 @@ def _to_control_plane(host: LocalHost, credentials: Credentials, row: dict[str, 
     )
 
 
-def open_unix(path: Path) -> Socket:
-    sock = Socket(socket.AF_UNIX)
-    try:
-        sock.connect(str(path))
-    except OSError:
-        sock.close()
-        raise
-    return sock
-
-
 def _each(
     examine: Callable[[dict[str, object]], Result], rows: list[dict[str, object]]
 ) -> list[Result]:
@@ -267,10 +256,3 @@ def _probe(address: HostPort, timeout: float) -> None:
         status = connection.request("GET", "/readyz", timeout=timeout).status
     if status != HTTPStatus.OK:
         _fail(f"it answers {status}, so the balancer sends nobody here")
-
-
-def _dial_egress(path: Path, target: HostPort, timeout: float) -> None:
-    with closing(HttpConnection(open_unix(path), "127.0.0.1")) as egress, deadline(timeout):
-        answer = egress.start("CONNECT", str(target))
-    if answer.status != HTTPStatus.OK:
-        raise HttpError(answer.reason)

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from cli import config, options
+from cli import options
 from gateway.lockdown import peers, ruleset
 from gateway.lockdown.plan import (
     CNI_PORTS,
@@ -79,7 +79,6 @@ plan_options = options.together(
         "floating_ips",
         type=options.IP,
         multiple=True,
-        show_default="the gate's",
         help="An address of the endpoint that moves between the control planes. Repeatable.",
     ),
     options.cidrs("--link-source", "link_sources", "Open the gate and tunnel to nodes behind NAT."),
@@ -185,12 +184,11 @@ def _settings(
 
 def _for_control_plane(settings: LockdownSettings) -> LockdownSettings:
     """Add what this host's other files say of the cluster's endpoint."""
-    floating_ips = settings.floating_ips or config.settings_of("gate").get("floating_ips") or ()
     try:
         endpoint = Kubeconfig.load(Path(options.ADMIN_KUBECONFIG)).address
     except SettingError:
         endpoint = None
-    return replace(settings, floating_ips=tuple(floating_ips), endpoint=endpoint)
+    return replace(settings, endpoint=endpoint)
 
 
 def _for_kubelet_credential(settings: LockdownSettings, bounds: Bounds) -> LockdownSettings:

@@ -191,6 +191,10 @@ class Pod(Description):
         variables = objects.items(self._container, "env")
         return {objects.text(each, "name"): objects.text(each, "value") for each in variables}
 
+    def is_set(self, name: str) -> bool:
+        """Whether a boolean flag is on."""
+        return f"--{name}" in self.command or self.flag(name) == "true"
+
     def is_misplaced(self, name: str) -> bool:
         """Whether a flag is where `flag` does not look: in `args`, or apart from its value."""
         arguments = [str(word).partition("=")[0] for word in objects.items(self._container, "args")]
@@ -263,6 +267,16 @@ def read_selector(machine: Machine, pod: Pod) -> tuple[str, Object] | None:
         return None
     file = pod.host_path(selector)
     return file, parse_document(machine.read(file) or b"", file)
+
+
+def egress_socket(machine: Machine) -> str | None:
+    """The socket to which the node's API server sends the cluster's traffic, if it has one."""
+    pod = read_pod(machine)
+    if pod is None or pod.flag(EGRESS) is None:
+        return None
+    foreign = read_selector(machine, pod)
+    socket = socket_of(foreign[1]) if foreign else SOCKET
+    return pod.host_path(socket) if socket else None
 
 
 class ClusterConfiguration(Description):

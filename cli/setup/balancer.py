@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,10 +17,11 @@ from cli.setup.live import LiveControlPlane
 from cli.setup.steps import poll_until_clear
 from kubegate.cluster.connect import connect_control_plane
 from kubegate.runtime.text import short_list
-from kubegate.wire.address import IPAddress, parse_ip
+from kubegate.wire.address import HostPort, IPAddress, parse_ip
 
 # Enough that a round-robin balancer sends several to each control plane.
 CONNECTIONS_PER_CONTROL_PLANE = 6
+MAX_ENDPOINT_ADDRESSES = 6
 # Fewer of our own connections than this could be mistaken for a passing client's.
 MIN_CONNECTIONS = 3
 # Long enough for the gate's workers to report, and for the balancer's other addresses to show.
@@ -70,7 +71,11 @@ class _Counts:
 
 def observe(node: LiveControlPlane) -> Observation:
     before = _Counts.read()
-    arrived, relayed_by = _dial_endpoint(node)
+    arrived = 0
+    relayed_by: list[IPAddress] = []
+    for address in _endpoint_addresses(node):  # Each zone of a balancer has its own source.
+        count, peers = _dial(node, address)
+        arrived, relayed_by = arrived + count, list(dict.fromkeys([*relayed_by, *peers]))
     gevent.sleep(WATCH_SECONDS if "gate" in node.pod.uses() else 0)
     after = _Counts.read()
     refused = after.turned_away - before.turned_away
@@ -87,7 +92,14 @@ def observe(node: LiveControlPlane) -> Observation:
     )
 
 
-def _dial_endpoint(node: LiveControlPlane) -> tuple[int, list[IPAddress]]:
+def _endpoint_addresses(node: LiveControlPlane) -> Iterator[HostPort]:
+    for endpoint in node.endpoints[:1]:
+        with suppress(OSError):
+            found = live.resolve(endpoint.host)[:MAX_ENDPOINT_ADDRESSES]
+            yield from (HostPort(str(ip), endpoint.port) for ip in found)
+
+
+def _dial(node: LiveControlPlane, endpoint: HostPort) -> tuple[int, list[IPAddress]]:
     """Count our connections that came to this host, and find the peer that brought them.
 
     The kernel's table shows that for a bare API server as it does for a gate.
@@ -95,7 +107,7 @@ def _dial_endpoint(node: LiveControlPlane) -> tuple[int, list[IPAddress]]:
     port, arrived, own_ports = node.pod.address.port, 0, set()
     earlier = set(procfs.established())
     with ExitStack() as held:
-        for endpoint in node.endpoints[:1] * CONNECTIONS_PER_CONTROL_PLANE * (1 + len(node.others)):
+        for _ in range(CONNECTIONS_PER_CONTROL_PLANE * (1 + len(node.others))):
             try:
                 tls = held.enter_context(closing(connect_control_plane(endpoint, node.credentials)))
             except TimeoutError:
@@ -105,8 +117,14 @@ def _dial_endpoint(node: LiveControlPlane) -> tuple[int, list[IPAddress]]:
             arrived += node.is_own(tls.peer_certificate)
             own_ports.add(tls.sock.getsockname()[1])
         new = [each for each in set(procfs.established()) - earlier if each.local.port == port]
-    if arrived < MIN_CONNECTIONS or any(each.remote.port in own_ports for each in new):
+    if arrived < MIN_CONNECTIONS:
         return arrived, []
+    # Where our ports came through, the peer is this host, or a balancer that keeps source ports.
+    if kept := Counter(each.remote.host for each in new if each.remote.port in own_ports):
+        peer = parse_ip(kept.most_common(1)[0][0])
+        is_own = node.host.holds(peer) or peer == node.reachability.advertised
+        if kept.total() >= arrived:
+            return arrived, [] if is_own else [peer]
     # A gate's own connections to the API server are on loopback. If there are no others, the
     # balancer is on this host and goes around the gate.
     behind_gate = node.pod.address if "gate" in node.pod.uses() else None

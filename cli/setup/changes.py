@@ -2,13 +2,14 @@
 
 import socket
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
 import click
 
+from admin import formatting
 from cli import config, options
 from cli.setup import (
     api_server,
@@ -72,7 +73,15 @@ class NodeChange(SetupChange):
         # An agent is ready only while there is a tunnel, and this run may remove the last.
         leaving |= {"agent"} if "tunnel" in leaving else set()
         staying = [name for name in ("gate", "tunnel", "agent", "proxy") if name not in leaving]
-        return proof.node_probes(self.machine) | proof.daemon_probes(staying)
+        table = proof.lockdown_probes(self.machine) if self._loads_table() else {}
+        return proof.node_probes(self.machine) | proof.daemon_probes(staying) | table
+
+    def promised(self) -> Sequence[str]:
+        return [proof.LOCKDOWN_TABLE] if self._loads_table() else []
+
+    def _loads_table(self) -> bool:
+        joined = self.machine.exists(options.KUBELET_KUBECONFIG)
+        return joined and "lockdown" in self.daemons and not self.undo
 
 
 class WorkerChange(NodeChange):
@@ -121,15 +130,23 @@ class ControlPlaneChange(ControlPlaneDaemonsChange):
 
     @cached_property
     def node(self) -> LiveControlPlane:
-        return LiveControlPlane(self.machine, self._pod, self.request.admin_kubeconfig)
+        kubeconfig = self.request.admin_kubeconfig
+        return LiveControlPlane(self.machine, self._pod, kubeconfig, best_effort=self._best_effort)
+
+    @property
+    def _best_effort(self) -> bool:
+        """Whether to go on without the API server's answers. Only an installation needs them."""
+        return self.undo or self.request.force or not self.request.serving
 
     def plan(self) -> Steps:
         self.request = replace(self.request, reachability=self.node.reachability)
-        for step in super().plan():
-            new_tunnel = "tunnel" in self.request.parts and "tunnel" not in self._pod.uses()
-            if step.affects == API_SERVER and new_tunnel and not self.undo:
-                yield Step("wait for an agent from every Ready node", self._await_agents)
-            yield step
+        steps = list(super().plan())
+        new_tunnel = "tunnel" in self.request.parts and "tunnel" not in self._pod.uses()
+        if new_tunnel and not self.undo and any(step.affects == API_SERVER for step in steps):
+            # Before the gate too: once enabled, it would take the API server's port at a boot.
+            at = next(n for n, step in enumerate(steps) if step.affects in ("gate", API_SERVER))
+            steps.insert(at, Step("wait for an agent from every Ready node", self._await_agents))
+        yield from steps
 
     def _await_agents(self) -> None:
         found = preflight.nodes_without_agent(self.node, self.request.timeout)
@@ -162,6 +179,11 @@ class ControlPlaneChange(ControlPlaneDaemonsChange):
             # The file may be ahead of the gate, after an edit by hand or an interrupted run.
             if report := live.daemon_report("gate"):
                 running = replace(running, enforces=report["figures"]["mode"] == "enforce")
+                if "peers" not in report["tables"]:
+                    yield findings.warning(
+                        f"the running gate, version {report['version']}, does not show what the "
+                        "balancer sends, so only the proof guards this change"
+                    )
         nodes = {ip: live.name_of(n) for n in self.node.nodes for ip in live.addresses_of(n)}
         nodes.setdefault(self.node.reachability.advertised, "this node")
         yield from balancer.judge(access, running, balancer.observe(self.node), nodes)
@@ -175,21 +197,28 @@ class ControlPlaneChange(ControlPlaneDaemonsChange):
 
     def promised(self) -> Sequence[str]:
         new = () if self.undo else self.request.serving - self._pod.uses()
-        return [proof.readiness_of(daemon) for daemon in sorted(new)]
+        return [*super().promised(), *map(proof.readiness_of, sorted(new))]
 
     @contextmanager
     def turn(self) -> Iterator[None]:
         lease = Lease(
             f"{socket.gethostname()} ({self._pod.advertise_address})", self._ways_to_api()
         )
-        with lease.held(lambda holder: click.echo(f"wait for {holder} to give up {TITLE}")):
-            del self.node  # The cluster may have changed while this node waited.
+        with ExitStack() as turn:
+            try:
+                turn.enter_context(lease.held(_announce_wait))
+            except ApiError as error:
+                text = f"there is no telling whether another control plane is changing: {error}"
+                findings.report([Finding(text, refuses=not self._best_effort)], force=False)
+            self.__dict__.pop("node", None)  # The cluster may have changed while this node waited.
             yield
 
     def _ways_to_api(self) -> partial[list[Api]]:
+        kubeconfig = self.request.admin_kubeconfig
+        others = LiveControlPlane(self.machine, self._pod, kubeconfig).others
         own = [self._pod.address, HostPort(api_server.LOOPBACK, self._pod.address.port)]
-        addresses = [*dict.fromkeys([*own, self._pod.public_address]), *self.node.others, None]
-        return partial(_apis, self.request.admin_kubeconfig, addresses)
+        addresses = [*dict.fromkeys([*own, self._pod.public_address]), *others, None]
+        return partial(_apis, kubeconfig, addresses)
 
     def snapshot(self) -> NodeSnapshot:
         before = NodeSnapshot.take(self.machine, [PkiFiles.of(self._pod).serving_cert])
@@ -223,9 +252,14 @@ class ControlPlaneChange(ControlPlaneDaemonsChange):
 
 def for_control_plane(machine: Machine, request: control_plane.Request, undo: bool) -> SetupChange:
     pod = ControlPlanePlanner(machine, request).pod
-    if pod and machine.is_this_host and (request.serving or "lockdown" in request.parts):
+    can_ask = "lockdown" in request.parts and request.admin_kubeconfig.exists()
+    if pod and machine.is_this_host and (request.serving or can_ask):
         return ControlPlaneChange(machine, request, undo, pod)
     return ControlPlaneDaemonsChange(machine, request, undo)
+
+
+def _announce_wait(holder: str) -> None:
+    click.echo(f"wait for {formatting.escaped(holder)} to give up {TITLE}")
 
 
 def _apis(kubeconfig: Path, addresses: Sequence[HostPort | None]) -> list[Api]:

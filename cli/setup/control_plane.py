@@ -161,6 +161,16 @@ def _lockdown(request: Request, config: Config, pod: Pod | None) -> dict[str, ob
         "load-balancer": _balancers(request, known),
         "pod-cidr": list(request.pod_cidrs) or known.get("pod-cidr"),
     }
+    # The gate's other addresses are the host's own, and stay closed to outsiders.
+    endpoint = request.reachability.endpoint if request.reachability else ()
+    floating = [
+        *gate.addresses(own.get("floating-ip")),
+        *gate.addresses(list(request.floating_ips)),
+        *(ip for ip in gate.addresses(at_gate.get("floating-ip")) if ip in endpoint),
+    ]
+    values["floating-ip"] = [
+        str(ip) for ip in dict.fromkeys(floating) if not ip.is_loopback
+    ] or None
     port = pod.address.port if pod else at_gate.get("port")
     inherited = {
         "gate-port": None if port == api_server.DEFAULT_PORT else port,

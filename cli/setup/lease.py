@@ -24,6 +24,8 @@ RENEW_SECONDS = 5.0
 EXPIRY_SECONDS = 45.0
 # One turn is a restart, a proof and at worst a rollback, each bounded by --timeout.
 MAX_TURN_SECONDS = 1800.0
+# Errors for this long are more than an etcd election.
+OUTAGE_SECONDS = 10.0
 POLL_SECONDS = 1.0
 
 
@@ -40,10 +42,8 @@ class Lease:
 
     @contextmanager
     def held(self, on_wait: Callable[[str], object]) -> Iterator[None]:
-        """Wait for this node's turn, and keep it. With no API server up there is none to keep."""
-        if not self._acquire(on_wait):
-            yield
-            return
+        """Wait for this node's turn, and keep it. Raises ApiError if there is no way to ask."""
+        self._acquire(on_wait)
         done = threading.Event()
         renewal = threading.Thread(target=self._renew_until, args=(done,), daemon=True)
         renewal.start()
@@ -56,8 +56,8 @@ class Lease:
                 if _holder_of(self._read()) == self._holder:
                     self._call(lambda api: api.delete(_PATH))
 
-    def _acquire(self, on_wait: Callable[[str], object]) -> bool:
-        """Wait for the Lease and take it. Returns False if no API server answers.
+    def _acquire(self, on_wait: Callable[[str], object]) -> None:
+        """Wait for the Lease and take it.
 
         Expiry counts from the last change that we saw, so the nodes' clocks may differ.
         """
@@ -71,15 +71,15 @@ class Lease:
                 # A lock on this host keeps out a second run, so our own name is a dead run's.
                 if _holder_of(lease) in ("", self._holder) or now - version_since > EXPIRY_SECONDS:
                     self._write(lease)
-                    return True
+                    return
                 if _holder_of(lease) != holder:
                     holder, holder_since = _holder_of(lease), now
                     on_wait(holder)
             except ApiError as error:
                 if error.status != HTTPStatus.CONFLICT and not _is_outage(error):
                     raise
-                if not holder and _is_outage(error):
-                    return False
+                if not holder and time.monotonic() - holder_since > OUTAGE_SECONDS:
+                    raise
                 version_since = time.monotonic()  # The holder could not have renewed either.
             if time.monotonic() - holder_since > MAX_TURN_SECONDS:
                 raise StepError(

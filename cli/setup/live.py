@@ -77,11 +77,15 @@ def own_node(kubeconfig: Path) -> Object | None:
 class LiveControlPlane:
     """A control plane and its cluster as they were when first asked.
 
-    An API server that does not answer gives empty lists, since `--undo` must work while it is down.
+    If the API server cannot list the Nodes or its peers, that raises ApiError. With `best_effort`
+    the lists are empty instead, since `--undo` must work while it is down.
     """
 
-    def __init__(self, machine: Machine, pod: Pod, admin_kubeconfig: Path) -> None:
+    def __init__(
+        self, machine: Machine, pod: Pod, admin_kubeconfig: Path, *, best_effort: bool = True
+    ) -> None:
         self.machine, self.pod = machine, pod
+        self._tolerated = (ApiError,) if best_effort else ()
         self.cluster = Cluster.on(machine, admin_kubeconfig)
         self.host = HostAddresses.read()
 
@@ -91,15 +95,16 @@ class LiveControlPlane:
 
     @cached_property
     def nodes(self) -> list[Object]:
-        return self.objects_at(NODES_PATH)
+        with suppress(*self._tolerated):
+            return list(self.cluster.api.list(NODES_PATH))
+        return []
 
     @cached_property
     def api_servers(self) -> list[Pod]:
         """Every control plane's, this one's included."""
-        try:
+        with suppress(*self._tolerated):
             return self.cluster.pods()
-        except ApiError:
-            return []
+        return []
 
     @cached_property
     def others(self) -> list[HostPort]:

@@ -253,7 +253,7 @@ def enforcing_is_safe(node: LiveControlPlane, wanted: AccessSettings) -> Iterato
             "cluster, you included: run `kubegate ticket trust` and hand out tickets first"
         )
     rows = _recently_audited(live.daemon_report("gate"))
-    sources = objects.addresses(row.get("address") for row in rows)
+    sources = objects.addresses(row["source"].split()[0] for row in rows)
     nodes = {ip for each in node.nodes for ip in live.addresses_of(each)}
     outside = [ip for ip in sources if ip not in nodes and not wanted.is_inside(ip)]
     if pods := [ip for ip in outside[:MAX_SOURCES_LOOKED_UP] if _is_stray_pod(node, ip)]:
@@ -307,7 +307,8 @@ def lockdown_fits(node: LiveControlPlane, values: Mapping[str, Any]) -> Iterator
     yield from _etcd_members(node, gate.networks(values.get("control-plane-range")))
     port, report = node.pod.address.port, live.daemon_report("gate")
     allowed = {re.split("[/@]", text)[0] for text in gate.texts(values.get("allow", []))}
-    if gate.networks(values.get("load-balancer")) or str(port) in allowed:
+    has_way_in = gate.networks(values.get("load-balancer")) or values.get("floating-ip")
+    if has_way_in or str(port) in allowed:
         return
     clients = [row["subject"] for row in live.table(report, "tickets")]
     if clients := clients or [row["source"] for row in _recently_audited(report)]:

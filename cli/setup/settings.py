@@ -25,7 +25,7 @@ MANAGED = {
     ),
     "tunnel": ("node-ip", "api-server", "pod-cidr", "socket"),
     "proxy": ("balancer", "ca-file", "ticket-file"),
-    "lockdown": ("load-balancer", "pod-cidr"),
+    "lockdown": ("load-balancer", "pod-cidr", "floating-ip"),
 }
 
 

@@ -9,8 +9,10 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Self
 
+from cli.options import ADMIN_KUBECONFIG
 from cli.setup import identity, replaced, services, settings, units
 from cli.setup.api_server import EGRESS_FILE, MANIFEST, PROBE_PATCH, Object
+from cli.setup.certificates import SERVING_KEY
 from cli.setup.services import Installation
 from cli.setup.settings import Config
 from cli.setup.steps import Machine, Step, Steps
@@ -20,6 +22,8 @@ from cli.setup.steps import Machine, Step, Steps
 FILE = f"{services.RUN_FOLDER}/snapshot.json"
 # After this long the operator may have edited the files that it would overwrite.
 MAX_AGE_SECONDS = 3600
+# If one of these is newer, kubeadm has replaced the certificate or the manifest that it holds.
+_RENEWED_BY_KUBEADM = (SERVING_KEY, ADMIN_KUBECONFIG)
 
 # In the order in which to stop them: the gate holds the port that the API server needs back, and
 # the kubelet must leave the proxy before that goes.
@@ -61,8 +65,11 @@ class NodeSnapshot:
 
     @classmethod
     def of_interrupted_run(cls, machine: Machine) -> Self | None:
-        with suppress(FileNotFoundError, ValueError, TypeError):
-            if time.time() - machine.path(FILE).stat().st_mtime < MAX_AGE_SECONDS:
+        with suppress(OSError, ValueError, TypeError):
+            saved_at = machine.path(FILE).stat().st_mtime
+            renewed = (machine.path(name) for name in _RENEWED_BY_KUBEADM if machine.exists(name))
+            is_current = all(path.stat().st_mtime < saved_at for path in renewed)
+            if is_current and time.time() - saved_at < MAX_AGE_SECONDS:
                 return cls(**json.loads(machine.read(FILE) or b""))
         return None
 
@@ -78,14 +85,15 @@ class NodeSnapshot:
 
         Each step is planned after the one before has run, so take them one at a time.
         """
+        # The manifest goes first: if it cannot be written, the gate must stay.
+        read_by_units = {settings.FILE, *map(_unit_file, _UNITS)}
+        yield from self._rewrite(machine, [n for n in self.files if n not in read_by_units])
         for unit in _UNITS:
             if unit not in self.running and machine.exists(_unit_file(unit)):
                 yield from services.stop(machine, unit)
                 if unit in _CLEANUP and self.files[_unit_file(unit)] is None:
                     cleanup = partial(machine.run, executable, *_CLEANUP[unit])
                     yield Step(f"run `kubegate {' '.join(_CLEANUP[unit])}`", cleanup)
-        read_by_units = {settings.FILE, *map(_unit_file, _UNITS)}
-        yield from self._rewrite(machine, [n for n in self.files if n not in read_by_units])
         texts = {unit: (self.content(_unit_file(unit)) or b"").decode() for unit in self.running}
         config = Config(self.content(settings.FILE))
         yield from list(services.install(machine, Installation(texts, config, {})))

@@ -1,10 +1,11 @@
 """One run of `setup --apply`: check the plan, carry it out, prove it, and else put all back."""
 
 import os
+import signal
 import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -25,6 +26,7 @@ from kubegate.runtime.files import try_lock
 _LOCK = f"{services.RUN_FOLDER}/lock"
 # A key that was trusted a moment ago, or a balancer that is reloading, must not cause a refusal.
 SECOND_LOOK_SECONDS = 2.0
+_RESUMING = "finish the run that was interrupted"
 
 
 class _LeftChangedError(StepError):
@@ -86,14 +88,21 @@ class SetupChange(ABC):
         return True
 
 
-def _plan(change: SetupChange) -> list[Step]:
-    """Make the whole plan, so that a bad setting is found before anything changes."""
+@contextmanager
+def _changing_nothing() -> Iterator[None]:
     try:
-        return list(change.plan())
+        yield
     except ApiError as error:
         raise StepError(f"nothing was changed: {error}") from None
 
 
+@_changing_nothing()
+def _plan(change: SetupChange) -> list[Step]:
+    """Make the whole plan, so that a bad setting is found before anything changes."""
+    return list(change.plan())
+
+
+@_changing_nothing()
 def _check(change: SetupChange, steps: Sequence[Step]) -> list[Finding]:
     found = list(change.check(steps))
     if any(finding.refuses for finding in found):
@@ -105,7 +114,10 @@ def _check(change: SetupChange, steps: Sequence[Step]) -> list[Finding]:
 def preview(change: SetupChange, safety: Safety, outcome: RunReport) -> None:
     """Show the steps, and what the checks say of them."""
     outcome.steps = _plan(change)
-    outcome.changed = bool(outcome.steps)
+    interrupted = NodeSnapshot.of_interrupted_run(change.machine)
+    outcome.changed = bool(outcome.steps or interrupted)
+    if interrupted:
+        click.secho(_RESUMING, bold=True)
     for step in outcome.steps:
         click.secho(step.summary, bold=True)
         click.echo(textwrap.indent(step.diff, "    "), nl=bool(step.diff))
@@ -117,40 +129,50 @@ def preview(change: SetupChange, safety: Safety, outcome: RunReport) -> None:
 def apply(change: SetupChange, safety: Safety, outcome: RunReport) -> None:
     """Make the change. Call it within `exclusive`."""
     machine = change.machine
-    interrupted = NodeSnapshot.of_interrupted_run(machine)
-    if not interrupted and not _plan(change):
+    before = NodeSnapshot.of_interrupted_run(machine)
+    if not before and not _plan(change):
         return
-    with change.turn():
-        outcome.steps = _plan(change)  # Another control plane may have done the shared part.
-        outcome.findings = _check(change, outcome.steps)
-        findings.report(outcome.findings, force=safety.force)
-        probes = change.probes()
-        if before := interrupted:
-            click.echo("finish the run that was interrupted")
-        else:
-            before = change.snapshot()
-            before.working = sorted(probes.keys() - proof.failures(probes).keys())
-            run_step(Step(f"write {snapshot.FILE}", partial(before.save, machine)))
-        outcome.changed = bool(outcome.steps or interrupted)
+    probes: Probes = {}
+    with change.turn(), _interruptible():
         try:
+            if before:
+                _say(_RESUMING)
+                # Other control planes may have come to depend on the shared objects since.
+                before.cluster = change.snapshot().cluster
+            outcome.steps = _plan(change)  # Another control plane may have done the shared part.
+            with _changing_nothing():
+                probes = change.probes()
+            outcome.findings = _check(change, outcome.steps)
+            findings.report(outcome.findings, force=safety.force)
+            outcome.changed = bool(outcome.steps or before)
+            before = before or _save_snapshot(change, probes)
             outcome.proved = _run_and_prove(change, outcome.steps, probes, before, safety)
-        except Exception as failure:  # A defect of ours must not leave half a change either.
+        except (Exception, KeyboardInterrupt) as failure:
+            outcome.changed = before is not None
+            if before is None:
+                raise
             verdict = _recover(change, failure, probes, before, safety)
             outcome.changed = isinstance(verdict, _LeftChangedError)
-            machine.discard(snapshot.FILE)
             raise verdict from None
         machine.discard(snapshot.FILE)
+
+
+def _save_snapshot(change: SetupChange, probes: Probes) -> NodeSnapshot:
+    before = change.snapshot()
+    before.working = proof.working(probes)
+    run_step(Step(f"write {snapshot.FILE}", partial(before.save, change.machine)))
+    return before
 
 
 def _run_and_prove(
     change: SetupChange, steps: Sequence[Step], probes: Probes, before: NodeSnapshot, safety: Safety
 ) -> list[str]:
     for step in steps:
-        click.echo(step.summary)
+        _say(step.summary)
         run_step(step)
     needed = {n: probes[n] for n in (*before.working, *change.promised()) if n in probes}
     if needed:
-        click.echo(f"prove {len(needed)} path{'s' * (len(needed) > 1)}")
+        _say(f"prove {len(needed)} path{'s' * (len(needed) > 1)}")
     seconds = min(proof.PROOF_SECONDS, safety.timeout)
     restarted = any(step.affects == API_SERVER for step in steps)
     if broken := proof.prove(needed, seconds, safety.timeout if restarted else seconds):
@@ -159,35 +181,64 @@ def _run_and_prove(
 
 
 def _recover(
-    change: SetupChange, failure: Exception, probes: Probes, before: NodeSnapshot, safety: Safety
+    change: SetupChange,
+    failure: BaseException,
+    probes: Probes,
+    before: NodeSnapshot,
+    safety: Safety,
 ) -> Exception:
     """Put the node back, and return the error that tells the whole story."""
-    story = describe(failure)
-    if not isinstance(failure, UnsafeChangeError):
-        for daemon, problem in _problems(change.machine):
-            story += "" if problem in story else f"; the {daemon} says: {problem}"
+    story = _story(change.machine, failure)
     if not (safety.rollback and change.is_worth_restoring(before)):
-        return _LeftChangedError(formatting.escaped(f"{story}. The changes so far stay"))
-    click.echo("put everything back")
-    problems = []
-    for step in change.restore(before):
-        click.echo(f"  {step.summary}")
-        try:
+        change.machine.discard(snapshot.FILE)
+        return _LeftChangedError(f"{story}. The changes so far stay")
+    _say("put everything back")
+    try:
+        # Later steps rely on earlier ones: the proxy may stop only once the kubelet has left it.
+        for step in change.restore(before):
+            _say(f"  {step.summary}")
             run_step(step)
-        except (StepError, SettingError) as error:
-            problems.append(str(error))
-    working = {name: probes[name] for name in before.working if name in probes}
-    if broken := proof.prove(
-        working, proof.PROOF_SECONDS, max(proof.PROOF_SECONDS, safety.timeout)
-    ):
-        problems.append(f"still broken: {_listed(broken)}")
-    if problems:
+        change.machine.discard(snapshot.FILE)
+        working = {name: probes[name] for name in before.working if name in probes}
+        seconds = proof.PROOF_SECONDS
+        if broken := proof.prove(working, seconds, max(seconds, safety.timeout)):
+            raise StepError(f"still broken: {_listed(broken)}")
+    except (StepError, SettingError) as error:
         return _LeftChangedError(
-            formatting.escaped(f"{story}. Putting it back failed: {'; '.join(problems)}")
+            f"{story}. Putting it back failed: {formatting.escaped(str(error))}"
         )
     if isinstance(failure, UnsafeChangeError):
         return failure
-    return StepError(formatting.escaped(f"{story}. Everything was put back"))
+    return StepError(f"{story}. Everything was put back")
+
+
+def _story(machine: Machine, failure: BaseException) -> str:
+    """The failure, with whatever the daemons say that it does not."""
+    if isinstance(failure, KeyboardInterrupt):
+        return "the run was interrupted"
+    story = describe(failure).removeprefix("nothing was changed: ")
+    if not isinstance(failure, UnsafeChangeError):
+        for daemon, problem in _problems(machine):
+            story += "" if problem in story else f"; the {daemon} says: {problem}"
+    return formatting.escaped(story)
+
+
+def _say(line: str) -> None:
+    """Print progress. A terminal that has gone must not stop a change or its rollback."""
+    with suppress(OSError):
+        click.echo(line)
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """Let SIGTERM put the change back as Ctrl-C does, and carry on after a hang-up."""
+    handlers = {signal.SIGTERM: signal.default_int_handler, signal.SIGHUP: lambda *_: None}
+    earlier = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
 
 
 def _problems(machine: Machine) -> Iterator[tuple[str, str]]:

@@ -12,6 +12,7 @@ from tests.lab.control_plane import ADMIN_CONF, PKI
 from tests.lab.kubeadm import BRISK
 
 SETUP = "kubegate setup control-plane"
+HOOK_SERVICE = {"namespace": "default", "name": "hook"}
 TICKETS = """\
 kubegate ticket keygen signing.key
 kubegate ticket trust signing.key.pub --kubeconfig admin.conf
@@ -25,6 +26,17 @@ def configuration(*arguments, api_server=None, **more):
     flags = [BRISK, *({"name": name, "value": value} for name, value in arguments)]
     server = {"extraArgs": flags} | (api_server or {})
     return {"kind": "ClusterConfiguration", "apiServer": server} | more
+
+
+def webhook(**client_config):
+    """An admission webhook with no rules. Setup finds it, and no request waits for it."""
+    hook = {"name": "hook.example.test", "sideEffects": "None", "admissionReviewVersions": ["v1"]}
+    return {
+        "apiVersion": "admissionregistration.k8s.io/v1",
+        "kind": "ValidatingWebhookConfiguration",
+        "metadata": {"name": "hook"},
+        "webhooks": [hook | {"clientConfig": client_config}],
+    }
 
 
 def give_client_admin_conf(cluster):

@@ -16,7 +16,6 @@ from tests.cluster.rollout import (
     assert_only_tickets_get_in,
     configuration,
     give_client_admin_conf,
-    refused,
 )
 from tests.lab import tools, wait_for
 from tests.lab.control_plane import POD_CIDR
@@ -111,10 +110,9 @@ def test_tickets_follow_the_address_to_the_other_control_plane(cluster):
 
 
 def test_lockdown_takes_the_gates_port_and_lets_the_address_move(cluster):
-    command = f"{SETUP} --part lockdown --apply"
-    assert f"such as operator: add `allow: [{PORT}]`" in refused(cluster, "cp1", command)
-    allow = f"printf 'lockdown:\\n  allow: [{PORT}]\\n' >> /etc/kubegate/config.yaml"
-    cluster.shell_on_all(cluster.cp_names, f"{allow}; {command}")
+    cluster.shell_on_all(cluster.cp_names, f"{SETUP} --part lockdown --apply")
+    with pytest.raises(TimeoutError):
+        cluster.host("client").connect(cluster.host("cp1").ip6, PORT, timeout=1)
     for cp in cluster.cp_names:
         assert "6443" not in cluster.shell(cp, "nft list table inet kubegate").stdout
 

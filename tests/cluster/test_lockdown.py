@@ -364,7 +364,9 @@ vrrp_instance ip{number} {{
 
 def test_keepalived_keeps_one_holder_and_the_floating_address_serves_as_the_endpoint(site):
     floating = ("10.77.0.100", "fd77::100")
-    site.target.write("/etc/kubegate/config.yaml", json.dumps({"gate": {"floating-ip": floating}}))
+    site.target.write(
+        "/etc/kubegate/config.yaml", json.dumps({"lockdown": {"floating-ip": floating}})
+    )
     site.lockdown("apply", "--load-balancer=none", "--default-deny", "--ssh-port=2222")
 
     def start(host, priority):

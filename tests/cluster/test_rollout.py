@@ -9,6 +9,7 @@ import pytest
 
 from cli.setup.snapshot import FILE as SNAPSHOT
 from tests.cluster.rollout import (
+    HOOK_SERVICE,
     SETUP,
     TICKETS,
     api_server,
@@ -21,6 +22,7 @@ from tests.cluster.rollout import (
     refused,
     steady_client,
     strict_handshake,
+    webhook,
 )
 from tests.lab import node, wait_for
 from tests.lab.control_plane import PKI, POD_CIDR
@@ -35,7 +37,7 @@ STEP_2 = f"{SETUP} --load-balancer {BALANCER} --pod-cidr {POD_CIDR} --apply"
 @pytest.fixture(scope="module")
 def cluster():
     with KubeadmCluster(control_planes=2, workers=0, stacked=True) as cluster:
-        cluster.init(configuration())
+        cluster.init(configuration(("enable-aggregator-routing", "true")))
         cluster.join("cp2")
         give_client_admin_conf(cluster)
         for cp in cluster.cp_names:
@@ -85,7 +87,7 @@ def test_the_last_ready_api_server_is_not_restarted(cluster):
 
 
 def test_a_change_that_breaks_a_webhook_is_put_back_with_the_tunnels_reason(cluster):
-    """Its pod is on the host's network and declares no port, so no agent will dial it."""
+    """The API server dials its pod, which is on the host's network and declares no port."""
     cp2 = cluster.host("cp2")
     keys = ["-cert", f"{PKI}/apiserver.crt", "-key", f"{PKI}/apiserver.key"]
     cp2.spawn(["openssl", "s_server", "-www", "-accept", "8443", *keys])
@@ -93,17 +95,10 @@ def test_a_change_that_breaks_a_webhook_is_put_back_with_the_tunnels_reason(clus
     pod = node.pod_manifest("hook", "cp2", "sleep 3600", hostNetwork=True)
     ports = [{"port": 443, "targetPort": 8443}]
     service = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "hook"}}
-    hook = {
-        "name": "hook.example.test",
-        "clientConfig": {"service": {"namespace": "default", "name": "hook"}},
-        "sideEffects": "None",
-        "admissionReviewVersions": ["v1"],
-    }
-    configured = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": "hook"}}
     items = [
         pod,
         service | {"spec": {"selector": {"app": "hook"}, "ports": ports}},
-        configured | {"kind": "ValidatingWebhookConfiguration", "webhooks": [hook]},
+        webhook(service=HOOK_SERVICE),
     ]
     manifests = json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
     cluster.kubectl("create", "-f-", input=manifests)

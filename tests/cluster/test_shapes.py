@@ -1,10 +1,13 @@
 """Less common kubeadm clusters, each of which goes to enforcing gates or is refused untouched."""
 
+import json
+
 import pytest
 import yaml
 
 from cli.setup.api_server import MANIFEST
 from tests.cluster.rollout import (
+    HOOK_SERVICE,
     SETUP,
     TICKETS,
     assert_answers,
@@ -16,6 +19,7 @@ from tests.cluster.rollout import (
     refused,
     state_of,
     strict_handshake,
+    webhook,
 )
 from tests.lab import wait_for
 from tests.lab.control_plane import PKI, POD_CIDR
@@ -126,6 +130,22 @@ def test_another_certificates_folder_with_rsa_keys_and_no_endpoint(cluster):
     assert ("IP Address", "127.0.0.1") in strict_handshake(cluster, "cp1", f"{folder}/ca.crt")[
         "subjectAltName"
     ]
+
+
+def test_a_webhook_is_proved_at_its_cluster_ip_and_lockdown_asks_about_clients(cluster):
+    """One NAT rule stands in for kube-proxy, and leads the Service to a port that is open."""
+    init(cluster, configuration())
+    cluster.kubectl("create", "service", "clusterip", "hook", "--tcp=443", "--clusterip=10.96.0.9")
+    chain = "chain output { type nat hook output priority -100; ip daddr 10.96.0.9 dnat to %s; }"
+    rule = chain % f"{cluster.host('cp1').ip}:10250"
+    cluster.host("cp1").run(["nft", "-f-"], input=f"table ip services {{ {rule}; }}")
+    cluster.kubectl("create", "-f-", input=json.dumps(webhook(service=HOOK_SERVICE)))
+
+    outcome = json.loads(cluster.shell("cp1", f"{INSTALL} --json").stdout)
+
+    assert "a dial to the webhook default/hook" in outcome["proved"]
+    assert_answers(cluster, "admin.conf")
+    assert "add `allow: [6443]`" in refused(cluster, "cp1", f"{SETUP} --part lockdown --apply")
 
 
 def test_an_external_ca(cluster):

@@ -7,7 +7,6 @@ The tests are the chapters of one story, so they run in order on one cluster.
 import json
 
 import pytest
-import yaml
 
 from tests.cluster.rollout import (
     SETUP,
@@ -17,6 +16,7 @@ from tests.cluster.rollout import (
     configuration,
     give_client_admin_conf,
     refused,
+    webhook,
 )
 from tests.lab import wait_for
 from tests.lab.control_plane import EGRESS_SOCKET, PKI, POD_CIDR
@@ -91,14 +91,7 @@ def balance(cluster, options):
 
 
 def test_a_selector_that_shares_the_socket_is_refused_while_that_traffic_exists(cluster):
-    hook = {
-        "name": "hook.example.test",
-        "clientConfig": {"url": f"https://{cluster.host('client').ip}:8443/"},
-        "sideEffects": "None",
-        "admissionReviewVersions": ["v1"],
-    }
-    head = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": "hook"}}
-    manifest = yaml.safe_dump(head | {"kind": "ValidatingWebhookConfiguration", "webhooks": [hook]})
+    manifest = json.dumps(webhook(url=f"https://{cluster.host('client').ip}:8443/"))
     command = f"{SETUP} --load-balancer none --pod-cidr {POD_CIDR} --apply"
     cluster.kubectl("create", "-f-", input=manifest)
     sentence = refused(cluster, "cp1", command)

@@ -13,6 +13,7 @@ from cli.setup.replaced import Replaced
 from cli.setup.steps import StepError
 from kubegate.runtime.errors import SettingError
 from tests.setup.conftest import KUBEADM_CONFIG, carry_out, kubeadm_pod
+from tests.setup.test_addresses import OWN, OWN6, VIP, found
 
 
 def pod_of(machine):
@@ -83,6 +84,14 @@ def test_the_gates_unit_may_bind_a_low_port_only_if_it_has_one(
     assert b"\nCapabilityBoundingSet=%s\n" % capabilities in gate
     assert b"\nCapabilityBoundingSet=\n" in tunnel
     assert settings_of(machine)["lockdown"]["gate-port"] == port
+
+
+def test_lockdown_opens_the_endpoint_and_no_other_address_of_the_host(control_plane, machine):
+    reachability = found(assigned=[OWN, OWN6], endpoint=[VIP])
+    asked = {"parts": ["gate", "lockdown"], "load_balancers": ("none",)}
+    carry_out(control_plane(**asked, reachability=reachability).install())
+    assert settings_of(machine)["gate"]["floating-ip"] == [VIP, OWN6]
+    assert settings_of(machine)["lockdown"]["floating-ip"] == [VIP]
 
 
 def test_a_masked_unit_is_not_written_through(control_plane, machine):

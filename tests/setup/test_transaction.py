@@ -1,16 +1,21 @@
 """Checking, proving and putting back, on a scratch root. tests/cluster has the real paths."""
 
+import itertools
 import json
+import os
+import signal
+import time
 
 import click
 import pytest
 
-from cli.setup import findings, proof, run, settings, snapshot, transaction
+from cli.setup import certificates, findings, proof, run, settings, snapshot, transaction
 from cli.setup.findings import UnsafeChangeError
 from cli.setup.proof import Probe
 from cli.setup.snapshot import NodeSnapshot
 from cli.setup.steps import Step, StepError
 from cli.setup.transaction import RunReport, Safety, SetupChange
+from kubegate.cluster.api import ApiError
 from tests.setup.conftest import carry_out
 
 QUICK = Safety(timeout=0.01)
@@ -100,17 +105,70 @@ def test_a_failed_step_puts_back_those_before_it(machine, before):
     assert machine.files() == before
 
 
-def test_the_next_run_puts_back_what_an_interrupted_one_broke(machine, before):
-    def interrupt():
-        raise KeyboardInterrupt
+def killed(change):
+    """Leave a node as a run does that dies after its last step."""
+    taken = change.snapshot()
+    taken.working = proof.working(change.probes())
+    taken.save(change.machine)
+    carry_out(change.plan())
 
-    with pytest.raises(KeyboardInterrupt):
-        apply(Edit(machine, "# broken\n", then=[Step("stop", interrupt)]), QUICK)
+
+def test_the_next_run_puts_back_what_a_killed_one_broke(machine, before):
+    killed(Edit(machine, "# broken\n"))
     assert machine.path(snapshot.FILE).stat().st_mode & 0o777 == 0o600
+    transaction.preview(Edit(machine, "# broken\n"), QUICK, previewed := RunReport())
+    assert previewed.changed
 
     with pytest.raises(StepError, match="Everything was put back"):
         apply(Edit(machine, "# broken\n"), QUICK)
     assert machine.files() == before
+
+
+def test_it_does_so_although_the_killed_one_left_the_api_server_down(machine, before):
+    def unreachable():
+        raise ApiError(0, "cannot reach the API server")
+        yield
+
+    killed(Edit(machine, "# new\n"))
+    with pytest.raises(StepError, match=r"^cannot reach the API server.* Everything was put back"):
+        apply(Edit(machine, "# new\n", then=unreachable()), QUICK)
+    assert machine.files() == before
+
+
+def test_a_snapshot_from_before_kubeadm_renewed_the_key_is_ignored(machine, before):
+    killed(Edit(machine, "# new\n"))
+    machine.store(certificates.SERVING_KEY, b"renewed")
+    os.utime(machine.path(certificates.SERVING_KEY), (time.time() + 1,) * 2)
+    assert NodeSnapshot.of_interrupted_run(machine) is None
+
+
+def test_an_interrupt_puts_everything_back(machine, before):
+    def interrupt():
+        signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(StepError, match=r"was interrupted\. Everything was put back"):
+        apply(Edit(machine, "# new\n", then=[Step("wait", interrupt)]), QUICK)
+    assert machine.files() == before
+
+
+def test_a_dropped_terminal_stops_neither_the_proof_nor_the_rollback(machine, before, monkeypatch):
+    def hang_up():
+        signal.raise_signal(signal.SIGHUP)
+        monkeypatch.setattr(click, "echo", lambda line: os.write(-1, b""))
+
+    with pytest.raises(StepError, match=r"broke the path.* Everything was put back"):
+        apply(Edit(machine, "# broken\n", then=[Step("wait", hang_up)]), QUICK)
+    assert machine.files() == before
+
+
+def test_a_path_that_fails_now_and_then_is_not_held_against_a_change():
+    turns = itertools.count()
+
+    def hairpin():
+        if next(turns) % 3 == 2:
+            raise TimeoutError
+
+    assert proof.working({"it": Probe(hairpin, via_balancer=True)}) == []
 
 
 def test_a_second_run_on_one_host_waits_and_then_gives_up(machine):
