@@ -36,12 +36,14 @@ add rule bridge lab cuts ether type arp accept
 add rule bridge lab cuts icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert } accept
 """
 
-# There is no journal here, and the checkout may lie in /tmp.
+# There is no journal here, and the checkout may lie in /tmp. Without a /tmp of its own a daemon
+# can write to none, and repoint needs a temporary file to restart the kubelet.
 _EVERY_SERVICE = """\
 [Service]
 StandardOutput=append:{logs}/%N.log
 StandardError=inherit
 PrivateTmp=no
+Environment=TMPDIR=/var/lib/kubegate
 """
 
 
