@@ -1,5 +1,8 @@
 """What depends on the version of Kubernetes. `make test-versions` runs this on each."""
 
+import re
+from functools import partial
+
 import pytest
 
 from tests.cluster.rollout import (
@@ -35,6 +38,18 @@ def test_kubeadm_accepts_the_rendered_files():
             assert host.run(["kubeadm", "config", "validate", config]).stdout == "ok\n"
 
 
+def upgrade_kubelet(cluster, name):
+    """The new kubelet restarts the static pods, soon after its first heartbeat."""
+    cluster.upgrade_program(name, "kubelet", NEW)
+    cluster.shell(name, "systemctl restart kubelet")
+    for _ in range(3):
+        cluster.wait_for_heartbeat(name)
+    if name in cluster.cp_names:
+        states = partial(re.findall, rf"Server api/{name} is (UP|DOWN)")
+        log = partial(cluster.host("lb").read_log, "haproxy")
+        wait_for(f"{name} in the balancer", lambda: states(log())[-1:] != ["DOWN"], 120)
+
+
 @pytest.fixture
 def enforcing():
     with KubeadmCluster(control_planes=2, workers=1) as cluster:
@@ -66,9 +81,7 @@ def test_kubeadm_upgrades_to_the_next_version_behind_enforcing_gates(enforcing):
         manual.follow("Upgrading", "Kubernetes", VERSION=f"v{NEW}")
         cluster.shell("w1", "kubeadm upgrade node")
         for name in nodes:
-            cluster.upgrade_program(name, "kubelet", NEW)
-            cluster.shell(name, "systemctl restart kubelet")
-            cluster.wait_for_heartbeat(name)
+            upgrade_kubelet(cluster, name)
 
     def kubelets():
         return {n["status"]["nodeInfo"]["kubeletVersion"] for n in cluster.get("nodes")["items"]}
