@@ -1,4 +1,4 @@
-"""The manual's messages, ports and links are real ones."""
+"""The manual's messages, ports, links and source paths are real ones."""
 
 import ast
 import re
@@ -8,6 +8,8 @@ from cli.doctor import CHECKS
 from tests.support import REPOSITORY
 
 PAGE = (REPOSITORY / "docs/troubleshooting.md").read_text()
+PAGES = (*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md"))
+BUILT = ("build", "dist")  # What the docs name in these folders exists only after a build.
 
 
 def strings_in_the_source():
@@ -45,8 +47,20 @@ def anchors(page):
 
 
 def test_every_link_leads_to_a_page_and_a_heading():
-    for page in (*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")):
+    for page in PAGES:
         for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name} links to {path}"
             assert not anchor or anchor in anchors(target), f"{page.name} links to #{anchor}"
+
+
+def test_every_source_path_exists():
+    folders = "|".join(path.name for path in REPOSITORY.glob("[a-z]*/") if path.name not in BUILT)
+    named = {
+        (page.name, path.rstrip(".").replace("ARCH", "*"))
+        for page in PAGES
+        for path in re.findall(rf"[`\s]((?:{folders})/[\w./*-]+)", page.read_text())
+        if path.endswith("/") or re.search(r"\.(py|md|json|ya?ml)\b", path)
+    }
+    assert len(named) > 50
+    assert [(page, path) for page, path in named if not any(REPOSITORY.glob(path))] == []
