@@ -2,6 +2,9 @@
 
 import ast
 import re
+from functools import cache
+
+import pytest
 
 from cli import options
 from cli.doctor import CHECKS
@@ -22,11 +25,31 @@ def strings_in_the_source():
                     yield node.value
 
 
+@cache
+def source_text():
+    return "\n".join(strings_in_the_source())
+
+
 def test_every_quoted_message_is_in_the_source():
-    source = "\n".join(strings_in_the_source())
     quoted = re.findall(r"(?m)^\| `([^`]+)` \|", PAGE)
     assert len(quoted) > 30
-    assert [message for message in quoted if message not in source] == []
+    assert [message for message in quoted if message not in source_text()] == []
+
+
+@pytest.mark.parametrize(
+    ("page", "heading", "pattern"),
+    [
+        ("tickets.md", "Refusals", r"(?m)^\| ([a-z][^|]+) \|"),
+        ("tunnel.md", "Errors", r"(?m)^\| `([^`]+)`"),
+    ],
+)
+def test_every_listed_error_is_in_the_source(page, heading, pattern):
+    """An ellipsis, a number or a single capital stands for a part that varies."""
+    text = (REPOSITORY / "docs" / page).read_text()
+    messages = re.findall(pattern, text.split(f"\n## {heading}\n")[1].split("\n## ")[0])
+    assert len(messages) > 10
+    parts = [part for each in messages for part in re.split(r"…|'?\b[A-Z]\b'?|\d+", each)]
+    assert [part for part in parts if part.strip(" ,") not in source_text()] == []
 
 
 def test_every_check_is_described():
