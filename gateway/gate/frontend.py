@@ -206,7 +206,8 @@ class Frontend:
                 hello, mode = client.peek_hello(), self._settings.mode
                 connection.route = choose_route(hello, inside=bool(inside), mode=mode)
                 if connection.route is GateRoute.RELAY:
-                    return self._admit_relay(connection, client, inside)
+                    # While a greenlet waited, the source may have ceased to be inside.
+                    return self._admit_relay(connection, client, inside if client.on_loop else None)
                 return self._admit_over_tls(connection, client)
 
     def _read_header(
@@ -222,7 +223,7 @@ class Frontend:
     def _pending_slot(
         self, connection: Connection, client: _ClientSocket, *, inside: bool
     ) -> AbstractContextManager[None]:
-        """Only an inside client goes on without a slot, and only while it does not wait."""
+        """Hold a pending slot. An inside client needs none for as long as it does not wait."""
         if inside and client.on_loop:
             return _NO_LIMIT
         return self._limits.admission_slot(connection, client.waitable(), inside=inside)
@@ -230,7 +231,10 @@ class Frontend:
     def _admit_relay(
         self, connection: Connection, client: _ClientSocket, inside: GateDecision | None = None
     ) -> StartCarrying:
-        """Decide on a connection whose TLS goes to the API server untouched."""
+        """Decide on a connection whose TLS goes to the API server untouched.
+
+        `inside` saves asking the rules again. Pass it only if nothing has waited since it was made.
+        """
         connection.route = GateRoute.RELAY
         decision = inside or self._rules.relay(connection.source, time.time())
         if not decision.lets_in:
