@@ -49,9 +49,10 @@ imports a module that is gone or calls `activate`.
 import os
 import sys
 import warnings
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 
 PACKAGES = frozenset({"admin", "agent", "cli", "demo", "gateway", "kubegate", "proxy"})
+_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 
 
 class OldNameWarning(DeprecationWarning):
@@ -68,8 +69,18 @@ def warn(old: str, new: str | None = None) -> None:
 
 
 def is_ours(module: str) -> bool:
-    """Whether `module` names a part of KubeGate's wheel."""
-    return module.partition(".")[0] in PACKAGES
+    """Whether `module` names a part of KubeGate's wheel.
+
+    The name alone does not tell: a program may have a `cli` or an `admin` of its own.
+    """
+    package = module.partition(".")[0]
+    if package not in PACKAGES:
+        return False
+    spec = getattr(sys.modules.get(package), "__spec__", None) or PathFinder.find_spec(package)
+    if spec is None or spec.origin is None:
+        return False
+    ours = os.path.join(_ROOT, package, "__init__.py")
+    return os.path.realpath(spec.origin) == os.path.realpath(ours)
 
 
 def activate() -> None:

@@ -161,6 +161,29 @@ def test_a_removed_module_runs_as_a_program(python):
     assert python("-c", run, "--fd", "3").stdout == "ran with ['--fd', '3']\n"
 
 
+@pytest.mark.parametrize(
+    "imports", ["import admin.app, gateway.tickets", "import gateway.tickets, admin.app"]
+)
+def test_a_programs_own_package_is_left_alone_though_it_shares_a_name(python, tmp_path, imports):
+    (tmp_path / "admin").mkdir()
+    (tmp_path / "admin/__init__.py").touch()
+    (tmp_path / "admin/app.py").touch()
+    check = f"""
+        {imports}
+        import importlib.util, types
+        assert type(admin) is type(admin.app) is types.ModuleType
+        assert importlib.util.find_spec("admin.words") is None
+    """
+    python("-c", textwrap.dedent(check))
+
+
+def test_a_program_whose_own_package_is_cli_is_served_old_names(python, tmp_path):
+    (tmp_path / "cli").mkdir()
+    (tmp_path / "cli/__init__.py").write_text("from gateway.tickets.ticket import Envelope")
+    (tmp_path / "cli/__main__.py").touch()
+    assert "Envelope is deprecated" in python("-m", "cli").stderr
+
+
 @pytest.mark.parametrize("start", [("-m", "cli.main"), (f"{sys.prefix}/bin/kubegate",)])
 def test_our_own_commands_load_no_table(python, start):
     imported = python("-v", *start, "agent", "--help").stderr
