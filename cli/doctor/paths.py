@@ -19,10 +19,11 @@ from kubegate.cluster.http import HttpConnection
 from kubegate.cluster.identity import Credentials, node_name
 from kubegate.cluster.kubeconfig import url_address
 from kubegate.cluster.members import ENDPOINTS_PATH
-from kubegate.cluster.readyz import ReadyzState, read_readyz
+from kubegate.cluster.readyz import ReadyzState, failed_checks, read_readyz
 from kubegate.cluster.topology_sync import NODES_PATH, project_node
 from kubegate.runtime.errors import describe
 from kubegate.wire.address import HostPort
+from kubegate.wire.http_connect import printable
 from kubegate.wire.sockets import dial
 
 # The tunnel's own table covers every Node. These few prove that its links carry dials.
@@ -241,9 +242,10 @@ def _admitted(api: Api) -> None:
 
 
 def _ready(api: Api) -> None:
-    state, detail = read_readyz(api.request("GET", "/readyz"))
+    answer = api.request("GET", "/readyz")
+    state, detail = read_readyz(answer)
     if state in (ReadyzState.UNREADY, ReadyzState.STOPPING):
-        _fail(f"it is not ready: {detail}")
+        _fail(f"it is not ready: {printable('; '.join(failed_checks(answer))) or detail}")
 
 
 def _known(api: Api) -> None:

@@ -11,6 +11,8 @@ SHOWN_CHECKS = 3  # A starting API server fails dozens.
 
 
 class ReadyzState(Enum):
+    """The kinds of answer."""
+
     READY = auto()
     STOPPING = auto()
     """It has announced its shutdown and nothing else fails, so open connections still work."""
@@ -23,11 +25,20 @@ class ReadyzState(Enum):
 
 
 class Readyz(NamedTuple):
+    """The kind of an answer, and a short account of it for a status page."""
+
     state: ReadyzState
     detail: str = ""
 
 
+def failed_checks(response: Response) -> list[str]:
+    """The answer's lines for the checks that fail, such as `[-]etcd failed: reason withheld`."""
+    lines = response.body.decode(errors="replace").splitlines()
+    return [line for line in lines if line.startswith("[-]")]
+
+
 def read_readyz(response: Response) -> Readyz:
+    """Classify an answer by its status and its failed checks."""
     status = response.status
     if status == HTTPStatus.OK:
         return Readyz(ReadyzState.READY)
@@ -35,8 +46,7 @@ def read_readyz(response: Response) -> Readyz:
         rejected = status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
         state = ReadyzState.REJECTED if rejected else ReadyzState.INCONCLUSIVE
         return Readyz(state, f"/readyz answers {status}, which says nothing of readiness")
-    lines = response.body.decode(errors="replace").splitlines()
-    failed = [line[3:].partition(" ")[0] for line in lines if line.startswith("[-]")]
+    failed = [line[3:].partition(" ")[0] for line in failed_checks(response)]
     if failed == ["shutdown"]:
         return Readyz(ReadyzState.STOPPING, "the API server is shutting down")
     checks = printable(", ".join(failed[:SHOWN_CHECKS]))
