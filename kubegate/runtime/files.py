@@ -5,6 +5,7 @@ import itertools
 import os
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -59,7 +60,7 @@ def try_lock(descriptor: int) -> bool:
 def _stamp(path: Path) -> tuple[int, ...] | None:
     try:
         status = os.stat(path)  # Follows symlinks, so a swapped target shows as a new inode.
-    except OSError:
+    except (OSError, ValueError):  # The latter for a name with a NUL, which `load` will report.
         return None
     return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
 
@@ -81,6 +82,7 @@ class Reloading(Generic[T]):
         self._stamps: list[tuple[Path, tuple[int, ...] | None]] | None = None
         self._value: T | None = None
         self._checking = threading.Lock()
+        self._checked_at = 0.0
         self._loop_thread: int | None = None
         """Once it is polled, the thread that must not touch the disk."""
         self._watched = [] if callable(paths) else list(self._paths())
@@ -100,6 +102,7 @@ class Reloading(Generic[T]):
 
     def _check(self) -> None:
         with self._checking:
+            self._checked_at = time.monotonic()
             self._watched = list(self._paths())
             stamps = [(path, _stamp(path)) for path in self._watched]
             if stamps != self._stamps:
@@ -136,7 +139,8 @@ def poll_files(timeout: float = POLL_WAIT_SECONDS) -> None:
     From the first call on, `get` answers the calling thread from memory, so call this every
     POLL_SECONDS. `daemon.run` does.
     """
-    for reloading in list(_instances.values()):
+    # Values of the same files share a thread. On a slow disk, a fixed order would starve the rest.
+    for reloading in sorted(_instances.values(), key=lambda each: each._checked_at):
         reloading._poll(timeout)
 
 

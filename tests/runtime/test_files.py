@@ -2,13 +2,19 @@ import errno
 import json
 import os
 import stat
+import threading
+from weakref import WeakValueDictionary
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kubegate.runtime import files
+from kubegate.runtime.documents import read_bytes
 from kubegate.runtime.files import Reloading, write_atomically
 from kubegate.runtime.state import StateFile, decode_state
+from kubegate.runtime.tasks import wait_until
+from kubegate.runtime.threads import DISK
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_scratch(tmp_path, monkeypatch):
@@ -94,3 +100,29 @@ def test_any_file_gives_state_or_a_value_error(data):
         return
     assert json.loads(data)["version"] == 1
     assert isinstance(items, list)
+
+
+def test_a_slow_disk_starves_no_value_that_shares_its_file_with_another(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_instances", WeakValueDictionary())
+    path = tmp_path / "kubeconfig"
+    path.write_text("old")
+    values = [Reloading([path], path.read_text) for _ in range(3)]
+    files.poll_files(30)
+    path.write_text("rotated")
+
+    disk_answers, stamp = threading.Event(), files._stamp
+    monkeypatch.setattr(files, "_stamp", lambda path: disk_answers.wait(30) and stamp(path))
+    for _ in values:  # In each round, the first check outlasts the poll.
+        disk_answers.clear()
+        files.poll_files(0)
+        disk_answers.set()
+        wait_until(lambda: not DISK.is_busy(f"reading {path}"), 30)
+    assert [value.get() for value in values] == ["rotated"] * 3
+
+
+def test_an_impossible_file_name_is_a_problem_and_stops_no_poll(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_instances", WeakValueDictionary())
+    path = tmp_path / "a\0b"  # A kubeconfig can name one.
+    value = Reloading([path], lambda: read_bytes(path))
+    files.poll_files(30)
+    assert "not a usable file name" in value.problem
