@@ -8,12 +8,11 @@ import click
 
 from cli import config
 from cli.setup import services, settings, units
-from cli.setup.steps import Machine, StepError, poll_until_clear
+from cli.setup.steps import Machine, StepError
 
 # The gate goes first: if the new code cannot start, its reload fails and nothing has stopped.
 # repoint follows the proxy, so that it does not take the proxy's restart for a failure.
 DAEMONS = ("gate", "tunnel", "agent", "proxy", "repoint", "lockdown")
-HANDOVER_SECONDS = 70  # The gate gives its successor 60 s to start.
 
 
 @click.command("restart")
@@ -34,7 +33,7 @@ def command() -> None:
         config.check_file(machine.path(settings.FILE), daemon)
     for daemon in daemons:
         unit = units.service_name(daemon)
-        if daemon == "gate" and _runs_this_python(_show(machine, unit, "MainPID")):
+        if daemon == "gate" and _runs_this_python(services.show(machine, unit, "MainPID")):
             _reload(machine, unit)
             click.echo(f"reloaded {unit}")
         else:
@@ -46,7 +45,7 @@ def _runs_this_installation(machine: Machine, daemon: str) -> bool:
     unit, ours = units.service_name(daemon), Path(sys.argv[0]).absolute()
     if not services.is_running(machine, unit):
         return False
-    program = re.findall(r"path=(\S+)", _show(machine, unit, "ExecStart"))[0]
+    program = re.findall(r"path=(\S+)", services.show(machine, unit, "ExecStart"))[0]
     if Path(program).resolve() == ours.resolve():
         return True
     click.echo(
@@ -65,18 +64,10 @@ def _runs_this_python(pid: str) -> bool:
 
 
 def _reload(machine: Machine, unit: str) -> None:
-    old = _show(machine, unit, "MainPID")
+    old = services.show(machine, unit, "MainPID")
     machine.run("systemctl", "reload", unit)
-
-    def still_old() -> str | None:
-        return old if _show(machine, unit, "MainPID") in (old, "0") else None
-
-    if poll_until_clear(still_old, HANDOVER_SECONDS):
+    if not services.await_successor(machine, unit, old):
         raise StepError(
             f"{unit} got no successor, so every daemon still runs its old code; "
             f"see `journalctl -u {unit}`, and then run `kubegate restart`"
         )
-
-
-def _show(machine: Machine, unit: str, name: str) -> str:
-    return machine.run("systemctl", "show", "--value", f"--property={name}", unit)

@@ -16,7 +16,7 @@ from kubegate.runtime.errors import SettingError
 # that a run which was interrupted between writing and restarting is finished by the next. A boot
 # clears both.
 RUN_FOLDER = "/run/kubegate-setup"
-_RELOAD_SECONDS = 60
+HANDOVER_SECONDS = 70  # The gate gives its successor 60 s to start.
 _LOG_LINES = 20
 
 
@@ -50,11 +50,11 @@ def is_installed(machine: Machine, daemon: str) -> bool:
 
 def is_running(machine: Machine, unit: str) -> bool:
     """Whether systemd runs the unit, or is about to again."""
-    return _show(machine, unit, "ActiveState") in ("active", "activating", "reloading")
+    return show(machine, unit, "ActiveState") in ("active", "activating", "reloading")
 
 
 def is_enabled(machine: Machine, unit: str) -> bool:
-    return _show(machine, unit, "UnitFileState") == "enabled"
+    return show(machine, unit, "UnitFileState") == "enabled"
 
 
 def mark_current(machine: Machine, unit: str) -> None:
@@ -78,7 +78,7 @@ def install(machine: Machine, wanted: Installation) -> Steps:
             yield Step(step.summary, partial(write, step), step.diff)
     for unit in wanted.started:
         start, daemon = partial(_start, machine, unit), _daemon_of(unit)
-        if _show(machine, unit, "ActiveState") != "active":
+        if show(machine, unit, "ActiveState") != "active":
             yield Step(f"enable and start {unit}", partial(start, "restart"), affects=daemon)
         elif verb := verbs.get(unit):
             yield Step(f"{verb} {unit}", partial(start, verb), affects=daemon)
@@ -142,20 +142,17 @@ def _daemon_of(unit: str) -> str:
 def _start(machine: Machine, unit: str, verb: str) -> None:
     machine.run("systemctl", "daemon-reload")
     machine.run("systemctl", "enable", unit)
-    old, since = _show(machine, unit, "MainPID"), time.time()
+    old, since = show(machine, unit, "MainPID"), time.time()
 
     def failure(what: str) -> StepError:
         cause = _last_error(machine, unit, since)
         return StepError(f"{what}: {cause}" if cause else f"{what}; see `journalctl -u {unit}`")
 
-    def still_old() -> str | None:
-        return old if _show(machine, unit, "MainPID") == old else None
-
     try:
         machine.run("systemctl", verb, unit)
     except StepError:
         raise failure(f"{unit} did not {verb}") from None
-    if verb == "reload" and poll_until_clear(still_old, _RELOAD_SECONDS):
+    if verb == "reload" and not await_successor(machine, unit, old):
         raise failure(f"{unit} still runs with its old settings")
     mark_current(machine, unit)
 
@@ -168,5 +165,15 @@ def _last_error(machine: Machine, unit: str, since: float) -> str | None:
     return next(errors, "").removeprefix("kubegate: ") or None
 
 
-def _show(machine: Machine, unit: str, name: str) -> str:
+def await_successor(machine: Machine, unit: str, old_pid: str) -> bool:
+    """Wait for a reloaded unit to get another main process, and return whether it did."""
+
+    def still_old() -> str | None:
+        return old_pid if show(machine, unit, "MainPID") in (old_pid, "0") else None
+
+    return not poll_until_clear(still_old, HANDOVER_SECONDS)
+
+
+def show(machine: Machine, unit: str, name: str) -> str:
+    """One property of a unit, as `systemctl show` gives it."""
     return machine.run("systemctl", "show", "--value", f"--property={name}", unit, check=False)
