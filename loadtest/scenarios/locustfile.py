@@ -63,7 +63,7 @@ class Measured(User):
         except (OSError, HTTPException, WrongAnswerError) as error:
             failure = error
         except gevent.GreenletExit:
-            # At the end Locust kills a step that outlasts its patience, but also one just begun.
+            # At the end Locust kills a step that outlasts its timeout, but also one just begun.
             if time.perf_counter() - began > REQUEST_SECONDS:
                 JOURNAL.write(Outcome(time.monotonic(), self.number, False).line())
             raise
@@ -125,9 +125,9 @@ class TicketHolder(ApiUser):
     server_name = DOOR_NAME
 
     def connect(self) -> socket.socket:
-        return self.knock(TARGET.ticket)
+        return self.connect_with(TARGET.ticket)
 
-    def knock(self, ticket: str | None) -> socket.socket:
+    def connect_with(self, ticket: str | None) -> socket.socket:
         return dial_door(HostPort.parse(TARGET.gate), CONTEXT, ticket, REQUEST_SECONDS)
 
     @task(2)
@@ -137,7 +137,7 @@ class TicketHolder(ApiUser):
         signed, _, signature = str(TARGET.ticket).rpartition(".")
         bad = random.choice([None, "not-a-ticket", f"{signed}.{signature[::-1]}"])
         with self.step("bad ticket refused"):
-            expect_refusal(partial(self.knock, bad))
+            expect_refusal(partial(self.connect_with, bad))
 
 
 class Kubelet(ApiUser):

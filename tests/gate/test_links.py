@@ -18,7 +18,7 @@ from tests.gate.rig import rig
 from tests.gate.wire import client_hello, proxy_v2
 from tests.support import eventually
 
-PATIENCE = 30
+TIMEOUT = 30
 
 
 @pytest.fixture(scope="module")
@@ -34,10 +34,10 @@ def connect(r):
 
     def make(source=OUTSIDER, identity=None):
         pair = (identity.cert, identity.key) if identity else (None, None)
-        material = Credentials(None, *pair, r.stack.authority.cert).client_bundle()
-        sock = dial(r.host.address, PATIENCE, source=r.stack.plan.balancer.host)
+        bundle = Credentials(None, *pair, r.stack.authority.cert).client_bundle()
+        sock = dial(r.host.address, TIMEOUT, source=r.stack.plan.balancer.host)
         sock.sendall(proxy_v2(source))
-        tls = TlsSocket(sock, client_context(material, (ALPN, "http/1.1")), server_side=False)
+        tls = TlsSocket(sock, client_context(bundle, (ALPN, "http/1.1")), server_side=False)
         tls.handshake()
         links.append(Link(tls.into_end(), opens=True))
         return links[-1]
@@ -45,27 +45,27 @@ def connect(r):
     yield make
     for link in links:
         link.close("the test is over")
-    assert all(link.wait_closed(PATIENCE) for link in links)
+    assert all(link.wait_closed(TIMEOUT) for link in links)
 
 
 def greet(link, ticket=None):
-    control = ControlStream.open(link, PATIENCE)
-    assert control.greet(Hello("proxy", Role.PROXY, ticket=ticket), PATIENCE).role is Role.GATE
+    control = ControlStream.open(link, TIMEOUT)
+    assert control.greet(Hello("proxy", Role.PROXY, ticket=ticket), TIMEOUT).role is Role.GATE
     return control
 
 
 def next_of(control, kind):
-    while not isinstance(message := control.receive(PATIENCE), kind):
+    while not isinstance(message := control.receive(TIMEOUT), kind):
         pass
     return message
 
 
 def reaches_api_server(link):
     """Whatever the stream names, a ClientHello on it gets an answer."""
-    stream, sink = link.open("elsewhere.invalid:22", PATIENCE), End()
+    stream, sink = link.open("elsewhere.invalid:22", TIMEOUT), End()
     join(sink, stream)
     stream.write(client_hello())
-    for _ in range(PATIENCE * 20):
+    for _ in range(TIMEOUT * 20):
         if stream.received or link.wait_closed(0.05):
             break
     stream.abort("done")
@@ -95,34 +95,34 @@ def test_anyone_else_is_told_why_not(r, connect):
         link = connect(identity=identity)
         with pytest.raises(RefusedError, match=words):
             greet(link, ticket)
-        assert link.wait_closed(PATIENCE)
+        assert link.wait_closed(TIMEOUT)
 
 
 def test_no_stream_is_carried_before_the_hello(r, connect):
     link = connect()
-    ControlStream.open(link, PATIENCE)
+    ControlStream.open(link, TIMEOUT)
     with pytest.raises(StreamRefusedError, match="not been admitted"):
-        link.open("kubernetes:443", PATIENCE)
+        link.open("kubernetes:443", TIMEOUT)
 
 
 @pytest.mark.parametrize("excess", ["streams", "bytes"])
-def test_a_stranger_may_send_no_more_than_a_greeting(connect, excess):
+def test_a_peer_may_send_little_before_it_is_admitted(connect, excess):
     link = connect()
     if excess == "streams":
         for _ in range(PREAUTH_FRAMES):
             with suppress(ConnectionError):
-                link.open("kubernetes:443", PATIENCE)
+                link.open("kubernetes:443", TIMEOUT)
     else:
-        link.open(CONTROL_AUTHORITY, PATIENCE).write(b" " * PREAUTH_BYTES)
-    assert link.wait_closed(PATIENCE)
+        link.open(CONTROL_AUTHORITY, TIMEOUT).write(b" " * PREAUTH_BYTES)
+    assert link.wait_closed(TIMEOUT)
     assert "more than a greeting" in link.cause
 
 
 def test_a_link_that_has_not_been_admitted_can_lose_its_slot(r, connect):
     link = connect("198.51.100.66")
-    ControlStream.open(link, PATIENCE)
+    ControlStream.open(link, TIMEOUT)
     crowd = [r.from_balancer(proxy_v2("198.51.100.66")) for _ in range(MAX_PENDING_PER_OUTSIDER)]
-    assert link.wait_closed(PATIENCE)
+    assert link.wait_closed(TIMEOUT)
     assert "too many connections" in link.cause
     for sock in crowd:
         sock.close()
@@ -134,7 +134,7 @@ def test_members_and_readiness_are_pushed(r, connect):
     assert next_of(control, Readiness).ready
     r.stack.store.put(objects.node("plain", "10.1.1.1"))
     r.stack.store.put(objects.node("cp9", "10.1.1.9", control_plane=True))
-    assert "cp9" in {member.name for member in control.receive(PATIENCE).members}
+    assert "cp9" in {member.name for member in control.receive(TIMEOUT).members}
     r.api.ready = False
     assert not next_of(control, Readiness).ready
     r.api.ready = True
@@ -152,25 +152,25 @@ def test_a_link_ends_with_its_ticket_or_node_unless_it_has_the_other(r, connect)
     r.stack.store.put(objects.node("w9", "10.1.1.99"))
     eventually(lambda: nodes() == known + 1, "the Node to be known")
     r.revoke("joiner")
-    assert holder.wait_closed(PATIENCE)
+    assert holder.wait_closed(TIMEOUT)
     assert "revoked" in holder.cause
     assert reaches_api_server(joined)
     from_its_address = connect("10.1.1.99")
     greet(from_its_address)
     r.stack.store.delete("nodes", "w9")
-    assert joined.wait_closed(PATIENCE)
-    assert from_its_address.wait_closed(PATIENCE)
+    assert joined.wait_closed(TIMEOUT)
+    assert from_its_address.wait_closed(TIMEOUT)
 
 
 def test_a_stopping_gate_says_so_and_closes_a_link_once_it_is_idle(r, connect):
     link = connect(r.worker.ip)
     control = greet(link)
-    held = link.open("kubernetes:443", PATIENCE)
+    held = link.open("kubernetes:443", TIMEOUT)
     r.gate.terminate()
     next_of(control, Draining)
     assert not link.wait_closed(1.5)
     assert reaches_api_server(link)
     held.abort("moved")
-    assert link.wait_closed(PATIENCE)
+    assert link.wait_closed(TIMEOUT)
     assert "the gate is stopping" in link.cause
     assert r.gate.wait() == 0

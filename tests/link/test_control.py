@@ -11,7 +11,7 @@ from kubegate.link.lines import LineChannel
 from kubegate.link.messages import ControlError, Draining, Hello, Refusal, Role, encode
 from kubegate.wire.socket_end import SocketEnd
 
-PATIENCE = 30
+TIMEOUT = 30
 OURS, THEIRS = Hello("w1", Role.PROXY), Hello("cp1", Role.GATE)
 
 
@@ -26,10 +26,10 @@ def ends():
         accepted.put(LineChannel(stream).peer)
 
     links = Link(SocketEnd(near), opens=True), Link(SocketEnd(far), opens=False, on_stream=accept)
-    yield ControlStream.open(links[0], PATIENCE), accepted.get(timeout=PATIENCE)
+    yield ControlStream.open(links[0], TIMEOUT), accepted.get(timeout=TIMEOUT)
     for link in links:
         link.close("the test is over")
-    assert all(link.wait_closed(PATIENCE) for link in links)
+    assert all(link.wait_closed(TIMEOUT) for link in links)
 
 
 def test_messages_arrive_byte_by_byte_and_unknown_ones_are_skipped(ends):
@@ -37,8 +37,8 @@ def test_messages_arrive_byte_by_byte_and_unknown_ones_are_skipped(ends):
     for byte in b"\n".join([b'{"type":"weather"}', encode(THEIRS), encode(Draining()), b""]):
         stream.write(bytes([byte]))
         gevent.sleep(0)
-    assert control.greet(OURS, PATIENCE) == THEIRS
-    assert control.receive(PATIENCE) == Draining()
+    assert control.greet(OURS, TIMEOUT) == THEIRS
+    assert control.receive(TIMEOUT) == Draining()
     with pytest.raises(TimeoutError):
         control.receive(0.01)
 
@@ -57,4 +57,4 @@ def test_anything_but_a_hello_ends_the_greeting(ends, sent, error, cause):
     stream.write(sent)
     stream.write_eof()
     with pytest.raises(error, match=cause):
-        control.greet(OURS, PATIENCE)
+        control.greet(OURS, TIMEOUT)

@@ -14,9 +14,9 @@ from kubegate.link.stream import Stream
 from kubegate.wire.socket_end import SocketEnd
 from tests.wire.bench import until
 
-PATIENCE = 30
+TIMEOUT = 30
 PROXY, GATE = Hello("w1", Role.PROXY), Hello("cp1", Role.GATE)
-USUAL = {"keepalive": KeepaliveConfig(), "timeout": PATIENCE}
+USUAL = {"keepalive": KeepaliveConfig(), "timeout": TIMEOUT}
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def test_an_admitted_peer_may_open_streams_and_send_without_limit(waiting):
     at_gate.admit(GATE, lambda stream: (stream.accept(), accepted.append(stream)))
     at_proxy = proxy.get()
     assert (at_gate.hello, at_proxy.hello) == (PROXY, GATE)
-    at_proxy.link.open("api:1", PATIENCE).write(bytes(2 * PREAUTH_BYTES))
+    at_proxy.link.open("api:1", TIMEOUT).write(bytes(2 * PREAUTH_BYTES))
     until(lambda: at_gate.link.buffered == 2 * PREAUTH_BYTES)
     assert [stream.authority for stream in accepted] == ["api:1"]
 
@@ -60,10 +60,10 @@ def test_an_admitted_peer_may_open_streams_and_send_without_limit(waiting):
 def test_a_stream_before_admission_is_refused(ends):
     link = Link(ends[0], opens=True)
     gate = outcome(await_hello, ends[1], expect=Role.PROXY, **USUAL)
-    ControlStream.open(link, PATIENCE).send(PROXY)
+    ControlStream.open(link, TIMEOUT).send(PROXY)
     assert gate.get().hello == PROXY
     with pytest.raises(StreamRefusedError, match="not been admitted"):
-        link.open("api:1", PATIENCE)
+        link.open("api:1", TIMEOUT)
 
 
 def test_the_answering_side_refuses_with_a_reason(waiting):
@@ -73,7 +73,7 @@ def test_the_answering_side_refuses_with_a_reason(waiting):
 
 
 def test_the_opening_side_refuses_with_a_reason(ends):
-    outcome(send_refusal, ends[0], "no relays", timeout=PATIENCE)
+    outcome(send_refusal, ends[0], "no relays", timeout=TIMEOUT)
     with pytest.raises(RefusedError, match="no relays"):
         await_hello(ends[1], expect=Role.TUNNEL, **USUAL)
 
@@ -96,7 +96,7 @@ def test_a_peer_that_never_says_hello_loses_its_link(ends, opens):
     start = (send_hello, ends[0], PROXY) if opens else (await_hello, ends[0])
     error = outcome(*start, expect=Role.GATE, keepalive=None, timeout=0.1).get()
     assert isinstance(error, TimeoutError)
-    assert mute.wait_closed(PATIENCE)
+    assert mute.wait_closed(TIMEOUT)
 
 
 def test_receiving_ends_with_the_link_and_keeps_its_cause(waiting):

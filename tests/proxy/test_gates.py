@@ -40,9 +40,9 @@ def far(hidden_gates):
 
 def boot_outside(s, *flags):
     """Come by the balancer, from an address that the gates do not know."""
-    entrance = s.stack.balancer.address_for(ELSEWHERE)
-    s.boot(*LONG_TIMEOUT, "--balancer", entrance, "--ca-file", s.stack.authority.cert, *flags)
-    return lambda: s.rows()[str(entrance)]
+    balancer = s.stack.balancer.address_for(ELSEWHERE)
+    s.boot(*LONG_TIMEOUT, "--balancer", balancer, "--ca-file", s.stack.authority.cert, *flags)
+    return lambda: s.rows()[str(balancer)]
 
 
 def test_a_node_joins_with_a_ticket_and_stays_in_without_it(far):

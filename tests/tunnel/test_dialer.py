@@ -16,7 +16,7 @@ from kubegate.link.connection import StreamRefusedError
 from kubegate.link.dials import Denial
 
 KUBELET, POD, SERVICE = "w1:10250", "10.244.1.5:80", "10.96.0.9:443"
-PATIENCE = 20
+TIMEOUT = 20
 
 
 class ScriptedLink:
@@ -57,7 +57,7 @@ class Tunnel:
     def dial(self, target):
         """The node that carries it, or the cause of its failure."""
         try:
-            with gevent.Timeout(PATIENCE):
+            with gevent.Timeout(TIMEOUT):
                 return self.dialer.dial(target, "grpc")
         except DialError as error:
             return error.cause
@@ -119,7 +119,7 @@ def test_a_stop_that_never_ends_is_not_waited_for_forever(monkeypatch):
 
 
 def test_a_dial_waits_for_ranges_that_are_listed_after_the_nodes():
-    tunnel = Tunnel(agent_wait=PATIENCE)
+    tunnel = Tunnel(agent_wait=TIMEOUT)
     tunnel.link("w1")
     tunnel.sync.complete = False
     dial = gevent.spawn(tunnel.dial, "10.97.0.9:443")

@@ -182,16 +182,16 @@ def test_a_session_is_never_resumed(bench, authority, mutual):
 
     address, context = serve(bench, greet), authority.client_context(authority.node("w1"))
 
-    def visit(session):
+    def handshake(session):
         sock = socket.create_connection(address, 10)
         with context.wrap_socket(sock, server_hostname="kubernetes", session=session) as tls:
             assert tls.recv(2) == b"hi"
             return tls.session, tls.session_reused
 
     pool = gevent.get_hub().threadpool
-    session, _ = pool.apply(visit, (None,))
+    session, _ = pool.apply(handshake, (None,))
     assert isinstance(session, ssl.SSLSession)
-    assert pool.apply(visit, (session,))[1] is False
+    assert pool.apply(handshake, (session,))[1] is False
 
 
 def test_half_written_and_mismatched_files_are_rejected(authority):
