@@ -34,6 +34,8 @@ FAILURES = ("unreachable", "timeout", "silent", "abandoned", "overloaded")
 
 
 class _HeldClient(NamedTuple):
+    """The path that a connected client uses, and its place in the order of a move."""
+
     path: BackendPath
     slot: MoveSlot
 

@@ -56,7 +56,7 @@ class TcpInfo(NamedTuple):
 
     @classmethod
     def of(cls, sock: TcpSocket) -> Self:
-        """Raises OSError if the socket has closed."""
+        """Read the socket's TCP_INFO. Raises OSError if it has closed."""
         raw = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
         keepalives, unacked, data_ms, ack_ms, rtt_us, unsent = _TCP_INFO.unpack(raw)
         return cls(bool(keepalives or unacked or unsent), min(data_ms, ack_ms) / 1e3, rtt_us / 1e6)

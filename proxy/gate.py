@@ -183,7 +183,10 @@ class GateSession:
             self._report()
 
     def _should_stay_active(self) -> bool:
-        """Through the balancer, a new link may reach a better gate than one that is not ready."""
+        """Whether to keep this link as the backend's current one.
+
+        Through the balancer an unready gate is left, since a new link may reach a better one.
+        """
         ready = self._verdict is not None and self._verdict[0] is BackendState.READY
         return self.state is SessionState.ACTIVE and (ready or not self._backend.is_balancer)
 

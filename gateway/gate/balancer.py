@@ -108,7 +108,7 @@ class PeerStats(TypedDict):
 
 
 class _Kind(Enum):
-    """Each kind has its own quota of rows, so that one cannot displace another."""
+    """Why a peer is listed. Each kind has its own quota of rows, and cannot displace another."""
 
     BALANCER = auto()
     PROBER = auto()
@@ -145,7 +145,7 @@ class PeerTable:
 
     A peer is listed if --load-balancer covers it, if it probes the health port, or if it sends a
     PROXY header. A full quota gives up only a row that has been quiet for RECENT_SECONDS, so no
-    number of strangers displaces an active peer.
+    number of new peers displaces an active peer.
     """
 
     def __init__(self, balancers: Balancers) -> None:

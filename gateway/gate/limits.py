@@ -35,7 +35,7 @@ MAX_THROTTLED_SOURCES = 4096  # Beyond this the longest unseen is forgotten, and
 class Throttle:
     """A rate limit on each source's failed attempts.
 
-    A TLS handshake costs the gate some milliseconds and a stranger one packet. Without this limit,
+    A TLS handshake costs the gate some milliseconds and a client one packet. Without this limit,
     a flood of them would leave no processor time to accept anybody else.
     """
 

@@ -147,7 +147,7 @@ class Handover:
 
 
 def _binder(address: HostPort, *, floating: bool) -> Binder:
-    """The API server may still hold the port. A floating address is waited for on any error."""
+    """Make a Binder that waits for a busy or absent address, and for a floating one always."""
 
     def warn(cause: str) -> None:
         log.warning("waiting for an address", address=address, cause=cause)

@@ -71,7 +71,7 @@ class ReadinessMethod(StrEnum):
 
 
 class _MethodRefusedError(Exception):
-    """This way of asking does not work, which says nothing about readiness."""
+    """The API server refuses this way of asking for its readiness. It may still be ready."""
 
 
 def readiness_of(response: Response) -> Readiness:

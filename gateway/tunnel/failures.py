@@ -110,7 +110,10 @@ def only_claimants_linked(target: HostPort, claimants: Set[str]) -> DialError:
 
 
 def no_agent(node: str, since: float, cause: str | None, now: float) -> DialError:
-    """`cause` is why the node's last link ended, or None if this tunnel never had one."""
+    """Make the error for a node that has no agent.
+
+    `cause` is why its last link ended, or None if this tunnel never had one.
+    """
     moment = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(since))
     age = readable_duration(max(1, round(now - since)))
     return DialError(
@@ -129,7 +132,7 @@ def no_agent_at_all(target: HostPort) -> DialError:
 
 
 def denied(agent: str, node: str | None, status: int, reason: str) -> DialError:
-    """An agent's own answer. `agent` is "node NAME" or "relay NAME"."""
+    """Make the error for a dial that an agent refused. `agent` is "node NAME" or "relay NAME"."""
     behalf = f", dialling for node {node}" if node and agent != f"node {node}" else ""
     return DialError(
         _DENIALS.get(status, DialFailure.UNAVAILABLE), f"{agent}{behalf}: {reason}", node

@@ -79,6 +79,8 @@ class GrpcServer:
 
 
 class _CallState(Enum):
+    """How far a gRPC call has come with the one connection that it carries."""
+
     NEW = auto()
     DIALLING = auto()
     OPEN = auto()

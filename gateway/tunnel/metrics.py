@@ -8,6 +8,8 @@ PREFIX = "kubegate_tunnel"
 
 
 class Metrics:
+    """The tunnel's Prometheus registry, and the metrics in it."""
+
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         self.dials = self._counter("dials", "Dials of the API server.", "mode", "route", "result")

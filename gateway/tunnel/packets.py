@@ -23,6 +23,8 @@ class PacketError(ValueError):
 
 
 class PacketType(IntEnum):
+    """The packet types of the API server's gRPC egress protocol, by their number on the wire."""
+
     DIAL_REQUEST = 0
     DIAL_RESPONSE = 1
     CLOSE_REQUEST = 2

@@ -114,7 +114,7 @@ class Link:
 
     @property
     def round_trip(self) -> float | None:
-        """In seconds, of the last ping that was answered."""
+        """The round trip of the last ping that was answered, in seconds."""
         return self._keepalive.round_trip
 
     def lift_preauth_limit(self) -> None:

@@ -82,7 +82,10 @@ class FrameReader:
         self._in_headers = False
 
     def feed(self, data: Bytes) -> list[Frame]:
-        """Raises ViolationError. The payloads may be views of `data`."""
+        """Parse more bytes into frames, whose payloads may be views of `data`.
+
+        Raises ViolationError.
+        """
         if self._preface:
             data = self._skip_preface(data)
         if self._partial:

@@ -56,7 +56,10 @@ def parse_proxy_header(data: bytes) -> ProxyHeader | None:
 
 
 def parse_optional_proxy_header(data: bytes) -> tuple[ProxyHeader | None, int] | None:
-    """For `Reader.take`: the header or its absence, and the bytes that it used."""
+    """Parse a PROXY header if `data` starts with one.
+
+    Returns the header or None, with the bytes used. Returns None alone if more bytes are needed.
+    """
     if starts_proxy_header(data) is False:
         return None, 0
     header = parse_proxy_header(data)

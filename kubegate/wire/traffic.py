@@ -25,7 +25,7 @@ class RelaySet:
 
     @property
     def bytes_up(self) -> int:
-        """From clients to servers."""
+        """The bytes carried from clients to servers."""
         return self._closed_up + sum(relay.bytes_up for relay in self.open)
 
     @property
