@@ -75,7 +75,8 @@ def _to_json(policy: Policy) -> str:
 def _full() -> PolicyError:
     return PolicyError(
         f"{TITLE} is full, so nothing was changed; to shut a ticket out now, `kubegate ticket"
-        f" untrust` its key; to make room, {MAKE_ROOM}"
+        " untrust` its key and delete any --ticket-key file that holds it on a gate; to make room,"
+        f" {MAKE_ROOM}"
     )
 
 

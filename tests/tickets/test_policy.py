@@ -67,7 +67,7 @@ def test_a_full_policy_is_refused_with_a_cure():
         return Policy(revoked_tickets={f"{number:024x}": THEN for number in range(count)})
 
     assert len(configmap.decode(configmap.encode(holding(14_000))).revoked_tickets) == 14_000
-    with pytest.raises(PolicyError, match=r"is full.*replace the signing key"):
+    with pytest.raises(PolicyError, match=r"is full.*--ticket-key.*replace the signing key"):
         configmap.encode(holding(20_000))
 
 
