@@ -21,7 +21,7 @@ VERIFY = {"deb": "dpkg --verify kubegate", "rpm": "rpm -V --nodeps kubegate"}
 REMOVE = {"deb": "dpkg -r kubegate", "rpm": "rpm -e kubegate"}
 ZSH_FOLDER = {"deb": "vendor-completions", "rpm": "site-functions"}
 GATE_UNIT = f"{units.FOLDER}/{units.service_name('gate')}"
-LISTING = "find /etc /opt /usr -name '*kubegate*'"
+LISTING = "test ! -e /opt/kubegate; find /etc /usr -name '*kubegate*'"  # dpkg drops an empty /opt.
 
 
 @pytest.fixture
