@@ -59,6 +59,8 @@ class ApiServer(Server):
         self.stopping = False
         # As while etcd stalls: /readyz takes this many seconds.
         self.readyz_delay = 0.0
+        # As under overload: this many requests for /readyz are answered 429.
+        self.readyz_throttles = 0
         # Users who get 401, such as an expired credential's or "system:anonymous".
         self.unauthorized: set[str] = set()
         # Called with each path and query. It may raise StatusError in place of the answer.
@@ -80,7 +82,10 @@ class ApiServer(Server):
             self.before_request(request.path)
             if request.user in self.unauthorized:
                 raise StatusError(401, "Unauthorized", "Unauthorized")
-            if path == "/readyz" and not self.ready:
+            if path == "/readyz" and self.readyz_throttles > 0:
+                self.readyz_throttles -= 1
+                request.reply(429, b"Too many requests, please try again later.\n")
+            elif path == "/readyz" and not self.ready:
                 request.reply(500, b"[-]etcd failed: reason withheld\nreadyz check failed\n")
             elif path == "/readyz" and self.stopping:
                 request.reply(500, b"[-]shutdown failed: reason withheld\nreadyz check failed\n")

@@ -17,7 +17,7 @@ from kubegate.wire.http_connect import printable
 from kubegate.wire.tls import TlsSocket
 from proxy.backend import Backend
 from proxy.dark import DarkDetector
-from proxy.health import ANSWERING, OVERDUE, SERVING, BackendState
+from proxy.health import ANSWERING, GRACE, OVERDUE, SERVING, BackendState
 
 # A server without clients is probed once in this many probe intervals.
 IDLE_INTERVALS = 4
@@ -75,6 +75,7 @@ class BareSession:
         )
         self._path_asked, self._asked_at = "", 0.0
         self._members_due = 0.0
+        self._concluded: tuple[BackendState, str] | None = None
         self.members_postponed_until = 0.0
         """Set when the Endpoints took too long. The next session should begin with this value."""
         self.answered = False
@@ -90,7 +91,7 @@ class BareSession:
                 token = None if anonymous else self._credentials.token()
                 response = self._get("/readyz", token, REQUEST_TIMEOUT)
                 backend.health.answered(self._asked_at, time.monotonic())
-                state, detail = read_readiness(response)
+                state, detail = self._judge(response)
                 rejected = read_readyz(response).state is ReadyzState.REJECTED
                 if rejected and state is BackendState.UNVERIFIED and not anonymous:
                     return True
@@ -99,7 +100,8 @@ class BareSession:
                 # the only backend.
                 if self.answered:
                     backend.report(state, detail)
-                if state is BackendState.READY and not anonymous and not self._fetch_members(token):
+                serves = response.status == HTTPStatus.OK
+                if serves and not anonymous and not self._fetch_members(token):
                     break
                 backend.report(state, detail)
                 if not self.answered:
@@ -107,6 +109,15 @@ class BareSession:
                     backend.set_path(backend.tcp_path)
                 backend.await_next_probe(IDLE_INTERVALS)
         return False
+
+    def _judge(self, response: Response) -> tuple[BackendState, str]:
+        """The state that an answer stands for, given the earlier ones, as a gate would judge it."""
+        if read_readyz(response).state is not ReadyzState.INCONCLUSIVE:
+            self._concluded = read_readiness(response)
+        state, detail = self._concluded or read_readiness(response)
+        # Otherwise each late answer would begin a new grace, and its clients would never leave.
+        is_late = time.monotonic() - self._asked_at > GRACE
+        return OVERDUE[Overdue.SLOW] if is_late and state is BackendState.READY else (state, detail)
 
     def _fetch_members(self, token: str | None) -> bool:
         """Fetch them if it is time to. Returns False if that timed out and cost the connection."""

@@ -111,11 +111,17 @@ def window_start(other: Health, suspect: Health) -> float:
     start = max(start, other.serving_since)
     if other.flipped_at > suspect.flipped_at:
         start = max(start, other.flipped_at + REVIVAL_GRACE)
-    if answers:
-        start = max(start, other.trusted_since)
+    ready_since = other.since if other.state is BackendState.READY else math.inf
+    steady_since = max(ready_since, other.flipped_at + STEADY_SECONDS)
+    if suspect.state is BackendState.UNREADY:
+        return max(start, ready_since)
     if suspect.state is BackendState.SLOW:
-        start = max(start, other.flipped_at + STEADY_SECONDS)
-    return start
+        return max(start, steady_since)
+    if suspect.down_since is not None:
+        return start
+    # If its clients were held while it still answered, their window opens only now. One dated in
+    # the past would let a whole fleet go at once.
+    return max(start, min(steady_since, suspect.since))
 
 
 def move_time(suspect: Health, other: Health, slot: MoveSlot, move_within: float) -> float:

@@ -80,8 +80,6 @@ class Health:
     down_since: float | None = None
     """Since when its host has been dark or its port closed. None if a pause could explain it."""
     serving_since: float = -math.inf
-    trusted_since: float = -math.inf
-    """When its last probation ended."""
     _answers: deque[tuple[float, float]] = field(
         default_factory=lambda: deque(maxlen=REMEMBERED_PROBES)
     )
@@ -112,7 +110,7 @@ class Health:
             self.count_failure(now)
         if state is BackendState.READY and self._on_probation:
             if self.state is BackendState.RECOVERING and now >= self.trusted_at:
-                self._on_probation, self.trusted_since = False, now
+                self._on_probation = False
             else:
                 state = BackendState.RECOVERING
         self.detail = detail

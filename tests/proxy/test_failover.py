@@ -77,9 +77,19 @@ def test_an_api_server_that_freezes_alone_loses_its_clients(s):
 def test_a_hanging_readyz_is_told_from_silence_and_costs_the_server_its_clients(s):
     boot(s)
     held = s.client()
-    with setting(held.server.api, "readyz_delay", 9):
+    with setting(held.server.api, "readyz_delay", 4):
         s.await_state("slow", held.server)
         eventually(lambda: not works(held), "the proxy to close the client")
+
+
+def test_an_answer_that_says_nothing_leaves_a_server_unready(s):
+    boot(s, *LONG_TIMEOUT)
+    host = s.stack.control_planes[0]
+    with setting(host.api, "ready", False):
+        s.await_state("unready", host)
+        with setting(host.api, "readyz_throttles", 1000):
+            eventually(lambda: host.api.readyz_throttles < 997)
+            assert s.row(host)["state"] == "unready"
 
 
 def test_a_dead_api_server_fails_no_new_client(s):

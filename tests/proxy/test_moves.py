@@ -131,3 +131,21 @@ def test_the_window_opens_when_an_alternative_is_first_known_or_ends_its_probati
     recovered.report(READY, 91)
     recovered.report(READY, 150)
     assert {move_time(suspect, other, FIRST, MOVE_WITHIN) for other in (new, recovered)} == {150}
+
+
+def test_a_window_that_opens_late_still_spreads_the_fleet():
+    """The suspect was slow beside a backend that had only just recovered, and then fell silent."""
+
+    def leaves(slot):
+        suspect, other = failing(SLOW), failing(SLOW)
+        other.report(READY, 102)
+        suspect.report(SILENT, 109)
+        return closed_at(suspect, other, slot)
+
+    assert leaves(LAST) - leaves(FIRST) == pytest.approx(MOVE_WINDOW, abs=2 * TICK)
+
+
+def test_the_window_opens_when_the_alternative_is_known_to_be_ready():
+    other = failing(BackendState.UNVERIFIED)
+    other.report(READY, 110)
+    assert move_time(failing(BackendState.UNREADY), other, FIRST, MOVE_WITHIN) == 110
