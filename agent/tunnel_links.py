@@ -34,7 +34,7 @@ from kubegate.wire.address import HostPort, parse_ip
 # a SYN after 1 s and then not before 3 s, so a longer connect would only leave a gap.
 REDIAL_SECONDS = (0.1, 1.0)
 # A retired control plane is still dialled, in case the lists that left it out were stale.
-RETIRED_REDIAL_SECONDS = 10.0
+RETIRED_MEMBER_REDIAL_SECONDS = 10.0
 CONNECT_SECONDS = 2.0
 CONNECT_BY_NAME_SECONDS = 10.0  # Room for a resolver's second try.
 HANDSHAKE_SECONDS = 20.0  # After a restart a tunnel has thousands in its queue.
@@ -214,7 +214,7 @@ class TunnelLinks:
             pause = max(self._dial(address, dial), pauses.next())
             if self.members.is_retired(address):
                 dial.wake.clear()
-                dial.wake.wait(RETIRED_REDIAL_SECONDS)
+                dial.wake.wait(RETIRED_MEMBER_REDIAL_SECONDS)
             gevent.sleep(max(0, began + pause - monotonic()))
 
     def _dial(self, address: HostPort, dial: DialState) -> float:

@@ -29,7 +29,7 @@ SHORTEST_PAUSE = 0.1
 
 @dataclass(eq=False)
 class BackendPath:
-    """How clients reach a backend: as streams of a gate's link, or without one over plain TCP.
+    """How clients reach a backend: as streams of a gate's link or, with no `link`, over TCP.
 
     It shares the backend's health until it is detached. From then on it has its own, so the clients
     that remain on an old link are judged by that link and not by its successor.

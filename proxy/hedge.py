@@ -208,6 +208,7 @@ class HedgedConnect(End):
 
     def _offer(self, attempt: _Attempt, server: End, path: BackendPath) -> None:
         attempt.path = path
+        # `reply` is written to the first End, here the server: this sends it the ClientHello.
         join(server, attempt, reply=self._sent)
         self._commit_if_unrepeatable()
 

@@ -34,7 +34,7 @@ BARE_LIFETIME = 300.0
 # An API server that is starting rejects everyone for a moment, so our credentials are tried again.
 ANONYMOUS_LIFETIME = 10.0
 # A retired control plane is still dialled, in case the list that retired it was wrong.
-RETIRED_REDIAL = 10.0
+RETIRED_MEMBER_REDIAL = 10.0
 STANDBY_PAUSE = 60.0
 
 # No overload causes these, as it may cause a timeout or a reset.
@@ -80,7 +80,7 @@ class BackendMonitor:
                 spread = min(self._fleet_size / ARRIVALS_PER_SECOND, LONGEST_SPREAD)
                 pause = AFTER_REFUSAL if refused else backoff.next()
                 if self.backend.retired:
-                    pause = RETIRED_REDIAL
+                    pause = RETIRED_MEMBER_REDIAL
                 self.backend.sleep(pause + random.uniform(0, spread))
         except Exception:
             self.backend.report(BackendState.UNREACHABLE, "internal error")

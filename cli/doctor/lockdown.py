@@ -33,7 +33,7 @@ def check(host: LocalHost) -> Iterator[Result]:
     else:
         nodes = [project_node(node) for node in host.api.list(NODES_PATH)]
         known = peers.gather(Bounds(), nodes, [], [], {})
-        yield _listed_nodes(nodes, allowed)
+        yield _check_nodes_reach_kubelet(nodes, allowed)
     if shut_out := _outside(known.pod_ranges, allowed):
         yield problem(
             f"the pods in {short_list(shut_out)} cannot reach this kubelet, as metrics-server must",
@@ -41,7 +41,7 @@ def check(host: LocalHost) -> Iterator[Result]:
         )
 
 
-def _listed_nodes(nodes: Collection[Node], allowed: Collection[IPNetwork]) -> Result:
+def _check_nodes_reach_kubelet(nodes: Collection[Node], allowed: Collection[IPNetwork]) -> Result:
     # A node sends from its first address of each IP version. A later one may be a cloud's NAT.
     first = ({ip.version: ip for ip in reversed(node.addresses)} for node in nodes)
     addresses = [ip_network(ip) for by_version in first for ip in by_version.values()]

@@ -75,6 +75,7 @@ def _plan_options(
     )
 
 
+# `cli/main.py` loads each subcommand by the name `command`.
 @click.group("setup")
 def command() -> None:
     """Show or write what a kubeadm node needs to run KubeGate.

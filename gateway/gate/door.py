@@ -81,7 +81,7 @@ def _is_go_discovery(head: Head) -> bool:
 def handle_connect(
     connection: Connection, sock: Socket, early: bytes, bundle: TlsBundle, rules: AdmissionRules
 ) -> tuple[GateDecision, TlsSocket, bytes]:
-    """End the TLS, read one request, and decide on its ticket.
+    """Terminate the TLS, read one request, and decide on its ticket.
 
     Returns the decision, the TLS socket and any bytes that followed the request. Raises
     NotAdmittedError after sending the refusal, or an OSError. The caller sets the deadline.

@@ -53,7 +53,7 @@ class LinkServer:
     def admit(
         self, connection: Connection, sock: Socket, early: bytes, bundle: TlsBundle
     ) -> Callable[[], None]:
-        """End the TLS, read the proxy's hello and decide. Returns a call that serves the link.
+        """Terminate TLS, read the proxy's hello and decide. Returns a call that serves the link.
 
         Raises NotAdmittedError, or an OSError. The caller sets the deadline.
         """

@@ -28,7 +28,7 @@ class DialPlan:
 
 
 def plan_dial(target: HostPort, topology: Topology, sources: Mapping[str, IPAddress]) -> DialPlan:
-    """DialRoute a target, or raise DialError. `sources` has where each node's link comes from."""
+    """Route a target, or raise DialError. `sources` has where each node's link comes from."""
     address = target.ip
     if address is None:
         return _by_name(target, topology)
@@ -46,7 +46,7 @@ def plan_dial(target: HostPort, topology: Topology, sources: Mapping[str, IPAddr
 
 
 def plan_by_links(target: HostPort, sources: Mapping[str, IPAddress]) -> DialPlan:
-    """DialRoute by what links alone prove, for a tunnel that cannot list the Nodes yet."""
+    """Route by what links alone prove, for a tunnel that cannot list the Nodes yet."""
     address = target.ip
     if address is None:
         names = [target.host] if target.host in sources else []

@@ -151,7 +151,7 @@ class FloodGuard:
         self.earned += frames
 
     def charge(self, cost: int, now: float) -> None:
-        """Count a frame from the peer. Raises ViolationError if it is one too many."""
+        """Count a frame that carries no data. Raises ViolationError if it is one too many."""
         if self.earned >= cost:
             self.earned = min(self.earned, 2 * IDLE_FRAME_BURST) - cost
         elif not self._bucket.take(now, cost):

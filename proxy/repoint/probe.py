@@ -55,7 +55,10 @@ class PathProbe:
         """Whether an answer showed this Node to be a control plane."""
 
     def works(self, endpoint: ServerConfig) -> bool | None:
-        """Whether an authenticated request succeeds. None if the API server is too busy to tell."""
+        """Whether an authenticated request succeeds.
+
+        If the API server is too busy to tell: True if it worked earlier, else None.
+        """
         if endpoint not in self._results:
             try:
                 self._read_node(endpoint)

@@ -136,8 +136,8 @@ def test_a_webhook_is_proved_at_its_cluster_ip_and_lockdown_asks_about_clients(c
     """One NAT rule stands in for kube-proxy, and leads the Service to a port that is open."""
     init(cluster, configuration())
     cluster.kubectl("create", "service", "clusterip", "hook", "--tcp=443", "--clusterip=10.96.0.9")
-    chain = "chain output { type nat hook output priority -100; ip daddr 10.96.0.9 dnat to %s; }"
-    rule = chain % f"{cluster.host('cp1').ip}:10250"
+    nat = f"ip daddr 10.96.0.9 tcp dport 443 dnat to {cluster.host('cp1').ip}:10250"
+    rule = f"chain output {{ type nat hook output priority -100; {nat}; }}"
     cluster.host("cp1").run(["nft", "-f-"], input=f"table ip services {{ {rule}; }}")
     cluster.kubectl("create", "-f-", input=json.dumps(webhook(service=HOOK_SERVICE)))
 
