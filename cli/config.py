@@ -159,6 +159,12 @@ def check_file(file: Path, name: str) -> None:
             raise SettingError(f"{setting.origin}: {error.message}") from None
 
 
+def keys_of(name: str) -> set[str]:
+    """The keys that another command's section of the file may hold."""
+    root = click.get_current_context().find_root()
+    return set(_keys_below(root, _command(root, name)))
+
+
 def _command(root: click.Context, name: str) -> click.Command:
     assert isinstance(root.command, click.Group)
     command = root.command.get_command(root, name)

@@ -16,7 +16,7 @@ EXIT_BAD_SETTING = 2
 EXIT_INTERRUPTED = 130
 
 # Errors quote arguments, and a CI job may pass a ticket or a key where a file's name belongs.
-_SECRET = re.compile(r"eyJ[\w-]{8,}\.[\w.-]+|-----BEGIN [A-Z ]*PRIVATE KEY.*")
+_SECRET = re.compile(r"eyJ[\w-]{8,}\.[\w.-]+|-----BEGIN [A-Z ]*PRIVATE KEY.*|kubegate1\.[\w-]+")
 
 # Each command lives in cli/<name> and is imported only when it runs, so that a daemon on every
 # node does not carry the others' code. The summaries stand here to keep --help as light.
@@ -31,6 +31,7 @@ SECTIONS = {
     "Access": {
         "ticket": "Make signing keys; issue, inspect and revoke tickets.",
         "admit": "Let an address in without a ticket for a while.",
+        "join": "Add a node through enforcing gates with one pasted line.",
         "lockdown": "Close this host's Kubernetes ports with nftables.",
     },
     "Operation": {

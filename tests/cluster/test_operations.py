@@ -127,12 +127,12 @@ def test_a_worker_is_removed_and_joins_again(cluster, runbooks):
     assert cluster.shell("w1", "find /etc -name '*kubegate*'").stdout == ""
 
     joining = Manual(cluster, "joining.md")
-    joining.follow("A worker", "1. Make a ticket and a token")
+    joining.follow("A worker, by hand", "1. Make a ticket and a token")
     cluster.copy("/run/join.ticket", "client", "w1")
     cluster.copy("/run/join.token", "cp1", "w1")
     cluster.host("w1").write("/run/ca.crt", cluster.host("cp1").path(f"{PKI}/ca.crt").read_bytes())
-    joining.follow("A worker", "2. Start the proxy")
-    joining.follow("A worker", "3. Join with file discovery")
+    joining.follow("A worker, by hand", "2. Start the proxy")
+    joining.follow("A worker, by hand", "3. Join with file discovery")
 
     wait_for("ready node", lambda: cluster.is_ready("node", "w1"))
     assert_kubelet_is_reached(cluster, "w1")

@@ -14,10 +14,11 @@ from tests.lab.kubeadm import IGNORED, KubeadmCluster
 DOCS = Path(__file__).parents[2] / "docs"
 
 # All that differs from what an operator types: the lab has no registry, and nobody to say yes.
+LAB_FLAG = f"--ignore-preflight-errors={','.join(IGNORED)},ImagePull"
 _LAB_KUBEADM = f"""\
 kubeadm() {{
     local more=()
-    [[ $1 =~ token|certs ]] || more+=(--ignore-preflight-errors={",".join(IGNORED)},ImagePull)
+    [[ $1 =~ token|certs ]] || more+=({LAB_FLAG})
     [[ $2 != apply ]] || more+=(--yes)
     command kubeadm "$@" "${{more[@]}}"
 }}

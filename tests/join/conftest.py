@@ -1,0 +1,3 @@
+from tests.tickets.conftest import kubegate, stack
+
+__all__ = ["kubegate", "stack"]
