@@ -5,6 +5,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable
+from functools import partial
 
 import gevent
 from prometheus_client import CollectorRegistry
@@ -16,6 +17,7 @@ from gateway.gate.report import combine
 from gateway.gate.server import DrainPlan, GateServer
 from gateway.gate.settings import Settings, warnings
 from gateway.gate.status import MAX_NAMED_PEERS, GateCollector, GateSnapshot, status_of
+from gateway.gate.upstream import is_listening
 from gateway.gate.worker import WorkerPool
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
@@ -44,7 +46,12 @@ class Gate:
         self._probe_listeners: list[Listener] = []
         self._handover = Handover(settings.state_dir, settings.addresses[0])
         needed = [*settings.addresses, *settings.probe_addresses]
-        self._sockets = ListeningSockets(needed, self._handover, settings.floating_addresses)
+        self._sockets = ListeningSockets(
+            needed,
+            self._handover,
+            settings.floating_addresses,
+            partial(is_listening, settings.api_server),
+        )
         self._sockets.adopt(inherited_sockets())
         self._environment = dict(os.environ)  # For a successor, before NOTIFY_SOCKET is removed.
         self._notifier = Notifier(dict(os.environ))

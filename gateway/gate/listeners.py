@@ -159,11 +159,17 @@ class ListeningSockets:
     """Obtains a socket for each address, and keeps trying for those that it lacks.
 
     The `floating` addresses are bound whether or not the host holds them, and none is required.
+    An address that had to be waited for is taken only once `upstream_listens` returns True.
     """
 
     def __init__(
-        self, wanted: Sequence[HostPort], handover: Handover, floating: Sequence[HostPort] = ()
+        self,
+        wanted: Sequence[HostPort],
+        handover: Handover,
+        floating: Sequence[HostPort] = (),
+        upstream_listens: Callable[[], bool] = lambda: True,
     ) -> None:
+        self._upstream_listens, self._awaits_upstream = upstream_listens, False
         self._first, self._handover = next(iter(wanted), None), handover
         self._binders = {
             address: _binder(address, floating=address in floating)
@@ -214,10 +220,25 @@ class ListeningSockets:
         while not self._served.issuperset(addresses):
             if self._first not in self.held:
                 self._handover.stand_by(take_over)
-            self.bind()
+            self._bind_late()
             self._serve_new(accept)
             if not self._served.issuperset(addresses):
                 gevent.sleep(retry_seconds)
+
+    def _bind_late(self) -> None:
+        """Bind what has become free, unless the API server that freed it is still restarting.
+
+        A balancer tries another server when a connection is refused, but not when the gate accepts
+        it and then has nowhere to send it.
+        """
+        if self._awaits_upstream and not self._upstream_listens():
+            return
+        earlier = set(self.held)
+        self.bind()
+        is_new = self._first in self.held.keys() - earlier
+        self._awaits_upstream = is_new and not self._upstream_listens()
+        for address in self.held.keys() - earlier if self._awaits_upstream else ():
+            self.held.pop(address).close()
 
     def _serve_new(self, accept: Callable[[HostPort, socket.socket], None]) -> None:
         for address, sock in self.held.items():

@@ -62,6 +62,13 @@ class Upstream:
             return None
 
 
+def is_listening(address: HostPort) -> bool:
+    """Whether the API server accepts a connection, ready or not."""
+    with suppress(OSError), closing(dial_plain(address, DIAL_SECONDS)):
+        return True
+    return False
+
+
 class ReadinessMethod(StrEnum):
     """The ways to find out whether the API server is ready, best first."""
 

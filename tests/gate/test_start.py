@@ -1,3 +1,4 @@
+import errno
 import socket
 from contextlib import ExitStack
 
@@ -9,7 +10,7 @@ from demo.stack import OUTSIDER
 from kubegate.wire.address import HostPort
 from tests.gate.rig import rig, status
 from tests.gate.wire import client_hello, proxy_v2
-from tests.support import eventually, is_closed
+from tests.support import eventually, is_closed, stopped
 
 BALANCER = "--load-balancer=127.0.9.2"
 
@@ -61,6 +62,24 @@ def test_it_works_before_the_cluster_does_and_picks_the_files_up():
         eventually(lambda: status(r.holder(r.ticket())) == 200, "the certificate to be read")
         eventually(lambda: status(r.direct(r.worker.ip)) == 200, "the Nodes to be known")
         eventually(lambda: r.gate.status()["warnings"] == [], "the warnings to clear")
+
+
+def test_it_refuses_connections_until_the_api_server_that_held_its_port_is_back():
+    with rig(autostart=False) as r:
+        with stopped(r.api):
+            with socket.create_server(r.host.address):
+                r.gate.start().wait_live()
+                eventually(lambda: b"already in use" in r.gate.get("/readyz?verbose").body)
+            eventually(lambda: b"already in use" not in r.gate.get("/readyz?verbose").body)
+            eventually(lambda: is_refused(r.host.address))
+            assert b"[-]listening" in r.gate.get("/readyz?verbose").body
+        r.gate.wait_ready()
+        assert status(r.direct()) == 200
+
+
+def is_refused(address):
+    with socket.socket() as sock:
+        return sock.connect_ex(address) == errno.ECONNREFUSED
 
 
 def test_who_is_inside_and_what_is_revoked_outlast_a_restart_with_no_access_to_the_api():
