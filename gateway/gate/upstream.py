@@ -162,6 +162,8 @@ class ReadinessMonitor:
             log.info("the readiness check has its credential again")
         elif method is not self.method:
             log.error("the readiness check fell back", method=method, cause=self._why_fallen_back)
+        for unused in self._connections.keys() - {method}:
+            self._connections.pop(unused).close()
         self.method, self.state = method, state
         self._on_change()
 

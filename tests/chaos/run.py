@@ -131,9 +131,14 @@ class _Run:
         # The baseline was taken without kubelets, whose connections come and go.
         self._lab.kubelets.stop()
         watcher = watchers.LeakWatcher(baseline)
-        _await_none(
-            "a leak", lambda: watcher.leaks(watchers.resource_counts(self._with_admin_port))
-        )
+        try:
+            _await_none(
+                "a leak", lambda: watcher.leaks(watchers.resource_counts(self._with_admin_port))
+            )
+        except Exception:
+            for daemon in self._with_admin_port:
+                self._say(f"{daemon} holds {' '.join(watchers.descriptors(daemon.process.pid))}")
+            raise
         self._fail_on_violations()
         self._say(f"passed: all {len(baseline)} counts are back at their baseline")
 

@@ -2,6 +2,8 @@
 
 import random
 import socket
+import subprocess
+import sys
 from collections import Counter
 from functools import partial
 from itertools import islice
@@ -150,3 +152,17 @@ def test_a_held_stream_that_was_cut_is_told_from_one_that_lives(alive):
         theirs.sendall(b"\0\0\0\5" + b"!" * alive)
         theirs.shutdown(socket.SHUT_WR)
         assert held.echoes_stream(ours) is alive
+
+
+def test_the_pipe_that_a_daemon_keeps_for_splice_is_told_from_a_leak():
+    def pipes_after(code):
+        program = [sys.executable, "-c", f"import os; {code}; print(flush=True); input()"]
+        with subprocess.Popen(program, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+            process.stdout.readline()
+            found = watchers.splice_pipes(process.pid)
+            process.kill()
+        return found
+
+    assert pipes_after("os.close(os.pipe()[0])") == 0
+    assert pipes_after("os.pipe()") == 1
+    assert pipes_after("os.pipe(); os.pipe()") == 1

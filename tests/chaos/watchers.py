@@ -1,11 +1,14 @@
 """Watches the nodes' leases, what the daemons hold open, and whether the machine keeps up."""
 
+import os
 import threading
 import time
 from contextlib import suppress
 from datetime import datetime
 from http.client import HTTPException
+from pathlib import Path
 
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from demo.serving import in_thread
@@ -103,7 +106,34 @@ def resource_counts(daemons):
                 counts[f"{daemon} {family.name}"] = sum(sample.value for sample in family.samples)
         if not counts.get(f"{daemon} kubegate_process_open_fds"):
             raise ConnectionError(f"{daemon} does not report its descriptors")
+        counts[f"{daemon} kubegate_process_open_fds"] -= 2 * splice_pipes(daemon.process.pid)
     return counts
+
+
+def descriptors(pid):
+    """What each descriptor of a process leads to, beyond the three standard ones."""
+    found = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            found += [os.readlink(link)] if int(link.name) > 2 else []
+    return found
+
+
+def splice_pipes(pid):
+    """How many of a daemon's processes hold both ends of a pipe, as each does once it has spliced.
+
+    That pipe is opened at the first bulk transfer and kept, so the baseline may lack it.
+    """
+
+    def holds_one(process):
+        pipes = [target for target in descriptors(process.pid) if target.startswith("pipe:")]
+        return len(set(pipes)) < len(pipes)
+
+    try:
+        main = psutil.Process(pid)
+        return sum(map(holds_one, [main, *main.children()]))
+    except psutil.NoSuchProcess as error:
+        raise ProcessLookupError(str(error)) from None
 
 
 class LeakWatcher:

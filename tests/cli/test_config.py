@@ -79,7 +79,7 @@ def test_setup_takes_no_shared_setting_for_a_request(config_file, monkeypatch):
     assert [read[name] for name in ("mode", "undo", "node_ip", "apply")] == [
         None,
         False,
-        None,
+        (),
         False,
     ]
     assert (read["timeout"], read["proxy_protocol"]) == (600, "optional")
