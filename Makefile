@@ -31,7 +31,7 @@ test-cluster: $(VENV)/.dev
 test-shapes: $(VENV)/.dev
 	tests/lab/setup
 	$(BIN)/pytest tests/cluster/test_shapes.py --numprocesses=2 $(ARGS)
-	$(BIN)/pytest tests/cluster/test_joining.py $(ARGS)
+	$(BIN)/pytest tests/cluster/test_joining.py tests/cluster/test_operations.py $(ARGS)
 
 # The lab's own version is test-cluster's. The upgrade runs on the version before it.
 VERSIONS ?= 1.30.3 1.31.4 1.32.3 1.33.4

@@ -8,7 +8,6 @@ from tests.lab import Network, tools
 LONGEST = [
     "test_rollout",
     "test_install",
-    "test_operations",
     "test_failover_faults",
     "test_chaos",
     "test_lockdown",

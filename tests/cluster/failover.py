@@ -65,6 +65,7 @@ class Worker:
         kubeconfig = cluster.write_kubeconfig(host, "/run/admin.conf", cluster.admin, PROXY_URL)
         script = "echo begun; until test -e /tmp/go; do sleep 0.2; done; rm /tmp/go; echo ended"
         command = ["kubectl", f"--kubeconfig={kubeconfig}", "exec", pod, "--", "sh", "-c", script]
+        host.log("quiet").unlink(missing_ok=True)
         kubectl = host.spawn(command, name="quiet")
         host.await_daemon("quiet", lambda: "begun" in host.read_log("quiet"))
         selector = "fieldSelector=metadata.name=awaited"

@@ -23,7 +23,7 @@ from tests.lab.control_plane import ADMIN_CONF, PKI, POD_CIDR
 from tests.lab.kubeadm import KubeadmCluster
 from tests.lab.manual import Manual
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 NEW_BALANCER = "10.77.0.5"
 
