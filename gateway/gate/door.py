@@ -6,6 +6,9 @@ import re
 import socket
 import time
 from contextlib import suppress
+from functools import partial
+
+from cryptography import x509
 
 from gateway.gate.connections import Connection
 from gateway.gate.rules import (
@@ -15,11 +18,12 @@ from gateway.gate.rules import (
     RefusalReason,
     not_admitted,
 )
+from gateway.tickets.carrier import MAX_CHAIN_LENGTH, carried_ticket
 from gateway.tickets.verify import Reason
 from kubegate.wire.certificates import TlsBundle, server_context
 from kubegate.wire.http_connect import Head, HeadError, parse_head, reply
 from kubegate.wire.sockets import Reader, Socket, deadline
-from kubegate.wire.tls import TlsSocket
+from kubegate.wire.tls import TlsError, TlsSocket
 
 # Go offers h2 to a proxy, and then writes HTTP/1.1 whatever was agreed.
 _PROTOCOLS = ("http/1.1",)
@@ -28,6 +32,9 @@ _CHALLENGE = ('Proxy-Authenticate: Basic realm="kubegate"',)
 # a Status object as "unknown".
 _DISCOVERY = re.compile(r"/(apis?|version|openapi/[^?]*)(\?.*)?")
 _CLIENT_GO_ACCEPTS = "application/json, */*"
+
+# The longest token, in the base64 of Basic authentication, and 5 KiB of other headers.
+MAX_DOOR_HEAD_BYTES = 48 * 1024
 
 # Closing on an unread request body would reset the connection, and the refusal with it.
 LINGER_SECONDS = 1.0
@@ -86,12 +93,12 @@ def handle_connect(
     Returns the decision, the TLS socket and any bytes that followed the request. Raises
     NotAdmittedError after sending the refusal, or an OSError. The caller sets the deadline.
     """
-    context = server_context(bundle, _PROTOCOLS, allow_tls12=True)
+    context = server_context(bundle, _PROTOCOLS, client_certificate="any", allow_tls12=True)
     tls = TlsSocket(sock, context, server_side=True, early=early)
     tls.handshake()
     reader = Reader(tls.recv)
     try:
-        head = reader.take(parse_head)
+        head = reader.take(partial(parse_head, limit=MAX_DOOR_HEAD_BYTES))
     except HeadError as error:
         send_and_linger(tls, reply(400, f"kubegate: {error}"))
         raise not_admitted(RefusalReason.BAD_REQUEST, str(error)) from None
@@ -99,11 +106,22 @@ def handle_connect(
         decision = rules.without_connect(connection.source, time.time())
         send_and_linger(tls, refuse_request(head, decision))
         raise NotAdmittedError(decision)
-    decision = rules.door(connection.source, ticket_in(head), time.time())
+    token = ticket_in(head) or carried_ticket(_client_chain(tls))
+    decision = rules.door(connection.source, token, time.time())
     if not decision.lets_in:
         send_and_linger(tls, refuse_connect(decision))
         raise NotAdmittedError(decision)
     return decision, tls, reader.buffered
+
+
+def _client_chain(tls: TlsSocket) -> list[x509.Certificate]:
+    """The certificates that a client showed, its own first. Malformed ones count as not shown."""
+    chain: list[x509.Certificate] = []
+    with suppress(TlsError):
+        if (own := tls.peer_certificate) is not None:
+            chain.append(own)
+            chain += tls.peer_chain
+    return chain[:MAX_CHAIN_LENGTH]
 
 
 def send_and_linger(tls: TlsSocket, response: bytes) -> None:

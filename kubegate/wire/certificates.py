@@ -26,6 +26,7 @@ _VERIFY_MODES = {
     "none": SSL.VERIFY_NONE,
     "optional": SSL.VERIFY_PEER,
     "required": SSL.VERIFY_PEER | SSL.VERIFY_FAIL_IF_NO_PEER_CERT,
+    "any": SSL.VERIFY_PEER,
 }
 
 
@@ -99,11 +100,18 @@ def server_context(
     bundle: TlsBundle,
     alpn: tuple[str, ...] = (),
     *,
-    client_certificate: Literal["none", "optional", "required"] = "none",
+    client_certificate: Literal["none", "optional", "required", "any"] = "none",
     allow_tls12: bool = False,
 ) -> SSL.Context:
-    """A TLS server context. It selects the first of `alpn` that the client offers, or none."""
+    """A TLS server context. It selects the first of `alpn` that the client offers, or none.
+
+    With "any", a client may show any certificate or none, and proves only that it has the key.
+    """
     context = _context(bundle, _VERIFY_MODES[client_certificate], allow_tls12)
+    if client_certificate == "any":
+        context.set_verify(SSL.VERIFY_PEER, lambda *_: True)
+        context.set_verify_depth(0)  # Or a stranger's long chain would cost a signature check each.
+        context.set_tlsext_servername_callback(_ask_under_tls13_only)
     ours = [name.encode() for name in alpn]
 
     def select(_: SSL.Connection, offered: list[bytes]) -> Any:
@@ -147,6 +155,15 @@ def _context(bundle: TlsBundle, verify: int, allow_tls12: bool) -> SSL.Context:
             context.add_extra_chain_cert(intermediate)
         context.use_privatekey(bundle.key)
     return context
+
+
+def _ask_under_tls13_only(connection: SSL.Connection) -> None:
+    """Ask no TLS 1.2 client for a certificate, which it would send in the clear.
+
+    OpenSSL makes this call for every ClientHello, once it has chosen the version.
+    """
+    if connection.get_protocol_version() < SSL.TLS1_3_VERSION:
+        connection.set_verify(SSL.VERIFY_NONE)
 
 
 def _note_failure(connection: SSL.Connection, _: object, code: int, depth: int, ok: int) -> bool:

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-MAX_HEAD_BYTES = 16384  # A ticket with many ranges and an RSA signature takes under 4 KiB.
+MAX_HEAD_BYTES = 16384  # Many times what a client sends, unless it has a ticket to show.
 MAX_REASON_LENGTH = 600
 
 ESTABLISHED = b"HTTP/1.1 200 OK\r\n\r\n"
@@ -28,14 +28,14 @@ class Head:
     """By lower-case name, with repeats joined by commas. They may hold credentials."""
 
 
-def parse_head(data: bytes) -> tuple[Head, int] | None:
+def parse_head(data: bytes, limit: int = MAX_HEAD_BYTES) -> tuple[Head, int] | None:
     """The request head at the start of `data` and its length, or None if more is needed."""
     if data and not _METHOD.match(data):
         raise HeadError("not an HTTP request")
-    length = data.find(b"\r\n\r\n", 0, MAX_HEAD_BYTES)
+    length = data.find(b"\r\n\r\n", 0, limit)
     if length < 0:
-        if len(data) >= MAX_HEAD_BYTES:
-            raise HeadError(f"request head longer than {MAX_HEAD_BYTES} bytes")
+        if len(data) >= limit:
+            raise HeadError(f"request head longer than {limit} bytes")
         return None
     first, *lines = data[:length].decode("latin-1").split("\r\n")
     if not (request := _REQUEST_LINE.fullmatch(first)):

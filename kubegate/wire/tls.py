@@ -110,7 +110,7 @@ class TlsSocket:
 
     @property
     def peer_chain(self) -> list[x509.Certificate]:
-        """The certificates as a server sent them, its own first."""
+        """The certificates as a server sent them, its own first, or those after a client's own."""
         try:
             return self._connection.get_peer_cert_chain(as_cryptography=True) or []
         except (ValueError, x509.InvalidVersion) as error:

@@ -1,13 +1,17 @@
 """One real gate before a stand-in API server, and ways to reach it from any source."""
 
 import json
+import tempfile
 import time
 from contextlib import contextmanager
 from functools import partial
 
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+
 from demo.client import DOOR_NAME, Client, dial, dial_door
 from demo.stack import OUTSIDER, Stack
 from gateway.tickets import configmap
+from gateway.tickets.carrier import make_carrier
 from gateway.tickets.keys import SigningKey
 from gateway.tickets.ticket import UnverifiedToken, issue
 from kubegate.cluster.api import Api
@@ -38,11 +42,28 @@ class Rig:
     def direct(self, source=""):
         return Client(partial(dial, self.host.address, source=source), self.context)
 
-    def door(self, ticket, source=OUTSIDER):
-        return dial_door(self.stack.balancer.address_for(source), self.context, ticket)
+    def outside(self, source=OUTSIDER):
+        return dial(self.stack.balancer.address_for(source))
 
-    def holder(self, ticket, source=OUTSIDER):
-        return Client(partial(self.door, ticket, source), self.context, DOOR_NAME)
+    def door(self, ticket, source=OUTSIDER, shows=None):
+        return dial_door(self.stack.balancer.address_for(source), shows or self.context, ticket)
+
+    def holder(self, ticket, source=OUTSIDER, shows=None):
+        return Client(partial(self.door, ticket, source, shows), self.context, DOOR_NAME)
+
+    def carrying(self, ticket, key=None):
+        """A client context whose carrier has this key, or follows the operator's certificate."""
+        if key is None:
+            operator = self.stack.operator
+            pem = operator.cert.read_bytes() + make_carrier(ticket) + operator.key.read_bytes()
+        else:
+            pem = make_carrier(ticket, load_pem_private_key(key, None).public_key()) + key
+        context = self.stack.authority.client_context()
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(pem)
+            file.flush()
+            context.load_cert_chain(file.name)
+        return context
 
     def ticket(self, subject="operator", lifetime=3600, age=0, cidrs=()):
         return issue(self._key, subject, "kubernetes", lifetime, time.time() - age, cidrs)

@@ -9,6 +9,7 @@ import pytest
 from demo import objects
 from demo.client import DOOR_NAME, Client, ConnectRefusedError, dial
 from demo.stack import OUTSIDER
+from gateway.gate.door import MAX_DOOR_HEAD_BYTES
 from gateway.gate.limits import MAX_PENDING_PER_OUTSIDER
 from gateway.tickets.policy import Admission
 from kubegate.wire.address import parse_ip
@@ -166,7 +167,7 @@ def test_what_is_not_tls_or_lacks_its_header_is_closed(r):
 
 
 def test_an_endless_request_head_is_refused(r):
-    with send_to_door(r, b"CONNECT x:1 HTTP/1.1\r\nX: " + b"y" * 20000) as sock:
+    with send_to_door(r, b"CONNECT x:1 HTTP/1.1\r\nX: " + b"y" * MAX_DOOR_HEAD_BYTES) as sock:
         assert sock.recv(1000).startswith(b"HTTP/1.1 400 kubegate: request head longer")
 
 
