@@ -31,7 +31,7 @@ def command(
     control_plane: bool,
     ttl: float,
     remove: bool,
-    kubeconfig: Path,
+    kubeconfig: Path | None,
     context: str | None,
 ) -> None:
     """Let ADDRESS in without a ticket for a while, as a machine needs before it joins.

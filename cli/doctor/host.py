@@ -13,6 +13,7 @@ from cli.procfs import Listening, ProcessInfo
 from cli.setup.api_server import Pod
 from kubegate.cluster.api import Api
 from kubegate.cluster.identity import Credentials
+from kubegate.cluster.kubeconfig_files import default_paths, load_kubeconfig
 from kubegate.runtime.documents import read_bytes
 from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import HostPort
@@ -96,9 +97,14 @@ def examine(
                 parts[name] = LocalDaemon(name, report, _settings(name, process))
             except SettingError as error:
                 bad_settings[name] = str(error)
-    path = kubeconfig or _usual_kubeconfig(parts)
+    named = kubeconfig or _node_kubeconfig(parts)
+    path = named or default_paths()[0]
     try:
-        credentials = Credentials.for_command(path)
+        if named:
+            credentials = Credentials.for_command(named)
+        else:
+            personal = load_kubeconfig(None)
+            path, credentials = personal.path, Credentials.of(personal)
     except SettingError:
         if not reports:
             raise
@@ -108,12 +114,11 @@ def examine(
     return LocalHost(reports, parts, bad_settings, sockets, manifest, path, credentials, timeout)
 
 
-def _usual_kubeconfig(parts: Mapping[str, LocalDaemon]) -> Path:
+def _node_kubeconfig(parts: Mapping[str, LocalDaemon]) -> Path | None:
     own = (parts[name].settings["kubeconfig"] for name in ("agent", "proxy") if name in parts)
-    personal = os.environ.get("KUBECONFIG", "").split(os.pathsep)[0] or "~/.kube/config"
     candidates = [Path(options.ADMIN_KUBECONFIG), *own, Path(options.KUBELET_KUBECONFIG)]
     readable = (path for path in candidates if os.access(path, os.R_OK))
-    return next(readable, Path(personal).expanduser())
+    return next(readable, None)
 
 
 def _settings(name: str, process: ProcessInfo | None) -> dict[str, Any]:

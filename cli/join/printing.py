@@ -4,6 +4,7 @@ import math
 import secrets
 import shlex
 import string
+import tempfile
 import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -25,6 +26,7 @@ from gateway.tickets.ticket import UnverifiedToken, issue
 from gateway.tickets.verify import TicketRefusedError, recheck
 from kubegate.cluster import objects
 from kubegate.cluster.api import Api, ApiError
+from kubegate.cluster.kubeconfig_files import KubeconfigFiles
 from kubegate.runtime.durations import flag_duration
 from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import HostPort, IPAddress, IPNetwork
@@ -84,7 +86,7 @@ def command(
     no_upload_certs: bool,
     endpoint: HostPort | None,
     cluster_name: str,
-    kubeconfig: Path,
+    kubeconfig: Path | None,
     context: str | None,
 ) -> None:
     """Print the command that joins a new node. It is a secret until it expires.
@@ -185,7 +187,7 @@ def _published(api: Api, given: HostPort | None) -> tuple[HostPort, list[str]]:
     return given or endpoint, list(dict.fromkeys(map(discovery.pin_of, authorities)))
 
 
-def _upload_certificates(api: Api, kubeconfig: Path, context: str | None) -> str:
+def _upload_certificates(api: Api, kubeconfig: Path | None, context: str | None) -> str:
     if context:
         raise SettingError("kubeadm uploads the certificates, and it knows no --context")
     kubeadm.require_installed()
@@ -193,7 +195,9 @@ def _upload_certificates(api: Api, kubeconfig: Path, context: str | None) -> str
         text = objects.text(api.get(discovery.KUBEADM_CONFIG), "data", "ClusterConfiguration")
     except ApiError as error:
         raise StepError(f"cannot read kube-system/kubeadm-config: {error}") from None
-    return kubeadm.upload_certificates(Machine(), kubeconfig, text)
+    with tempfile.TemporaryDirectory() as folder:  # kubeadm reads one file, and no list of them.
+        KubeconfigFiles.find(kubeconfig).save_as(merged := Path(folder, "kubeconfig"))
+        return kubeadm.upload_certificates(Machine(), merged, text)
 
 
 def _create_token(api: Api, grant: Grant) -> None:

@@ -2,7 +2,7 @@
 
 import click
 
-from cli.ticket import issuing, trusting
+from cli.ticket import issuing, kubeconfig, trusting
 
 command = click.Group(
     "ticket",
@@ -11,7 +11,7 @@ command = click.Group(
         trusting.trust,
         trusting.untrust,
         issuing.issue,
-        issuing.kubeconfig,
+        kubeconfig.command,
         issuing.inspect,
         trusting.revoke,
         trusting.list_policy,
@@ -25,7 +25,7 @@ command = click.Group(
       kubegate ticket keygen signing.key
       kubegate ticket trust signing.key.pub
       kubegate ticket issue --key signing.key --subject operator > operator.ticket
-      kubegate ticket kubeconfig --ticket-file operator.ticket > operator.conf
+      kubegate ticket kubeconfig --ticket-file operator.ticket --output operator.conf
       kubegate ticket revoke --subject operator
     """,
 )

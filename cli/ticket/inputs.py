@@ -1,6 +1,5 @@
 """What the ticket commands read: keys, tickets and the cluster's policy. No error quotes one."""
 
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +14,8 @@ from gateway.tickets.keys import BadKeyError
 from gateway.tickets.policy import PolicyError
 from gateway.tickets.ticket import BadTicketError, Ticket, UnverifiedToken
 from kubegate.cluster.api import Api, ApiError
+from kubegate.cluster.identity import Credentials
+from kubegate.cluster.kubeconfig_files import load_kubeconfig
 from kubegate.runtime.documents import MAX_DOCUMENT_BYTES, decode_text, read_bytes
 from kubegate.runtime.errors import SettingError
 
@@ -24,18 +25,10 @@ NAME = options.Parsed("name", lambda text: fields.check_name(text, "it"))
 INPUT = click.Path(dir_okay=False, readable=False, allow_dash=True, path_type=Path)
 
 
-def _default_kubeconfig() -> Path:
-    """The file that kubectl would use, else the one that kubeadm leaves on a control plane."""
-    if listed := [name for name in os.environ.get("KUBECONFIG", "").split(os.pathsep) if name]:
-        return Path(next(filter(os.path.exists, listed), listed[0]))
-    own = os.path.expanduser("~/.kube/config")
-    return Path(own if os.path.exists(own) else options.ADMIN_KUBECONFIG)
-
-
+# Without the flag a command gets None, for which `load_kubeconfig` finds the files.
 kubeconfig = click.option(
     "--kubeconfig",
     type=options.FILE,
-    default=_default_kubeconfig,
     show_default=f"$KUBECONFIG, ~/.kube/config or {options.ADMIN_KUBECONFIG}",
     help="The cluster, and your credentials there.",
 )
@@ -78,10 +71,10 @@ def open_ticket(token: str, origin: str) -> tuple[UnverifiedToken, Ticket]:
 
 
 @contextmanager
-def cluster(path: Path, context: str | None) -> Iterator[Api]:
+def cluster(path: Path | None, context: str | None) -> Iterator[Api]:
     """The API server, with its failures and the policy's refusals turned into exit code 1."""
     try:
-        yield Api.from_kubeconfig(path, context)
+        yield Api(Credentials.of(load_kubeconfig(path, context)))
     except ApiError as error:
         raise click.ClickException(f"cannot use {configmap.TITLE}: {error}") from None
     except PolicyError as error:

@@ -14,11 +14,11 @@ from gateway.tickets import configmap
 from gateway.tickets import ticket as tickets
 from gateway.tickets.fields import show_time
 from gateway.tickets.keys import PublicKey, SigningKey
-from gateway.tickets.kubeconfig import ticket_in, with_ticket
+from gateway.tickets.kubeconfig import ticket_in
 from gateway.tickets.policy import Policy
 from gateway.tickets.ticket import Ticket, UnverifiedToken
 from gateway.tickets.verify import Reason, TicketRefusedError, verify
-from kubegate.cluster.kubeconfig import Kubeconfig
+from kubegate.cluster.kubeconfig_files import load_kubeconfig
 from kubegate.runtime.durations import flag_duration
 from kubegate.runtime.errors import SettingError, describe
 from kubegate.wire.address import IPNetwork
@@ -77,28 +77,6 @@ def issue(
 
 
 @click.command()
-@click.option("--ticket-file", type=inputs.INPUT, required=True, help="The ticket; - is stdin.")
-@inputs.kubeconfig
-@inputs.context
-def kubeconfig(ticket_file: Path, kubeconfig: Path, context: str | None) -> None:
-    """Print a kubeconfig with the ticket in it.
-
-    It replaces any older ticket. The file itself is left alone, so send the output to another.
-
-    \b
-    Examples:
-      kubegate ticket kubeconfig --ticket-file operator.ticket --kubeconfig admin.conf > gated.conf
-    """
-    unverified, ticket = inputs.read_ticket(ticket_file)
-    config = Kubeconfig.load(kubeconfig, context)
-    click.echo(with_ticket(config, unverified.token), nl=False)
-    if ticket.expires_at <= time.time():
-        inputs.warn(f"this ticket expired on {show_time(ticket.expires_at)}")
-    if config.cluster.get("insecure-skip-tls-verify"):
-        inputs.warn("with insecure-skip-tls-verify, whoever answers for the server gets the ticket")
-
-
-@click.command()
 @click.option(
     "--ticket-file",
     type=inputs.INPUT,
@@ -122,7 +100,7 @@ def inspect(
     key_files: tuple[Path, ...],
     check: bool,
     cluster_name: str,
-    kubeconfig: Path,
+    kubeconfig: Path | None,
     context: str | None,
     as_json: bool,
 ) -> None:
@@ -157,11 +135,12 @@ def inspect(
         raise click.exceptions.Exit(1)
 
 
-def _embedded(path: Path, context: str | None) -> tuple[UnverifiedToken, Ticket]:
-    token = ticket_in(Kubeconfig.load(path, context))
+def _embedded(path: Path | None, context: str | None) -> tuple[UnverifiedToken, Ticket]:
+    config = load_kubeconfig(path, context)
+    token = ticket_in(config)
     if token is None:
-        raise SettingError(f"{path} holds no ticket; name one with --ticket-file")
-    return inputs.open_ticket(token, str(path))
+        raise SettingError(f"{config.path} holds no ticket; name one with --ticket-file")
+    return inputs.open_ticket(token, str(config.path))
 
 
 def _refusal(

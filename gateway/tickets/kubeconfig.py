@@ -1,12 +1,9 @@
-"""Putting a ticket into a kubeconfig, and finding it there again."""
+"""Putting a ticket into a kubeconfig, finding it there, and taking it out again."""
 
-import copy
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-import yaml
-
+from kubegate.cluster import objects
 from kubegate.cluster.kubeconfig import Kubeconfig
 from kubegate.runtime.errors import SettingError
 
@@ -15,10 +12,9 @@ DOOR_NAME = "KUBERNETES"
 
 # Clients mask a URL's password in their errors but not its user, so the ticket is the password.
 _USER = "ticket"
-_FILE_FIELDS = {
-    "cluster": ("certificate-authority",),
-    "user": ("client-certificate", "client-key", "tokenFile"),
-}
+# The extension of a cluster that keeps the tls-server-name which DOOR_NAME has replaced.
+_REPLACED = "kubegate-replaced"
+_PROXY, _NAME = "proxy-url", "tls-server-name"
 
 
 def ticket_in(config: Kubeconfig) -> str | None:
@@ -30,28 +26,61 @@ def ticket_in(config: Kubeconfig) -> str | None:
     return proxy.password if proxy.username == _USER else None
 
 
-def with_ticket(config: Kubeconfig, token: str) -> str:
-    """The kubeconfig as YAML, with its chosen cluster reached through the ticket door."""
-    if config.proxy_url and ticket_in(config) is None:
+def uses_door(config: Kubeconfig) -> bool:
+    """Whether its proxy-url is the ticket door, with a ticket or for a plugin that brings one."""
+    has_door_name = config.tls_server_name == DOOR_NAME
+    is_https = (config.proxy_url or "").startswith("https://")
+    return ticket_in(config) is not None or (has_door_name and is_https)
+
+
+def cluster_with_door(config: Kubeconfig, token: str | None) -> dict[str, Any]:
+    """Its cluster, reached through the ticket door. With no `token`, a plugin brings the ticket."""
+    if config.proxy_url and not uses_door(config):
         raise SettingError(
             f"{config.path}: cluster {config.cluster_name!r} has a proxy-url of its own, and a"
-            " kubeconfig holds only one; remove it first"
+            " kubeconfig holds only one; remove it first, or use `kubegate run --ticket-file`"
         )
-    document = copy.deepcopy(config.document)
-    for entry in document["clusters"]:
-        if str(entry.get("name") or "").strip() == config.cluster_name:
-            entry["cluster"] = {  # A new mapping, since YAML anchors may share the old one.
-                **entry["cluster"],
-                "proxy-url": f"https://{_USER}:{token}@{config.address}",
-                "tls-server-name": DOOR_NAME,
-            }
-    _anchor_files(document, config.path.absolute().parent)
-    return yaml.safe_dump(document, sort_keys=False, width=float("inf"))
+    login = f"{_USER}:{token}@" if token else ""
+    cluster = config.cluster | {_PROXY: f"https://{login}{config.address}", _NAME: DOOR_NAME}
+    if config.tls_server_name not in (None, DOOR_NAME):
+        replaced = {"name": _REPLACED, "extension": {_NAME: config.tls_server_name}}
+        cluster["extensions"] = [*_other_extensions(cluster), replaced]
+    return cluster
 
 
-def _anchor_files(document: dict[str, Any], folder: Path) -> None:
-    """Relative names start from the kubeconfig's folder, and the copy may be saved elsewhere."""
-    for kind, keys in _FILE_FIELDS.items():
-        for entry in document.get(f"{kind}s") or []:
-            body = entry.get(kind) or {}
-            body.update({key: str(folder / str(body[key])) for key in keys if body.get(key)})
+def cluster_without_door(config: Kubeconfig) -> dict[str, Any]:
+    """Its cluster as it was before `cluster_with_door`."""
+    cluster = dict(config.cluster)
+    if not uses_door(config):
+        return cluster
+    del cluster[_PROXY]
+    if config.tls_server_name == DOOR_NAME:
+        del cluster[_NAME]
+    for entry in objects.items(cluster, "extensions"):
+        if objects.text(entry, "name") == _REPLACED:
+            cluster[_NAME] = objects.text(entry, "extension", _NAME)
+            cluster["extensions"] = _other_extensions(cluster)
+            if not cluster["extensions"]:
+                del cluster["extensions"]
+    return cluster
+
+
+def with_ticket(config: Kubeconfig, token: str) -> str:
+    """The kubeconfig as YAML, with its chosen cluster reached through the ticket door."""
+    # Here, since the gate imports this module and writes no kubeconfig.
+    from kubegate.cluster.kubeconfig_files import with_absolute_names
+    from kubegate.cluster.kubeconfig_writer import dump
+
+    cluster = cluster_with_door(config, token)
+    clusters = [
+        entry | {"cluster": cluster}
+        if str(entry.get("name") or "").strip() == config.cluster_name
+        else entry
+        for entry in config.document["clusters"]
+    ]
+    return dump(with_absolute_names(config.document | {"clusters": clusters}, config.path))
+
+
+def _other_extensions(cluster: dict[str, Any]) -> list[Any]:
+    listed = objects.items(cluster, "extensions")
+    return [entry for entry in listed if objects.text(entry, "name") != _REPLACED]

@@ -179,8 +179,10 @@ class Api:
         if self._address is None and (kubeconfig := self.credentials.kubeconfig()):
             path = kubeconfig.path_prefix + path
         data = b"" if body is None else json.dumps(body).encode()
-        token = self.credentials.token()
-        return connection.start(method, path, token=token, headers=headers, body=data)
+        token, as_user = self.credentials.token(), self.credentials.impersonation
+        return connection.start(
+            method, path, token=token, headers=headers, body=data, repeated=as_user
+        )
 
     @contextmanager
     def _connected(self) -> Iterator[HttpConnection]:

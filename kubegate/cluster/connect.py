@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import cast
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote_to_bytes, urlsplit
 
 from cryptography import x509
 
 from kubegate.cluster.http import HttpConnection, HttpError, Transport
 from kubegate.cluster.identity import NODES_GROUP, RELAYS_GROUP, Credentials, groups
-from kubegate.cluster.kubeconfig import Kubeconfig, url_address
-from kubegate.runtime.errors import SettingError
+from kubegate.cluster.kubeconfig import SOCKS_PORTS, Kubeconfig, url_address
+from kubegate.runtime.errors import SettingError, describe
 from kubegate.wire.address import HostPort
 from kubegate.wire.certificates import TlsBundle, client_context, is_valid_for
 from kubegate.wire.sockets import Socket, deadline, dial
@@ -85,20 +85,34 @@ def connect_server(credentials: Credentials, timeout: float) -> TlsSocket:
         raise NoCredentialsError(credentials.problem or "there is no kubeconfig")
     bundle = credentials.client_bundle() or _with_system_roots(credentials, kubeconfig)
     name = kubeconfig.tls_server_name or kubeconfig.address.host
-    if kubeconfig.proxy_url is None:
+    url = kubeconfig.proxy_url or kubeconfig.environment_proxy
+    if url is None:
         return connect_named(kubeconfig.address, name, bundle, timeout)
-    url, given_name = kubeconfig.proxy_url, kubeconfig.tls_server_name
-    return connect_through(url, kubeconfig.address, given_name, bundle, timeout)
+    try:
+        return connect_through(url, kubeconfig.address, kubeconfig.tls_server_name, bundle, timeout)
+    except OSError as error:
+        if kubeconfig.proxy_url:
+            raise
+        raise OSError(f"through the proxy that HTTPS_PROXY names: {describe(error)}") from error
 
 
 def connect_through(
     proxy_url: str, address: HostPort, name: str | None, bundle: TlsBundle, timeout: float
 ) -> TlsSocket:
-    """A finished handshake through a web proxy. `name` is a kubeconfig's `tls-server-name`."""
+    """A finished handshake through a proxy. `name` is a kubeconfig's `tls-server-name`."""
+    proxy = open_tunnel(proxy_url, address, name, bundle, timeout)
+    with _closing_on_failure(proxy), deadline(timeout, "the TLS handshake"):
+        return _secure(proxy, name or address.host, bundle)
+
+
+def open_tunnel(
+    proxy_url: str, address: HostPort, name: str | None, bundle: TlsBundle, timeout: float
+) -> Socket:
+    """A connection to `address` through a web proxy or a SOCKS5 proxy."""
     proxy = _open_proxy(proxy_url, name, bundle, timeout)
     with _closing_on_failure(proxy), deadline(timeout, "the proxy's answer"):
         _request_tunnel(proxy, proxy_url, address)
-        return _secure(proxy, name or address.host, bundle)
+    return proxy
 
 
 def _secure(sock: Socket, name: str, bundle: TlsBundle) -> TlsSocket:
@@ -118,16 +132,21 @@ def _open_proxy(url: str, name: str | None, bundle: TlsBundle, timeout: float) -
         address = url_address(url, "proxy-url")
     except SettingError as error:
         raise OSError(str(error)) from None
-    if urlsplit(url).scheme == "http":
+    if urlsplit(url).scheme in ("http", *SOCKS_PORTS):
         return dial(address, timeout)
     return cast(Socket, _OuterTls(connect_named(address, name or address.host, bundle, timeout)))
 
 
-def _request_tunnel(proxy: Transport, url: str, target: HostPort) -> None:
-    parts, headers = urlsplit(url), {}
+def _request_tunnel(proxy: Socket, url: str, target: HostPort) -> None:
+    parts, headers, login = urlsplit(url), {}, None
     if parts.username or parts.password:
-        secret = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}"
-        headers["Proxy-Authorization"] = f"Basic {base64.b64encode(secret.encode()).decode()}"
+        login = unquote_to_bytes(parts.username or ""), unquote_to_bytes(parts.password or "")
+        headers["Proxy-Authorization"] = f"Basic {base64.b64encode(b':'.join(login)).decode()}"
+    if parts.scheme in SOCKS_PORTS:
+        from kubegate.wire.socks import request_socks_tunnel  # Here, since few need it.
+
+        request_socks_tunnel(proxy, target, login)
+        return
     answer = HttpConnection(proxy, str(target)).start("CONNECT", str(target), headers=headers)
     if answer.status != 200:
         raise HttpError(answer.reason or f"the proxy answered {answer.status}")

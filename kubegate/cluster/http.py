@@ -4,7 +4,7 @@ HTTP/1.1 because the API server ends an HTTP/2 connection after an anonymous or 
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -91,15 +91,20 @@ class HttpConnection:
         token: str | None = None,
         headers: Mapping[str, str] | None = None,
         body: bytes = b"",
+        repeated: Sequence[tuple[str, str]] = (),
     ) -> Response:
-        """Send a request and read the head of its answer. The caller sets the deadline."""
+        """Send a request and read the head of its answer. The caller sets the deadline.
+
+        `repeated` holds further headers, whose names may repeat.
+        """
         sent = {"Host": self._host, "User-Agent": f"kubegate/{__version__}", **(headers or {})}
         if token:
             sent["Authorization"] = f"Bearer {token}"
         if body:
             sent["Content-Length"] = str(len(body))
         with self._closing_on_failure():
-            request = h11.Request(method=method, target=path, headers=list(sent.items()))
+            lines = [(key.encode(), text.encode()) for key, text in (*sent.items(), *repeated)]
+            request = h11.Request(method=method, target=path, headers=lines)
             events = (request, h11.Data(data=body), h11.EndOfMessage())
             self._transport.sendall(b"".join(self._http.send(event) or b"" for event in events))
             while not isinstance(head := self._next_event(), h11.Response):

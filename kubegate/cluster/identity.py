@@ -63,7 +63,8 @@ class Credentials:
     """A CA bundle, a certificate with its key, and a token, reloaded when their files change.
 
     Each keeps its last good value. A missing or bad file sets `problem`, and raises nothing. `cert`
-    and `key` take the place of the kubeconfig's pair; `ca_file` adds to its CA.
+    and `key` take the place of the kubeconfig's pair; `ca_file` adds to its CA. `loaded` takes the
+    place of the kubeconfig's file, which is then not read.
     """
 
     def __init__(
@@ -75,11 +76,14 @@ class Credentials:
         *,
         context: str | None = None,
         token: bytes | None = None,
+        loaded: Kubeconfig | None = None,
     ) -> None:
-        self._path = kubeconfig
+        self._path = loaded.path if loaded else kubeconfig
+        self.impersonation = loaded.impersonation if loaded else []
         self._cert, self._key, self._ca_file, self._given_token = cert, key, ca_file, token
         self._kubeconfig = Reloading(
-            _files(kubeconfig), lambda: Kubeconfig.load(kubeconfig, context) if kubeconfig else None
+            _files(kubeconfig),
+            lambda: Kubeconfig.load(kubeconfig, context) if kubeconfig else loaded,
         )
         self._authorities = Reloading(lambda: self._watched(*self._ca_sources()), self._load_ca)
         self._pair = Reloading(lambda: self._watched(*self._pair_sources()), self._load_pair)
@@ -94,11 +98,19 @@ class Credentials:
         """Load a person's kubeconfig, and run its credential plugin. Raises SettingError."""
         kubeconfig = Kubeconfig.load(path, context)
         given = run_credential_plugin(kubeconfig)
-        credentials = cls(path, given.cert, given.key, context=context, token=given.token)
-        credentials._load_ca()
-        credentials._load_pair()
-        credentials._load_token()
-        return credentials
+        return cls(path, given.cert, given.key, context=context, token=given.token)._checked()
+
+    @classmethod
+    def of(cls, kubeconfig: Kubeconfig) -> Self:
+        """As `for_command`, for the context that `load_kubeconfig` has found."""
+        given = run_credential_plugin(kubeconfig)
+        return cls(None, given.cert, given.key, token=given.token, loaded=kubeconfig)._checked()
+
+    def _checked(self) -> Self:
+        self._load_ca()
+        self._load_pair()
+        self._load_token()
+        return self
 
     @property
     def problem(self) -> str | None:

@@ -4,8 +4,9 @@ import base64
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
+from kubegate.cluster import objects
 from kubegate.runtime.documents import parse_document, read_bytes
 from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import HostPort
@@ -14,6 +15,7 @@ from kubegate.wire.address import HostPort
 DataOrPath = bytes | Path
 
 _DEFAULT_PORTS = {"https": 443, "http": 80}
+SOCKS_PORTS = {"socks5": 1080, "socks5h": 1080}  # With either, the proxy looks the name up.
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,10 @@ class Kubeconfig:
     document: dict[str, Any] = field(repr=False)
     cluster: dict[str, Any] = field(repr=False)
     user: dict[str, Any] = field(repr=False)
+    context_name: str = ""
+    user_name: str = ""
+    environment_proxy: str | None = field(default=None, repr=False)
+    """The proxy that HTTPS_PROXY names for the server. Only `KubeconfigFiles` sets it."""
 
     @classmethod
     def load(cls, path: Path, context: str | None = None) -> Self:
@@ -41,9 +47,15 @@ class Kubeconfig:
     @classmethod
     def parse(cls, data: bytes, path: Path, context: str | None = None) -> Self:
         """Parse a kubeconfig. Relative file names in `data` start from the folder of `path`."""
-        document = parse_document(data, str(path))
+        return cls.from_document(parse_document(data, str(path)), path, context)
+
+    @classmethod
+    def from_document(cls, document: dict[str, Any], path: Path, context: str | None) -> Self:
+        """As `parse`, for a document that has been parsed already."""
         try:
-            cluster_name, cluster, user = _choose(document, context)
+            context_name, cluster_name, user_name = _choose(document, context)
+            user = _lookup(named_entries(document, "user"), "user", user_name) if user_name else {}
+            cluster = _lookup(named_entries(document, "cluster"), "cluster", cluster_name)
             server = _text(cluster, "server")
             if server is None:
                 raise SettingError(f"cluster {cluster_name!r} has no server")
@@ -62,9 +74,22 @@ class Kubeconfig:
                 document=document,
                 cluster=cluster,
                 user=user,
+                context_name=context_name,
+                user_name=user_name,
             )
         except SettingError as error:
             raise SettingError(f"{path}: {error}") from None
+
+    @property
+    def impersonation(self) -> list[tuple[str, str]]:
+        """The headers that the user's `as`, `as-uid`, `as-groups` and `as-user-extra` stand for."""
+        single = {"User": self.user.get("as"), "Uid": self.user.get("as-uid")}
+        pairs = [(name, value) for name, value in single.items() if value]
+        pairs += [("Group", group) for group in objects.items(self.user, "as-groups")]
+        extra = self.user.get("as-user-extra")
+        for key in extra if isinstance(extra, dict) else ():
+            pairs += [(f"Extra-{quote(key, '')}", value) for value in objects.items(extra, key)]
+        return [(f"Impersonate-{name}", str(value)) for name, value in pairs]
 
     @property
     def path_prefix(self) -> str:
@@ -73,43 +98,46 @@ class Kubeconfig:
 
 
 def url_address(url: str, what: str) -> HostPort:
-    """The host and port of a URL. It may hold a password, so errors do not show it."""
+    """The host and port of a URL. It may hold a password, so errors do not show it.
+
+    `what` is the setting's name. One that names a proxy may hold a SOCKS URL too.
+    """
+    is_proxy = "proxy" in what.lower()
+    ports = _DEFAULT_PORTS | (SOCKS_PORTS if is_proxy else {})
     try:
         parts = urlsplit(_with_scheme(url))
-        if parts.scheme not in _DEFAULT_PORTS or not parts.hostname:
+        if parts.scheme not in ports or not parts.hostname:
             raise ValueError
-        return HostPort.parse(parts.netloc.rpartition("@")[2], _DEFAULT_PORTS[parts.scheme])
+        return HostPort.parse(parts.netloc.rpartition("@")[2], ports[parts.scheme])
     except ValueError:
-        raise SettingError(f"{what} is not a URL like https://HOST:PORT") from None
+        others = ", with https, http or socks5" if is_proxy else ""
+        raise SettingError(f"{what} is not a URL like https://HOST:PORT{others}") from None
 
 
 def _with_scheme(url: str) -> str:
     return url if "://" in url else f"https://{url}"
 
 
-def _choose(
-    document: dict[str, Any], wanted: str | None
-) -> tuple[str, dict[str, Any], dict[str, Any]]:
-    clusters, users, contexts = (_entries(document, k) for k in ("cluster", "user", "context"))
+def _choose(document: dict[str, Any], wanted: str | None) -> tuple[str, str, str]:
+    """The names of the context, its cluster and its user."""
+    clusters, users, contexts = (named_entries(document, k) for k in ("cluster", "user", "context"))
     if not clusters:
         raise SettingError("it lists no clusters, so it is not a kubeconfig")
     name = wanted or _text(document, "current-context")
     if name is not None:
         context = _lookup(contexts, "context", name)
     elif len(contexts) == 1:
-        (context,) = contexts.values()
+        ((name, context),) = contexts.items()
     elif not contexts and len(clusters) == 1 and len(users) <= 1:
         # The shape of kubeadm's discovery file and of cluster-info.
         context = {"cluster": next(iter(clusters)), "user": next(iter(users), None)}
     else:
         raise SettingError("current-context is not set, and there is more than one to choose from")
-    cluster_name = _text(context, "cluster") or ""
-    user_name = _text(context, "user")
-    user = _lookup(users, "user", user_name) if user_name else {}
-    return cluster_name, _lookup(clusters, "cluster", cluster_name), user
+    return name or "", _text(context, "cluster") or "", _text(context, "user") or ""
 
 
-def _entries(document: dict[str, Any], kind: str) -> dict[str, dict[str, Any]]:
+def named_entries(document: dict[str, Any], kind: str) -> dict[str, dict[str, Any]]:
+    """What each cluster, user or context holds, by its name. Raises SettingError."""
     listed = document.get(f"{kind}s") or []
     if not isinstance(listed, list) or not all(isinstance(entry, dict) for entry in listed):
         raise SettingError(f"{kind}s must be a list of entries with a name and a {kind}")

@@ -1,10 +1,11 @@
-"""Old names of setup and doctor."""
+"""Old names of the commands."""
 
 MODULES: dict[str, list[str]] = {
     "cli.doctor.procfs": ["cli.procfs"],
 }
 
 NAMES: dict[str, str] = {
+    "cli.ticket.issuing:kubeconfig": "cli.ticket.kubeconfig:command",
     "cli.doctor.host:Host": "cli.doctor.host:LocalHost",
     "cli.doctor.host:Part": "cli.doctor.host:LocalDaemon",
     "cli.doctor.procfs:Process": "cli.procfs:ProcessInfo",

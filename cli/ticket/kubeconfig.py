@@ -1,0 +1,97 @@
+"""`kubegate ticket kubeconfig`: puts a ticket into a kubeconfig, or takes it out."""
+
+import os
+import stat
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import click
+from click.core import ParameterSource
+
+from cli.ticket import inputs
+from gateway.tickets.fields import show_time
+from gateway.tickets.kubeconfig import cluster_with_door, cluster_without_door, uses_door
+from kubegate.cluster.kubeconfig import Kubeconfig
+from kubegate.cluster.kubeconfig_files import KubeconfigFiles
+from kubegate.runtime.errors import SettingError
+
+
+@click.command("kubeconfig")
+@click.option("--ticket-file", type=inputs.INPUT, help="The ticket; - is stdin.")
+@click.option("--remove", is_flag=True, help="Take the ticket out again.")
+@click.option("--output", "-o", type=inputs.INPUT, help="Write to this file, with mode 0600.")
+@click.option("--in-place", is_flag=True, help="Change the kubeconfig itself, and set mode 0600.")
+@inputs.kubeconfig
+@inputs.context
+def command(
+    ticket_file: Path | None,
+    kubeconfig: Path | None,
+    context: str | None,
+    remove: bool = False,
+    output: Path | None = None,
+    in_place: bool = False,
+) -> None:
+    """Put a ticket into a kubeconfig, or take it out.
+
+    It replaces any older ticket. Without --output or --in-place, the result is printed.
+
+    \b
+    Examples:
+      kubegate ticket kubeconfig --ticket-file operator.ticket --in-place
+      kubegate ticket kubeconfig --ticket-file operator.ticket --kubeconfig admin.conf -o gated.conf
+      kubegate ticket kubeconfig --remove --in-place
+    """
+    if output and in_place:
+        raise SettingError("give --output or --in-place, not both")
+    # A ticket-file in the environment or the config file is no request to put it in.
+    source = click.get_current_context().get_parameter_source("ticket_file")
+    if remove and source is ParameterSource.COMMANDLINE:
+        raise SettingError("give --ticket-file or --remove, not both")
+    files = KubeconfigFiles.find(kubeconfig)
+    if remove:
+        _take_out(files, files.select(context))
+    elif ticket_file:
+        _put_in(files, context, ticket_file)
+    else:
+        raise SettingError("give --ticket-file, or --remove to take a ticket out")
+    _write(files, output, in_place)
+
+
+def _put_in(files: KubeconfigFiles, context: str | None, ticket_file: Path) -> None:
+    unverified, ticket = inputs.read_ticket(ticket_file)
+    config = files.select(context)
+    files.put("cluster", config.cluster_name, cluster_with_door(config, unverified.token))
+    if ticket.expires_at <= time.time():
+        inputs.warn(f"this ticket expired on {show_time(ticket.expires_at)}")
+    if config.cluster.get("insecure-skip-tls-verify"):
+        inputs.warn("with insecure-skip-tls-verify, whoever answers for the server gets the ticket")
+
+
+def _take_out(files: KubeconfigFiles, config: Kubeconfig) -> None:
+    if not uses_door(config):
+        inputs.warn(f"cluster {config.cluster_name!r} in {config.path} holds no ticket")
+    files.put("cluster", config.cluster_name, cluster_without_door(config))
+
+
+def _write(files: KubeconfigFiles, output: Path | None, in_place: bool) -> None:
+    if in_place:
+        changed = " and ".join(map(str, files.save()))
+        click.echo(f"Changed {changed}." if changed else "Nothing had to change.")
+    elif output and str(output) != "-":
+        files.save_as(output)
+        click.echo(f"Wrote {output}.")
+    else:
+        click.echo(files.dump(), nl=False)
+        if _others_can_read_stdout():
+            inputs.warn(
+                "other users may read the file that this went to; --output keeps it private"
+            )
+
+
+def _others_can_read_stdout() -> bool:
+    with suppress(OSError):
+        mode = os.fstat(sys.stdout.fileno()).st_mode
+        return stat.S_ISREG(mode) and bool(mode & (stat.S_IRGRP | stat.S_IROTH))
+    return False
