@@ -1,0 +1,1 @@
+"""OpenID Connect for a verifier: the keys that an issuer publishes, and the tokens they sign."""
