@@ -3,6 +3,7 @@
 import gc
 import resource
 import signal
+import time
 from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, Protocol
@@ -20,6 +21,9 @@ from kubegate.runtime.tasks import Tasks, spawn_job
 
 # Garbage collector thresholds. With Python's own, it rescans every link while many nodes connect.
 COLLECT_EVERY = (2000, 10, 30)
+# They count allocations, so a quiet daemon would keep the cycles of closed connections for hours.
+FULL_COLLECTION_SECONDS = 60.0
+FULL_COLLECTION_CPU_SHARE = 0.0005  # With thousands of links one takes long, and so comes seldom.
 NOTIFY_RETRY_SECONDS = (0.1, 10.0)
 
 
@@ -63,6 +67,7 @@ def _run(daemon: Daemon, also_start: Sequence[Callable[[Tasks], object]]) -> int
     for start in (daemon.start, *also_start):
         start(tasks)
     gc.freeze()  # Imports made most objects, and no collection needs to visit them again.
+    tasks.spawn("collect garbage", _keep_collecting_garbage)
     log.info("started", daemon=daemon.name, version=__version__)
     if not notifier.send("READY=1"):
         tasks.spawn("notify systemd", _keep_announcing_readiness, notifier)
@@ -90,6 +95,15 @@ def _keep_announcing_readiness(notifier: Notifier) -> None:
     gevent.sleep(backoff.next())
     while not notifier.send("READY=1"):
         gevent.sleep(backoff.next())
+
+
+def _keep_collecting_garbage() -> None:
+    took = 0.0
+    while True:
+        gevent.sleep(max(FULL_COLLECTION_SECONDS, took / FULL_COLLECTION_CPU_SHARE))
+        began = time.thread_time()
+        gc.collect()
+        took = time.thread_time() - began
 
 
 def raise_descriptor_limit() -> None:

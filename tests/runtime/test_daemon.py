@@ -13,11 +13,17 @@ from kubegate.runtime.tasks import MAX_CRASHES
 from tests.support import REPOSITORY
 
 PROGRAM = """
-import sys, gevent
+import gc, sys, weakref, gevent
 from kubegate.runtime import daemon, log
 
 def crash():
     raise KeyError("a secret")
+
+def abandon_an_old_cycle():
+    cycle = Sample()
+    cycle.itself = cycle
+    weakref.finalize(cycle, log.info, "freed")
+    gc.collect()
 
 class Sample:
     name, runs = "sample", 0
@@ -119,3 +125,10 @@ def test_what_cannot_be_run_again_ends_the_process(launch, start):
     assert process.returncode == 1
     assert "KeyError" in output
     assert "a secret" not in output
+
+
+def test_a_quiet_daemon_frees_what_only_the_garbage_collector_can(launch):
+    hurry = "daemon.FULL_COLLECTION_SECONDS = 0.1; daemon.FULL_COLLECTION_CPU_SHARE = 1"
+    process = launch(f"{hurry}; gevent.spawn(abandon_an_old_cycle)")
+    assert logs(process, "freed")
+    assert process.poll() is None
