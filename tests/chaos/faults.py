@@ -200,10 +200,19 @@ def rotate_ca(lab, _fault):
     yield
 
 
-@contextmanager
 def slow_down(lab, _fault):
     """Make every API server answer about a second late."""
-    servers = [lab.cluster.host(cp).processes["kube-apiserver"] for cp in lab.cluster.cp_names]
+    return _stop_and_go(lab, lab.cluster.cp_names)
+
+
+def slow_down_one(lab, fault):
+    """Make one API server answer late, so that its clients have somewhere better to go."""
+    return _stop_and_go(lab, [fault.host])
+
+
+@contextmanager
+def _stop_and_go(lab, control_planes):
+    servers = [lab.cluster.host(cp).processes["kube-apiserver"] for cp in control_planes]
     lifted = threading.Event()
 
     def stop_and_go():

@@ -12,11 +12,15 @@ LEVEL_MB = 0.25
 
 
 def resident_megabytes(daemons):
-    return {
-        f"{daemon.part}@{daemon.host.name}": psutil.Process(daemon.process.pid).memory_info().rss
-        / 1e6
-        for daemon in daemons
-    }
+    """By process. A gate's workers are numbered from 2, in the order in which they started."""
+    sizes = {}
+    for daemon in daemons:
+        main = psutil.Process(daemon.process.pid)
+        workers = main.children() if daemon.part == "gate" else []
+        for number, process in enumerate([main, *sorted(workers, key=lambda w: w.pid)], 1):
+            suffix = f"#{number}" if number > 1 else ""
+            sizes[f"{daemon.part}{suffix}@{daemon.host.name}"] = process.memory_info().rss / 1e6
+    return sizes
 
 
 def growth_by_quarter(readings):

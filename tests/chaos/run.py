@@ -65,7 +65,8 @@ def _cluster():
     ) as lab:
         for name in (*schedule.CONTROL_PLANES, *schedule.WORKERS):
             faults.mount_state_folder(lab.cluster.host(name))
-        lab.cluster.host("cp2").write("/etc/kubegate/config.yaml", "gate: {workers: 2}")
+        for name in ("cp2", "cp3"):
+            lab.cluster.host(name).write("/etc/kubegate/config.yaml", "gate: {workers: 2}")
         lab.keyring = Keyring(lab)
         lab.port_scan = PortScan(lab.cluster)
         lab.cluster.add_host("joiner")

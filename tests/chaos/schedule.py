@@ -96,6 +96,7 @@ def _single_faults(chance: random.Random) -> list[Fault]:
         *(on_program(a, p) for a in ("starve", "fill_state", "protect_state") for p in DAEMONS),
         on_program("reload", "gate"),
         Fault("unplug", cp()),
+        Fault("slow_down_one", cp()),
         Fault("partition", worker(), cp()),
         Fault("partition", cp(), "lb"),
         Fault("partition", cp(), "etcd"),

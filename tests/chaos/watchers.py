@@ -33,7 +33,20 @@ _COUNTS = (
 )
 
 
-class NodeWatcher:
+class _Watcher:
+    """Calls `_run` in a thread while it is entered. `_run` returns once `_stopping` is set."""
+
+    def __enter__(self):
+        self._stopping = threading.Event()
+        self._thread = in_thread(self._run)
+        return self
+
+    def __exit__(self, *exception):
+        self._stopping.set()
+        self._thread.join()
+
+
+class NodeWatcher(_Watcher):
     """Reads leases and conditions from the control plane named by `source`."""
 
     def __init__(self, cluster):
@@ -41,15 +54,6 @@ class NodeWatcher:
         self._cluster = cluster
         self._renewed = dict.fromkeys(cluster.worker_names, 0.0)
         self._gaps, self._not_ready = {}, set()
-        self._stopping = threading.Event()
-
-    def __enter__(self):
-        self._thread = in_thread(self._run)
-        return self
-
-    def __exit__(self, *exception):
-        self._stopping.set()
-        self._thread.join()
 
     def lagging(self, since):
         """The nodes that are not Ready with a lease renewed after that Unix time."""
@@ -159,20 +163,11 @@ class LeakWatcher:
         ]
 
 
-class StarvationMeter:
+class StarvationMeter(_Watcher):
     """Measures how late a thread that only sleeps wakes up, which no daemon can cause."""
 
     def __init__(self):
         self._longest = 0.0
-        self._stopping = threading.Event()
-
-    def __enter__(self):
-        self._thread = in_thread(self._run)
-        return self
-
-    def __exit__(self, *exception):
-        self._stopping.set()
-        self._thread.join()
 
     def take_longest_delay(self):
         longest, self._longest = self._longest, 0.0
