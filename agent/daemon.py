@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from agent.node_ports import NodePorts
+from agent.reporter import Reporter
 from agent.settings import Settings
 from agent.target_dialer import PREFIX, TargetDialer
 from agent.tunnel_links import LinkState, TunnelLink, TunnelLinks, credential_problem
@@ -54,6 +55,8 @@ class Agent(Collector):
             serve=self._dialer.serve,
             declares_port=node_ports.declares,
         )
+        self._reporter = Reporter(settings.state_dir, self._links)
+        self.host = self._reporter.host
         self._discovery_problem: str | None = None
         self.registry.register(self)
 
@@ -61,6 +64,7 @@ class Agent(Collector):
         for server in self._settings.servers:
             keep_resolved(tasks, server)
         self._links.start(tasks)
+        tasks.spawn_for_peer("report", self._reporter.run)
         tasks.spawn("discovery", self._discover)
         tasks.every("maintain links", MAINTAIN_SECONDS, self._links.maintain)
 

@@ -19,6 +19,7 @@ from kubegate.cluster.connect import NoCredentialsError, connect_control_plane
 from kubegate.cluster.identity import Credentials, common_name, is_current, relay_name
 from kubegate.cluster.members import Members
 from kubegate.link.connection import ALPN
+from kubegate.link.dials import ROUTE_HEADER
 from kubegate.link.handshake import WaitingPeer, await_hello
 from kubegate.link.keepalive import KeepaliveConfig
 from kubegate.link.messages import Draining, Hello, MemberList, Message, Role
@@ -28,6 +29,7 @@ from kubegate.runtime.backoff import Backoff
 from kubegate.runtime.errors import describe
 from kubegate.runtime.status import Timeline
 from kubegate.runtime.tasks import Greenlet, Tasks, spawn_job
+from kubegate.view.streams import REPORT_ROUTE
 from kubegate.wire.address import HostPort, parse_ip
 
 # A tunnel that comes back is dialled within a second, however long it was away. The kernel repeats
@@ -139,6 +141,9 @@ class TunnelLinks:
         self.open: set[TunnelLink] = set()
         self.results = {"linked": 0, "duplicate": 0, "failed": 0}
         self.timeline = Timeline()
+        self.on_linked: Callable[[], object] = lambda: None
+        self.serve_report: Callable[[Stream, TunnelLink], None] | None = None
+        """Answers the streams of the report route, in place of `serve`."""
         self._credentials, self._keepalive = credentials, keepalive
         self._serve, self._declares_port = serve, declares_port
         self._last_reached: dict[HostPort, TunnelId] = {}
@@ -232,7 +237,10 @@ class TunnelLinks:
             return min(share, MAX_SEARCH_PAUSE_SECONDS) * random.uniform(0.5, 1.5)
         self.results["linked"] += 1
         self.open.add(link)
-        link.peer.admit(Hello(link.registration.name, Role.AGENT), lambda s: self._serve(s, host))
+        link.peer.admit(
+            Hello(link.registration.name, Role.AGENT), partial(self._on_stream, link, host)
+        )
+        self.on_linked()
         spawn_job("control", self._run, link)
         return 0
 
@@ -278,6 +286,12 @@ class TunnelLinks:
             self._set_state(link, LinkState.DRAINING, f"The link to {link} ended: {cause}")
             report = log.info if was_replaced or self._is_retired(link) else log.warning
             report("link ended", tunnel=str(link), cause=cause)
+
+    def _on_stream(self, link: TunnelLink, host: HostFacts, stream: Stream) -> None:
+        if self.serve_report and stream.headers.get(ROUTE_HEADER) == REPORT_ROUTE:
+            self.serve_report(stream, link)
+        else:
+            self._serve(stream, host)
 
     def _on_message(self, link: TunnelLink, message: Message) -> None:
         match message:

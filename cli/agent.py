@@ -104,4 +104,5 @@ def command(
         service_cidrs=service_cidrs,
         node_cidrs=node_cidrs,
     )
-    serve(Agent(Settings(rules=rules, **rest)), admin)
+    agent = Agent(Settings(rules=rules, **rest))
+    serve(agent, admin, host=agent.host)

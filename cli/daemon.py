@@ -7,28 +7,33 @@ from typing import NoReturn
 from prometheus_client import CollectorRegistry
 
 from admin.app import create_app
+from admin.host_answers import serve_on_host
 from admin.report import DaemonView
 from admin.server import AdminServer
 from kubegate.runtime.daemon import Daemon, run
 from kubegate.runtime.status import Check, Status
 from kubegate.runtime.tasks import Tasks
+from kubegate.view.host import HostDaemons
 from kubegate.wire.address import HostPort
 
 
-def serve(daemon: Daemon, admin: Sequence[HostPort] | AdminServer) -> NoReturn:
+def serve(
+    daemon: Daemon, admin: Sequence[HostPort] | AdminServer, *, host: HostDaemons | None = None
+) -> NoReturn:
     """Run until a signal comes, then exit. Each admin address serves every route.
 
     A daemon that must give its admin addresses up before it exits passes a server that it closes.
+    With a `host`, it also answers the other daemons there, for the cluster view.
     """
     server = admin if isinstance(admin, AdminServer) else AdminServer(admin)
-    sys.exit(run(_DaemonWithAdmin(daemon, server)))
+    sys.exit(run(_DaemonWithAdmin(daemon, server, host)))
 
 
 class _DaemonWithAdmin:
     """Wraps a daemon: it adds the admin ports, and a failing check while the daemon drains."""
 
-    def __init__(self, daemon: Daemon, server: AdminServer) -> None:
-        self._daemon, self._server = daemon, server
+    def __init__(self, daemon: Daemon, server: AdminServer, host: HostDaemons | None) -> None:
+        self._daemon, self._server, self._host = daemon, server, host
         self._draining = False
 
     @property
@@ -44,6 +49,8 @@ class _DaemonWithAdmin:
         source = DaemonView(self.name, self.registry, self.checks, self.status)
         names = {address.host.lower() for address in self._server.addresses}
         self._server.start(create_app(source, names, tasks), tasks)
+        if self._host is not None:
+            serve_on_host(source, self._host, tasks)
 
     def drain(self) -> None:
         self._draining = True

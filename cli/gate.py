@@ -141,4 +141,5 @@ def command(
         cluster_bypasses_balancer=cluster_bypasses_balancer,
     )
     server = AdminServer(admin)
-    serve(Gate(settings, on_replaced=server.close), server)
+    gate = Gate(settings, on_replaced=server.close)
+    serve(gate, server, host=gate.host)

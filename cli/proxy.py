@@ -87,7 +87,8 @@ def command(admin: tuple[HostPort, ...], **given: Any) -> None:
     from cli.daemon import serve
     from proxy.daemon import ProxyDaemon
 
-    serve(ProxyDaemon(settings), admin)
+    proxy = ProxyDaemon(settings)
+    serve(proxy, admin, host=proxy.host)
 
 
 def _check(settings: ProxySettings) -> None:

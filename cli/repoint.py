@@ -84,9 +84,11 @@ def command(
             _once(repointer)
         else:
             from cli.daemon import serve
+            from kubegate.view.host import HostDaemons
+            from kubegate.view.model import PartName
             from proxy.repoint.daemon import RepointDaemon
 
-            serve(RepointDaemon(repointer), admin)
+            serve(RepointDaemon(repointer), admin, host=HostDaemons(state_dir, PartName.REPOINT))
     except RepointError as error:
         raise click.ClickException(str(error)) from error
 

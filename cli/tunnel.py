@@ -109,4 +109,5 @@ def command(
         bounds=Bounds(pod_cidrs, node_cidrs, service_cidrs),
         **rest,
     )
-    serve(Tunnel(settings, agents_port), admin)
+    tunnel = Tunnel(settings, agents_port)
+    serve(tunnel, admin, host=tunnel.host)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import re
 import select
 import socket
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from http.client import HTTPException
+from contextlib import closing
+from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -35,6 +37,7 @@ DISCOVERY: dict[str, Object] = {
         ],
     },
 }
+_NODE_PROXY = re.compile(r"/api/v1/nodes/([^/:]+):([0-9]+)/proxy(/.*)")
 
 
 class ApiServer(Server):
@@ -94,6 +97,8 @@ class ApiServer(Server):
             elif path == "/version":
                 version = {"major": "1", "minor": "34", "gitVersion": "v1.34.0-stand-in"}
                 request.reply(200, {**version, "server": self.name})
+            elif proxied := _NODE_PROXY.fullmatch(path):
+                self._proxy_to_node(request, *proxied.groups())
             elif path in DISCOVERY:
                 request.reply(200, DISCOVERY[path])
             else:
@@ -178,6 +183,21 @@ class ApiServer(Server):
             prefix = "proxy error, " if isinstance(error, ConnectRefusedError) else ""
             message = f"dialing {kubelet}: {prefix}{error}"
             raise StatusError(500, "InternalError", message) from error
+
+    def _proxy_to_node(self, request: RequestHandler, node: str, port: str, path: str) -> None:
+        Query("get", "", "nodes/proxy", f"{node}:{port}", "", {}).authorize(request.user)
+        address = self.store.get("nodes", node)["status"]["addresses"][0]["address"]
+        headers = {"X-Forwarded-Uri": urlsplit(request.path).path}
+        try:
+            with closing(HTTPConnection(address, int(port))) as http:
+                http.sock = self._dial(HostPort(address, int(port)))
+                http.request(request.command, path, headers=headers)
+                response = http.getresponse()
+                status, body = response.status, response.read()
+        except (OSError, HTTPException) as error:
+            message = f"error trying to reach service: {error}"
+            raise StatusError(503, "ServiceUnavailable", message) from error
+        request.reply(status, body)
 
     def _dial(self, target: HostPort) -> socket.socket:
         if not self.egress_socket:

@@ -151,6 +151,9 @@ class Host:
         plan = self._plan
         if part in plan.parts:
             self.state_dir(part).mkdir(parents=True)
+            # On a real host the daemons share a state folder, and find each other there.
+            (shared := self.state_dir("status")).mkdir(exist_ok=True)
+            (self.state_dir(part) / "status").symlink_to(shared)
             own = [part, *flags, "--state-dir", self.state_dir(part), *plan.flags.get(part, ())]
             name = f"{self.name}-{part}"
             self.daemons[part] = DaemonProcess(plan.workspace, name, own, self._new_address())

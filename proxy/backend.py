@@ -38,6 +38,8 @@ class BackendPath:
     backend: "Backend"
     health: Health
     link: Link | None = None
+    release: str = ""
+    """The gate's, from its hello."""
 
     @property
     def detached(self) -> bool:

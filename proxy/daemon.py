@@ -9,6 +9,8 @@ from kubegate.runtime import log
 from kubegate.runtime.errors import SettingError, describe
 from kubegate.runtime.status import Check, Row, Status, Timeline
 from kubegate.runtime.tasks import Tasks
+from kubegate.view.host import HostDaemons
+from kubegate.view.model import PartName
 from kubegate.wire.sockets import Acceptor, listen_tcp
 from proxy.backend import Backend, BackendPath
 from proxy.choice import is_suspect
@@ -18,6 +20,7 @@ from proxy.health import SERVING, BackendState
 from proxy.metrics import ProxyCollector
 from proxy.pool import BackendPool
 from proxy.settings import ProxySettings
+from proxy.sightings import observe
 
 
 class ProxyDaemon:
@@ -33,6 +36,9 @@ class ProxyDaemon:
         self._pool = BackendPool(settings, self._credentials, self._on_change)
         self._clients = ClientTable(self._pool, settings.move_within, self._timeline)
         self._listener: Acceptor | None = None
+        self.host = HostDaemons(
+            settings.state_dir, PartName.PROXY, lambda: observe(self._pool.backends)
+        )
         self.registry = CollectorRegistry()
         self.registry.register(ProxyCollector(self._clients, self._changes))
 

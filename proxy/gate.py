@@ -210,6 +210,7 @@ class GateSession:
                 self._transport, hello, expect=Role.GATE, keepalive=KEEPALIVE, timeout=HELLO_TIMEOUT
             )
         self._link = self._path.link = gate.link
+        self._path.release = gate.hello.release
         self.fleet_size, self._gate_address = gate.hello.links, gate.hello.address
         try:
             with deadline(HELLO_TIMEOUT, "the wait for the gate's readiness"):

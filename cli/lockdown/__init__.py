@@ -1,12 +1,15 @@
 """`kubegate lockdown`: close this host's Kubernetes ports with nftables."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
+from admin.host_answers import serve_on_host
+from admin.report import DaemonView
 from cli import options
 from cli.lockdown.request import plan_options, request_from_flags
 from gateway.lockdown import nft, ruleset
@@ -16,6 +19,8 @@ from gateway.tickets.policy import PolicyError
 from kubegate.cluster.api import ApiError
 from kubegate.runtime import daemon
 from kubegate.runtime.durations import flag_duration
+from kubegate.view.host import socket_path
+from kubegate.view.model import PartName
 
 
 @contextmanager
@@ -126,7 +131,9 @@ def watch(state_dir: Path, **flags: Any) -> int:
     with _reported(), control.exclusively():
         _refuse_during_trial(control)
         nft.exists()  # Without nft or the right to use it, fail now.
-        return daemon.run(LockdownDaemon(request.settings, state_dir, request.view))
+        watcher = LockdownDaemon(request.settings, state_dir, request.view)
+        shown = DaemonView(watcher.name, watcher.registry, watcher.checks, watcher.status)
+        return daemon.run(watcher, partial(serve_on_host, shown, watcher.host))
 
 
 @command.command()
@@ -143,4 +150,6 @@ def remove(state_dir: Path) -> None:
         existed = nft.exists()
         control.end_trial()
         nft.load(ruleset.REMOVAL)
+    with suppress(OSError):  # Or the cluster view would go on showing it as down.
+        socket_path(state_dir, PartName.LOCKDOWN).unlink()
     click.echo(f"Removed table {ruleset.TABLE}." if existed else "There was no table to remove.")

@@ -16,6 +16,7 @@ from gateway.gate.probe import ProbePort
 from gateway.gate.report import combine
 from gateway.gate.server import DrainPlan, GateServer
 from gateway.gate.settings import Settings, warnings
+from gateway.gate.sightings import observe
 from gateway.gate.status import MAX_NAMED_PEERS, GateCollector, GateSnapshot, status_of
 from gateway.gate.upstream import is_listening
 from gateway.gate.worker import WorkerPool
@@ -24,6 +25,9 @@ from kubegate.runtime.errors import describe
 from kubegate.runtime.status import Check, Status
 from kubegate.runtime.systemd import Notifier, inherited_sockets
 from kubegate.runtime.tasks import Greenlet, Tasks, spawn_job
+from kubegate.view.host import HostDaemons
+from kubegate.view.model import PartName
+from kubegate.view.reports import Observations
 from kubegate.wire.address import HostPort
 from kubegate.wire.sockets import Listener
 
@@ -58,6 +62,7 @@ class Gate:
         self._opening: Greenlet | None = None
         self._reloading: Greenlet | None = None
         self._open = self._draining = self._stopping = False
+        self.host = HostDaemons(settings.state_dir, PartName.GATE, self._observe)
         self.registry = CollectorRegistry()
         self.registry.register(GateCollector(self._snapshot))
 
@@ -160,6 +165,12 @@ class Gate:
     def _bind_problems(self) -> list[str]:
         problems = self._sockets.problems.items()
         return [f"cannot listen on {address} yet: {cause}" for address, cause in problems]
+
+    def _observe(self) -> Observations:
+        server = self._server
+        whole = combine([server.report(), *self._pool.last_reports()])
+        policy, api_server = server.policies.policy, server.monitor.state
+        return observe(self._settings, policy, api_server, whole, time.time())
 
     def _snapshot(self) -> GateSnapshot:
         server = self._server

@@ -49,6 +49,8 @@ class LinkServer:
         self._rules, self._table, self._upstream = rules, table, upstream
         self._controls: dict[Link, ControlStream] = {}
         self._draining: Draining | None = None
+        self.proxies: dict[Link, tuple[str, str]] = {}
+        """The Node and the release of each proxy that a certificate names."""
 
     def admit(
         self, connection: Connection, sock: Socket, early: bytes, bundle: TlsBundle
@@ -104,6 +106,8 @@ class LinkServer:
         link, control = proxy.link, proxy.control
         self._table.admit(connection, decision)
         self._controls[link] = control
+        if connection.node:
+            self.proxies[link] = connection.node, proxy.hello.release
         try:
             addresses, links = self._members.own_addresses(), len(self._controls)
             hello = Hello(socket.gethostname(), Role.GATE, self._own, None, addresses, links)
@@ -116,6 +120,7 @@ class LinkServer:
         finally:
             cause = link.cause or "internal error"
             del self._controls[link]
+            self.proxies.pop(link, None)
             connection.end(cause)
             self._table.close(connection, cause)
 

@@ -76,6 +76,8 @@ class ProcessReport:
     """The listed peers that have admitted connections open."""
     follows_probers: bool = False
     """Whether this process can be told who probes. One of release 0.1.0 cannot."""
+    proxies: tuple[tuple[str, str], ...] = ()
+    """The Node and the release of each linked proxy that a certificate names."""
 
 
 def combine(reports: Iterable[ProcessReport]) -> ProcessReport:
@@ -87,6 +89,7 @@ def combine(reports: Iterable[ProcessReport]) -> ProcessReport:
         whole.open_by_route.update(part.open_by_route)
         whole.open_by_subject.update(part.open_by_subject)
         whole.connected |= part.connected
+        whole.proxies += part.proxies
         whole.streams += part.streams
         whole.greenlets += part.greenlets
         whole.dropped_log_lines += part.dropped_log_lines

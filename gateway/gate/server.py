@@ -137,6 +137,7 @@ class GateServer:
         report.pending, report.greenlets = self._frontend.pending, running_greenlets()
         report.totals.peers, report.follows_probers = merge_peers([self.peers.rows]), True
         report.connected = self.peers.rows.keys() & {c.source.peer for c in self._table.open}
+        report.proxies = tuple(self._links.proxies.values())
         report.dropped_log_lines = log.dropped_lines()
         found = [self.monitor.alarm, self.serving.problem, self.credential.problem]
         found += [

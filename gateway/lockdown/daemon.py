@@ -14,6 +14,9 @@ from kubegate.runtime import log
 from kubegate.runtime.state import StateFile
 from kubegate.runtime.status import Check, Status
 from kubegate.runtime.tasks import Tasks
+from kubegate.view.host import HostDaemons
+from kubegate.view.model import PartName
+from kubegate.view.reports import Observations
 
 # How often the cluster is compared with the table. Nodes that join together then cost one load.
 STEP_SECONDS = 0.5
@@ -37,6 +40,7 @@ class LockdownDaemon:
         make_view: Callable[[Peers | None], ClusterView | NodeView],
     ) -> None:
         self.registry = CollectorRegistry()
+        self.host = HostDaemons(state_dir, PartName.LOCKDOWN, self._observe)
         self._settings = settings
         self._saved = StateFile(state_dir / "lockdown.json", peers.STATE_VERSION)
         self._view = make_view(self._saved.load(peers.from_state))
@@ -57,6 +61,9 @@ class LockdownDaemon:
 
     def status(self) -> Status:
         return Status(warnings=[text for text in (self._problem, self._saved.problem) if text])
+
+    def _observe(self) -> Observations:
+        return Observations({"default-deny": "yes" if self._settings.default_deny else "no"})
 
     def _step(self) -> None:
         current, now = self._view.peers(), time.monotonic()

@@ -35,6 +35,8 @@ class AgentLink:
     draining: bool = False
     issued_at: float = 0.0
     """When its certificate became valid."""
+    report: str | None = None
+    """The latest report of its host, as JSON."""
 
     def __str__(self) -> str:
         return f"{'relay' if self.is_relay_agent else 'node'} {self.name}"

@@ -3,7 +3,7 @@
 import logging
 import socket
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -16,7 +16,16 @@ from kubegate.cluster.member_watcher import MemberWatcher
 from kubegate.link.connection import ALPN
 from kubegate.link.dials import tunnel_keepalive
 from kubegate.link.handshake import Peer, PeerLeftError, send_hello, send_refusal
-from kubegate.link.messages import MAX_MEMBERS, Draining, Hello, Member, MemberList, Message, Role
+from kubegate.link.messages import (
+    MAX_MEMBERS,
+    Draining,
+    Hello,
+    Member,
+    MemberList,
+    Message,
+    Report,
+    Role,
+)
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
 from kubegate.wire.address import IPAddress, parse_ip
@@ -56,6 +65,7 @@ class AgentServer:
         self._pending = PendingLimiter(MAX_HANDSHAKES, HANDSHAKE_SECONDS)
         self._awaiting_hello: Counter[str] = Counter()
         self._draining = False
+        self.on_report: Callable[[AgentLink, Report], object] = lambda agent, report: None
         self._refusals = log.RateLimited("link refused")
         self._arrivals = log.RateLimited("agent linked", level=logging.INFO, burst=100)
         self._departures = log.RateLimited("agent lost", burst=100)
@@ -190,3 +200,5 @@ class AgentServer:
     def _on_message(self, agent: AgentLink, message: Message) -> None:
         if isinstance(message, Draining):
             self._registry.withdraw(agent, "the agent was stopped")
+        elif isinstance(message, Report):
+            self.on_report(agent, message)

@@ -10,6 +10,8 @@ from gateway.tunnel.dialer import Dialer
 from gateway.tunnel.egress import EgressSocket
 from gateway.tunnel.metrics import PREFIX, Metrics
 from gateway.tunnel.settings import Settings
+from gateway.tunnel.view_reports import Reports
+from gateway.tunnel.view_server import ViewServer
 from kubegate.cluster.api import Api
 from kubegate.cluster.identity import Credentials
 from kubegate.cluster.member_watcher import MemberWatcher
@@ -50,6 +52,9 @@ class Tunnel:
         self._dialer = Dialer(
             self._topology, self._sync, self._agents, self._metrics, settings.agent_wait
         )
+        reports = Reports(settings, self._topology, self._agents, self._agent_server.members)
+        self.host, self._agent_server.on_report = reports.host, reports.receive
+        self._dialer.connect_to_view = ViewServer(reports, self._topology).connect
         self._traffic = Traffic(PREFIX)
         self._egress = EgressSocket(settings.socket, self._dialer, self._traffic)
         self._timeline = Timeline()

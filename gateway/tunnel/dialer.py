@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 from time import monotonic
@@ -21,7 +22,9 @@ from kubegate.link.stream import Stream
 from kubegate.runtime import log
 from kubegate.runtime.backoff import Backoff
 from kubegate.runtime.status import Row
+from kubegate.view.snapshot import VIEW_PORT
 from kubegate.wire.address import HostPort
+from kubegate.wire.ends import End
 from kubegate.wire.http_connect import printable
 
 # A GRPC dial is given up after 30 s, and the user should get our sentence rather than that.
@@ -61,6 +64,8 @@ class Dialer:
     ) -> None:
         self.pending = 0
         self.stopping = False
+        self.connect_to_view: Callable[[], End] | None = None
+        """Answers a dial to VIEW_PORT, of whichever host, in place of an agent."""
         self.recent_failures: deque[Row] = deque(maxlen=RECENT_FAILURES)
         self._topology, self._sync, self._agents = topology, sync, agents
         self._metrics, self._agent_wait = metrics, agent_wait
@@ -71,8 +76,10 @@ class Dialer:
         """Fail every dial from now on, those that wait for an agent too."""
         self.stopping = True
 
-    def dial(self, authority: str, mode: str) -> Stream:
+    def dial(self, authority: str, mode: str) -> End:
         """A stream to the target, or DialError. Killing the caller cancels the dial."""
+        if self.connect_to_view and authority.endswith(f":{VIEW_PORT}"):
+            return self.connect_to_view()
         dial, result = _Dial(monotonic()), "abandoned"
         self.pending += 1
         try:

@@ -111,7 +111,14 @@ class Refusal:
     reason: str
 
 
-Message = Hello | MemberList | Readiness | Draining | Refusal
+@dataclass(frozen=True)
+class Report:
+    """What an agent says of its host's daemons. `kubegate.view.reports` reads and bounds it."""
+
+    parts: object
+
+
+Message = Hello | MemberList | Readiness | Draining | Refusal | Report
 
 
 def encode(message: Message) -> bytes:
@@ -161,6 +168,8 @@ def _fields(message: Message) -> dict[str, Any]:
             return {"type": "draining", "replaced": replaced}
         case Refusal(reason):
             return {"type": "refusal", "reason": reason}
+        case Report(parts):
+            return {"type": "report", "parts": parts}
 
 
 def _message(fields: object) -> Message | None:
@@ -184,6 +193,8 @@ def _message(fields: object) -> Message | None:
             return Draining(replaced if isinstance(replaced, bool) else None)
         case "refusal":
             return Refusal(_printable(fields, "reason"))
+        case "report":
+            return Report(_field(fields, "parts"))
     return None
 
 

@@ -1,0 +1,52 @@
+"""What a daemon answers on its status socket, for the cluster view. It needs no web server."""
+
+import json
+import platform
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from prometheus_client import generate_latest
+
+from admin.metrics import with_common_metrics
+from admin.report import DaemonView, report
+from kubegate.runtime.tasks import Tasks
+from kubegate.view.host import HostDaemons, Question
+from kubegate.view.model import Problem, State
+from kubegate.view.reports import API_SERVER, BALANCER, Observations, PartReport
+
+
+def serve_on_host(daemon: DaemonView, host: HostDaemons, tasks: Tasks) -> None:
+    """Answer the questions of the host's other daemons from now on."""
+    registry, observe = with_common_metrics(daemon), host.observe
+
+    def answer(question: Question) -> bytes:
+        if question is Question.METRICS:
+            return generate_latest(registry)
+        if question is Question.PROXIES:
+            return json.dumps(observe().proxies).encode()
+        document = report(daemon, platform.node(), time.time())
+        if question is Question.SUMMARY:
+            document = summarize(document, observe()).to_json()
+        return json.dumps(document, default=dict).encode()
+
+    host.serve(answer, tasks)
+
+
+def summarize(document: Mapping[str, Any], observed: Observations) -> PartReport:
+    """A /status document as a report.
+
+    A warning about one control plane is left out, since a sighting says the same. The view can then
+    tell a node's own trouble from that of a control plane which every node misses.
+    """
+    sighted = {each.peer for each in observed.sightings if each.state.is_wrong}
+    sighted -= {API_SERVER, BALANCER}
+    warnings = [text for text in document["warnings"] if not any(p in text for p in sighted)]
+    failing = [f"{c['name']}: {c['detail']}" for c in document["checks"] if not c["ok"]]
+    return PartReport(
+        State.NOT_READY if failing else State.ATTENTION if warnings else State.READY,
+        document["version"],
+        tuple(Problem(text) for text in (*failing, *warnings)),
+        observed.settings,
+        observed.sightings,
+    )
