@@ -30,6 +30,7 @@ SECTIONS = {
     },
     "Access": {
         "ticket": "Make signing keys; issue, inspect and revoke tickets.",
+        "credential": "Give kubectl a ticket and the user's credential, as its exec plugin.",
         "admit": "Let an address in without a ticket for a while.",
         "join": "Add a node through enforcing gates with one pasted line.",
         "lockdown": "Close this host's Kubernetes ports with nftables.",

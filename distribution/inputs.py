@@ -25,6 +25,8 @@ GLIBC = (2, 28)  # RHEL 8's, the oldest of the distributions that kubeadm cluste
 PREFIX = "/opt/kubegate"
 LOCK_FILE = Path(__file__).with_name(f"lock-{ARCH}.json")
 REQUIREMENTS = REPOSITORY / "requirements.txt"
+# The packages have no pip with which to add an extra, so they bring this one.
+LOGIN_REQUIREMENTS = REPOSITORY / "requirements-login.txt"
 
 # The conda packages that are shipped beside Python, each with the one or two libraries wanted of
 # it. The wheels expect the last two of the host, and a minimal image lacks them.
@@ -73,7 +75,7 @@ class Lock:
         stored = json.loads(path.read_text())
         lock = cls(*([Pin(**pin) for pin in stored[kind]] for kind in ("conda", "wheels")))
         locked = {f"{pin.name}=={pin.version}" for pin in lock.wheels}
-        if differing := locked ^ _required(requirements):
+        if differing := locked ^ (_required(requirements) | _required(LOGIN_REQUIREMENTS)):
             raise BuildError(
                 f"{path.name} and {requirements.name} differ in {', '.join(sorted(differing))}; "
                 "run `make dist-lock`"
@@ -134,10 +136,11 @@ def _pin_of_wheel(path: Path) -> Pin:
 
 @click.command()
 def write_lock() -> None:
-    """Pin the newest Python of the chosen series, and the wheels of requirements.txt."""
+    """Pin the newest Python of the chosen series, and the wheels of the requirements."""
     with tempfile.TemporaryDirectory() as scratch:
         records = _create_environment(Path(scratch, "conda"), f"python={PYTHON}", *SHARED_LIBRARIES)
-        run(*_PIP, "download", *_WHEELS_ONLY, f"--dest={scratch}", f"--requirement={REQUIREMENTS}")
+        listings = (f"--requirement={each}" for each in (REQUIREMENTS, LOGIN_REQUIREMENTS))
+        run(*_PIP, "download", *_WHEELS_ONLY, f"--dest={scratch}", *listings)
         lock = Lock(
             conda=[_pin_of_record(records[name]) for name in ("python", *SHARED_LIBRARIES)],
             wheels=sorted(map(_pin_of_wheel, Path(scratch).glob("*.whl"))),

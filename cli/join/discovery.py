@@ -4,8 +4,6 @@ A gate's TLS handshake includes the CA that signed its certificate. The machine 
 if it matches the pin, and sends its secrets only on later connections, which that CA verifies.
 """
 
-import hashlib
-import re
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing, suppress
@@ -16,10 +14,10 @@ from typing import TypeVar
 import click
 import gevent
 from cryptography import x509
-from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
-from OpenSSL import SSL
+from cryptography.hazmat.primitives.serialization import Encoding
 
-from cli.join.grant import CUT_SHORT, Grant
+from cli.join.grant import Grant
+from cli.pinning import mismatch, pin_of, shown_by
 from cli.setup.steps import StepError
 from gateway.tickets.fields import show_time
 from gateway.tickets.kubeconfig import DOOR_NAME
@@ -37,8 +35,6 @@ from kubegate.runtime.errors import SettingError, describe
 from kubegate.wire.address import HostPort
 from kubegate.wire.certificates import TlsBundle, load_certificates
 from kubegate.wire.http_connect import printable
-from kubegate.wire.sockets import deadline, dial
-from kubegate.wire.tls import TlsSocket
 
 T = TypeVar("T")
 
@@ -47,18 +43,6 @@ KUBEADM_CONFIG = "/api/v1/namespaces/kube-system/configmaps/kubeadm-config"
 RETRY_SECONDS = 2.0  # Slow enough that a gate does not throttle several machines behind one NAT.
 _FROM_GATE = "kubegate: "
 _NEW_LINE = "print a new line with `kubegate join print`"
-
-
-def pin_of(certificate: x509.Certificate) -> str:
-    """The hash that kubeadm calls --discovery-token-ca-cert-hash."""
-    key = certificate.public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
-    return f"sha256:{hashlib.sha256(key).hexdigest()}"
-
-
-def parse_pin(text: str) -> str:
-    if not re.fullmatch(r"sha256:[0-9a-f]{64}", text.lower()):
-        raise ValueError(f"it is not sha256: and 64 hex digits, so {CUT_SHORT}")
-    return text.lower()
 
 
 def published(cluster_info: Object) -> tuple[HostPort, list[x509.Certificate]]:
@@ -82,10 +66,10 @@ def discover(
     `given` stands in for the certificates that the endpoint would show. Raises StepError.
     """
     until = time.monotonic() + timeout
-    shown = given or _patiently(endpoint, until, lambda: _shown_by(endpoint))
+    shown = given or _patiently(endpoint, until, lambda: shown_by(endpoint))
     pinned = [certificate for certificate in shown if pin_of(certificate) in pins]
     if not pinned:
-        raise StepError(_mismatch("--ca-file holds" if given else f"{endpoint} shows", shown))
+        raise StepError(mismatch("--ca-file holds" if given else f"{endpoint} shows", shown))
     trust = TlsBundle(pinned)
     _patiently(endpoint, until, lambda: _check(endpoint, trust, grant))
     answer = _patiently(endpoint, until, lambda: _get(endpoint, trust, grant, CLUSTER_INFO))
@@ -93,29 +77,6 @@ def discover(
     with suppress(HttpError, ValueError, SettingError):
         pinned = published(answer.json())[1]
     return b"".join(certificate.public_bytes(Encoding.PEM) for certificate in pinned)
-
-
-def _shown_by(endpoint: HostPort) -> list[x509.Certificate]:
-    """The certificates in a handshake that verifies nothing, and after which nothing is sent."""
-    sock, unverified = dial(endpoint, CONNECT_TIMEOUT_SECONDS), SSL.Context(SSL.TLS_METHOD)
-    with (
-        TlsSocket(sock, unverified, server_side=False, server_name=DOOR_NAME) as tls,
-        deadline(CONNECT_TIMEOUT_SECONDS, "the TLS handshake"),
-    ):
-        tls.handshake()
-        return tls.peer_chain
-
-
-def _mismatch(source: str, shown: Sequence[x509.Certificate]) -> str:
-    if len(shown) == 1 and shown[0].issuer != shown[0].subject:
-        return (
-            f"{source} no CA, so it is no gate, or one with a --cert from another CA; "
-            "name the cluster's CA with --ca-file. Nothing secret was sent"
-        )
-    return (
-        f"{source} the CA {pin_of(shown[-1])}, which does not match --ca-cert-hash: it is another "
-        "cluster, or someone poses as this one. Nothing secret was sent"
-    )
 
 
 def _check(endpoint: HostPort, trust: TlsBundle, grant: Grant) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-from cli import admit, options
+from cli import admit, options, pinning
 from cli.join import carried, discovery, kubeadm
 from cli.join.grant import Grant
 from cli.setup import api_server, worker
@@ -184,7 +184,7 @@ def _published(api: Api, given: HostPort | None) -> tuple[HostPort, list[str]]:
         endpoint, authorities = discovery.published(api.get(discovery.CLUSTER_INFO))
     except (ApiError, ValueError) as error:
         raise StepError(f"cannot use kubeadm's kube-public/cluster-info: {error}") from None
-    return given or endpoint, list(dict.fromkeys(map(discovery.pin_of, authorities)))
+    return given or endpoint, list(dict.fromkeys(map(pinning.pin_of, authorities)))
 
 
 def _upload_certificates(api: Api, kubeconfig: Path | None, context: str | None) -> str:

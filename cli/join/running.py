@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from cli import options
+from cli import options, pinning
 from cli.join import discovery, kubeadm
 from cli.join.grant import CUT_SHORT, MAX_GRANT_BYTES, Grant
 from cli.join.node import NewControlPlane, NewWorker
@@ -22,7 +22,7 @@ from kubegate.wire.certificates import load_certificates
 @click.option(
     "--ca-cert-hash",
     "pins",
-    type=options.Parsed("sha256:hex", discovery.parse_pin),
+    type=options.Parsed("sha256:hex", pinning.parse_pin),
     multiple=True,
     help="The hash of the cluster CA's public key. Repeatable.",
 )

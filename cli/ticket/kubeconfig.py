@@ -6,10 +6,13 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import click
 from click.core import ParameterSource
 
+from cli.plugin import kubeconfig as plugin_kubeconfig
+from cli.plugin import options as plugin_options
 from cli.ticket import inputs
 from gateway.tickets.fields import show_time
 from gateway.tickets.kubeconfig import cluster_with_door, cluster_without_door, uses_door
@@ -20,6 +23,9 @@ from kubegate.runtime.errors import SettingError
 
 @click.command("kubeconfig")
 @click.option("--ticket-file", type=inputs.INPUT, help="The ticket; - is stdin.")
+@click.option("--plugin", is_flag=True, help="Have an exec plugin supply each next ticket.")
+@plugin_options.sources_but_file
+@plugin_options.ticket_client_key
 @click.option("--remove", is_flag=True, help="Take the ticket out again.")
 @click.option("--output", "-o", type=inputs.INPUT, help="Write to this file, with mode 0600.")
 @click.option("--in-place", is_flag=True, help="Change the kubeconfig itself, and set mode 0600.")
@@ -32,15 +38,19 @@ def command(
     remove: bool = False,
     output: Path | None = None,
     in_place: bool = False,
+    plugin: bool = False,
+    **plugin_flags: Any,
 ) -> None:
     """Put a ticket into a kubeconfig, or take it out.
 
-    It replaces any older ticket. Without --output or --in-place, the result is printed.
+    It replaces any older ticket. Without --output or --in-place, the result is printed. With
+    --plugin the kubeconfig holds no ticket, only where to get one.
 
     \b
     Examples:
       kubegate ticket kubeconfig --ticket-file operator.ticket --in-place
       kubegate ticket kubeconfig --ticket-file operator.ticket --kubeconfig admin.conf -o gated.conf
+      kubegate ticket kubeconfig --plugin --ticket-file operator.ticket --in-place
       kubegate ticket kubeconfig --remove --in-place
     """
     if output and in_place:
@@ -49,9 +59,17 @@ def command(
     source = click.get_current_context().get_parameter_source("ticket_file")
     if remove and source is ParameterSource.COMMANDLINE:
         raise SettingError("give --ticket-file or --remove, not both")
+    if remove and plugin:
+        raise SettingError("give --plugin or --remove, not both")
     files = KubeconfigFiles.find(kubeconfig)
     if remove:
         _take_out(files, files.select(context))
+    elif plugin:
+        settings = plugin_options.settings_of({"ticket_file": ticket_file, **plugin_flags})
+        for warning in plugin_kubeconfig.put_in(files, files.select(context), settings):
+            inputs.warn(warning)
+    elif given := [name for name, value in plugin_flags.items() if value is not None]:
+        raise SettingError(f"--{given[0].replace('_', '-')} needs --plugin")
     elif ticket_file:
         _put_in(files, context, ticket_file)
     else:
@@ -63,6 +81,7 @@ def _put_in(files: KubeconfigFiles, context: str | None, ticket_file: Path) -> N
     unverified, ticket = inputs.read_ticket(ticket_file)
     config = files.select(context)
     files.put("cluster", config.cluster_name, cluster_with_door(config, unverified.token))
+    plugin_kubeconfig.take_out(files, config)
     if ticket.expires_at <= time.time():
         inputs.warn(f"this ticket expired on {show_time(ticket.expires_at)}")
     if config.cluster.get("insecure-skip-tls-verify"):
@@ -73,6 +92,7 @@ def _take_out(files: KubeconfigFiles, config: Kubeconfig) -> None:
     if not uses_door(config):
         inputs.warn(f"cluster {config.cluster_name!r} in {config.path} holds no ticket")
     files.put("cluster", config.cluster_name, cluster_without_door(config))
+    plugin_kubeconfig.take_out(files, config)
 
 
 def _write(files: KubeconfigFiles, output: Path | None, in_place: bool) -> None:

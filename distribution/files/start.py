@@ -16,6 +16,6 @@ if __name__ == "__main__":
     # The command's own path, however it was called: `setup` writes this into the units.
     sys.argv[0] = os.path.join(os.path.dirname(os.path.dirname(sys.executable)), "bin", "kubegate")
 
-    from cli.main import main
+    from cli.start import main
 
     sys.exit(main())

@@ -100,7 +100,7 @@ def test_requirements_txt_is_exactly_what_pyproject_toml_pulls_in(installed_whee
 
 
 def test_the_development_pins_satisfy_the_extras():
-    pinned = pins((REPOSITORY / "requirements-dev.txt").read_text())
+    pinned = pins("".join(path.read_text() for path in REPOSITORY.glob("requirements-*.txt")))
     for extra in PROJECT["project"]["optional-dependencies"].values():
         for requirement in map(Requirement, extra):
             assert pinned[canonicalize_name(requirement.name)] in requirement.specifier
