@@ -68,6 +68,8 @@ class ApiServer(Server):
         self.unauthorized: set[str] = set()
         # Called with each path and query. It may raise StatusError in place of the answer.
         self.before_request: Callable[[str], object] = lambda target: None
+        # Further documents by path, such as the keys at /openid/v1/jwks.
+        self.documents = dict(DISCOVERY)
         # Requests so far, by path without the query.
         self.requests: Counter[str] = Counter()
         self._kubelet_client = authority.client_context(authority.admin(f"{name}-kubelet-client"))
@@ -99,8 +101,8 @@ class ApiServer(Server):
                 request.reply(200, {**version, "server": self.name})
             elif proxied := _NODE_PROXY.fullmatch(path):
                 self._proxy_to_node(request, *proxied.groups())
-            elif path in DISCOVERY:
-                request.reply(200, DISCOVERY[path])
+            elif path in self.documents:
+                request.reply(200, self.documents[path])
             else:
                 self._serve_objects(request, Query.parse(request.command, request.path))
         except StatusError as error:

@@ -17,10 +17,12 @@ RESOURCES = {
     "CiliumNode": "ciliumnodes",
     "ConfigMap": "configmaps",
     "Endpoints": "endpoints",
+    "EndpointSlice": "endpointslices",
     "Lease": "leases",
     "Node": "nodes",
     "Pod": "pods",
     "Service": "services",
+    "ServiceAccount": "serviceaccounts",
     "ServiceCIDR": "servicecidrs",
 }
 

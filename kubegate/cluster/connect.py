@@ -57,15 +57,22 @@ def connect_control_plane(
     timeout: float = CONNECT_TIMEOUT_SECONDS,
     handshake_timeout: float | None = None,
     anonymous: bool = False,
+    server_name: str | None = None,
+    proxy_url: str | None = None,
 ) -> TlsSocket:
     """Dial a gate, a tunnel or an API server, and verify that it is a control plane.
 
-    `timeout` bounds the dial, and then the handshake unless that has its own.
+    `timeout` bounds the dial, and then the handshake unless that has its own. `server_name` is
+    only for an ingress to route by, and changes nothing about what is verified.
     """
-    context = client_context(require_bundle(credentials, anonymous=anonymous), tuple(alpn))
-    sock = dial(address, timeout)
+    bundle = require_bundle(credentials, anonymous=anonymous)
+    context, name = client_context(bundle, tuple(alpn)), server_name or CONTROL_PLANE_NAME
+    if proxy_url is None:
+        sock = dial(address, timeout)
+    else:
+        sock = open_tunnel(proxy_url, address, None, bundle, timeout)
     with _closing_on_failure(sock), deadline(handshake_timeout or timeout, "the TLS handshake"):
-        tls = TlsSocket(sock, context, server_side=False, server_name=CONTROL_PLANE_NAME)
+        tls = TlsSocket(sock, context, server_side=False, server_name=name)
         tls.handshake()
         check_control_plane(tls.peer_certificate)
     return tls

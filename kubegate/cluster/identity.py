@@ -75,7 +75,7 @@ class Credentials:
         ca_file: Path | None = None,
         *,
         context: str | None = None,
-        token: bytes | None = None,
+        token: DataOrPath | None = None,
         loaded: Kubeconfig | None = None,
     ) -> None:
         self._path = loaded.path if loaded else kubeconfig

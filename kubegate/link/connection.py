@@ -117,6 +117,9 @@ class Link:
         """The round trip of the last ping that was answered, in seconds."""
         return self._keepalive.round_trip
 
+    def streams(self) -> list[Stream]:
+        return list(self._streams.values())
+
     def lift_preauth_limit(self) -> None:
         self._receiver.lift_preauth_limit()
 
@@ -179,7 +182,9 @@ class Link:
             raise StreamRefusedError(503, f"the link already carries its {limit} streams")
         request = {":method": "CONNECT", ":authority": authority, **headers}
         self._h2_state.send_headers(stream_id, request, last=False)
-        return self._add_stream(stream_id, authority)
+        stream = self._add_stream(stream_id, authority)
+        stream.request = headers
+        return stream
 
     def _add_stream(self, stream_id: int, authority: str | None) -> Stream:
         stream = Stream(self._context, stream_id)

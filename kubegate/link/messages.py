@@ -81,6 +81,8 @@ class MemberList:
     """The control planes that the sender knows of, healthy or not."""
 
     members: tuple[Member, ...]
+    indirect: bool = False
+    """They are replicas behind the address that was dialled. Their own may be unreachable."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,8 @@ class Draining:
 
     None from a tunnel, an agent and a gate of release 0.1.0, which do not say.
     """
+    within: float = 0.0
+    """The seconds after which an agent cuts its open streams, or 0 if the sender does not say."""
 
 
 @dataclass(frozen=True)
@@ -154,8 +158,9 @@ def _fields(message: Message) -> dict[str, Any]:
                 "links": message.links or None,
                 "ticket": message.ticket,
             }
-        case MemberList(members):
-            return {"type": "members", "members": [member.to_json() for member in members]}
+        case MemberList(members, indirect):
+            listed = [member.to_json() for member in members]
+            return {"type": "members", "members": listed, "indirect": indirect or None}
         case Readiness(ready, detail, stopping, overdue):
             return {
                 "type": "readiness",
@@ -164,8 +169,9 @@ def _fields(message: Message) -> dict[str, Any]:
                 "stopping": stopping,
                 "overdue": overdue,
             }
-        case Draining(replaced):
-            return {"type": "draining", "replaced": replaced}
+        case Draining(replaced, within):
+            milliseconds = round(within * 1000) or None
+            return {"type": "draining", "replaced": replaced, "within_ms": milliseconds}
         case Refusal(reason):
             return {"type": "refusal", "reason": reason}
         case Report(parts):
@@ -179,7 +185,8 @@ def _message(fields: object) -> Message | None:
         case "hello":
             return _hello(fields)
         case "members":
-            return MemberList(parse_members(_field(fields, "members")))
+            members = parse_members(_field(fields, "members"))
+            return MemberList(members, _field(fields, "indirect") is True)
         case "readiness":
             ready = _field(fields, "ready")
             if not isinstance(ready, bool):
@@ -190,7 +197,8 @@ def _message(fields: object) -> Message | None:
             return Readiness(ready, _printable(fields, "detail"), stopping, overdue)
         case "draining":
             replaced = _field(fields, "replaced")
-            return Draining(replaced if isinstance(replaced, bool) else None)
+            within = _count(fields, "within_ms") / 1000
+            return Draining(replaced if isinstance(replaced, bool) else None, within)
         case "refusal":
             return Refusal(_printable(fields, "reason"))
         case "report":

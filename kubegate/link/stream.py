@@ -15,6 +15,7 @@ from kubegate.wire.ends import LARGE_READ, Bytes, End
 from kubegate.wire.http_connect import printable
 
 REASON_HEADER = "kubegate-reason"
+_NO_HEADERS: Mapping[str, str] = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +53,7 @@ class Stream(End):
         "id",
         "may_receive",
         "on_settled",
+        "request",
         "trailers",
     )
 
@@ -63,6 +65,8 @@ class Stream(End):
         self.id = stream_id
         self.headers: Mapping[str, str] = {}
         """The peer's: its request, or its answer to ours."""
+        self.request: Mapping[str, str] = _NO_HEADERS
+        """The further headers with which this side opened it."""
         self.trailers: Mapping[str, str] | None = None
         """If given to `accept`, `write_eof` ends the stream with these."""
         self.answered = self.may_receive = self.end_received = self.end_sent = False
