@@ -45,6 +45,8 @@ SECTIONS = {
     },
 }
 SUMMARIES = {name: text for section in SECTIONS.values() for name, text in section.items()}
+# The other commands are a person's, and run on macOS and Windows too.
+LINUX_ONLY = {*SECTIONS["Daemons"], "lockdown", "setup", "restart", "doctor", "demo"}
 
 EXAMPLES = """\b
 Examples:
@@ -78,6 +80,8 @@ class Commands(click.Group):
         name = args[0]
         if name not in SUMMARIES and not name.startswith("-") and not ctx.resilient_parsing:
             raise SettingError(f"there is no command {name!r}{config.suggestion(name, SUMMARIES)}")
+        if name in LINUX_ONLY and sys.platform != "linux" and not ctx.resilient_parsing:
+            raise SettingError(f"`kubegate {name}` is for a cluster's hosts, and needs Linux")
         return super().resolve_command(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -5,6 +5,8 @@ packet looks dark too, and TCP waits 200 ms and more to resend it. So once bytes
 unacknowledged, a series of new connections is begun. If any is accepted, the host is there.
 
 A host may also go dark after it has acknowledged the probe. TCP keepalives find that.
+
+All this needs Linux. Elsewhere a dark host counts as a silent one, and is left a little later.
 """
 
 import socket
@@ -18,7 +20,7 @@ import gevent
 
 from kubegate.runtime.tasks import spawn_job
 from kubegate.wire.address import HostPort
-from kubegate.wire.sockets import begin_dial
+from kubegate.wire.sockets import LINUX, begin_dial
 
 # The detector works in steps of this share of --silence-timeout: 20 ms by default.
 STEP_SHARE = 0.02
@@ -32,7 +34,7 @@ REST_STEPS = 25
 
 # From Linux's tcp_info: probes, unacked, last_data_recv, last_ack_recv, rtt and notsent_bytes.
 _TCP_INFO = struct.Struct("=3xB20xI24xII8xI72xI")
-_KEEPALIVE_IDLE = socket.IPPROTO_TCP, socket.TCP_KEEPIDLE
+_HAS_TCP_INFO = LINUX and hasattr(socket, "TCP_INFO") and hasattr(socket, "TCP_KEEPIDLE")
 _ONE_SECOND = struct.pack("i", 1)  # The shortest that Linux allows.
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
@@ -88,7 +90,8 @@ class DarkDetector:
         # A timer first, because nearly every probe is answered before a greenlet is needed.
         jobs = []
         timer = gevent.get_hub().loop.timer(self._step)
-        timer.start(lambda: jobs.append(spawn_job("dark detector", self._watch)), update=True)
+        if _HAS_TCP_INFO:
+            timer.start(lambda: jobs.append(spawn_job("dark detector", self._watch)), update=True)
         try:
             yield
         finally:
@@ -123,13 +126,14 @@ class DarkDetector:
 
     @contextmanager
     def _frequent_keepalives(self) -> Iterator[None]:
-        usual = self._sock.getsockopt(*_KEEPALIVE_IDLE, len(_ONE_SECOND))
-        self._sock.setsockopt(*_KEEPALIVE_IDLE, _ONE_SECOND)
+        idle = socket.IPPROTO_TCP, socket.TCP_KEEPIDLE
+        usual = self._sock.getsockopt(*idle, len(_ONE_SECOND))
+        self._sock.setsockopt(*idle, _ONE_SECOND)
         try:
             yield
         finally:
             with suppress(OSError):  # It must not take the place of a kill.
-                self._sock.setsockopt(*_KEEPALIVE_IDLE, usual)
+                self._sock.setsockopt(*idle, usual)
 
     def _set_dark(self, dark: bool) -> None:
         if not dark:

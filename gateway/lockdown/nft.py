@@ -1,6 +1,5 @@
 """Runs nft: loads and reads the table, and puts a change on trial until it is confirmed."""
 
-import fcntl
 import json
 import math
 import os
@@ -123,6 +122,8 @@ class TableControl:
             raise FirewallError("the time to confirm ran out while loading; give a longer one")
 
     def _begin_trial(self, previous: str, seconds: float) -> None:
+        import fcntl  # Here, since checking a config file loads every command, on Windows too.
+
         with _file_errors():
             write_atomically(self._undo, previous.encode())
             with self._undo.open("rb") as undo:

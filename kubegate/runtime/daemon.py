@@ -1,8 +1,8 @@
 """Runs a daemon: start, serve until a signal, drain, exit."""
 
 import gc
-import resource
 import signal
+import sys
 import time
 from collections.abc import Callable, Sequence
 from types import TracebackType
@@ -108,12 +108,15 @@ def _keep_collecting_garbage() -> None:
 
 def raise_descriptor_limit() -> None:
     """Raise this process's limit on open descriptors to the hard limit."""
+    import resource  # Here, since Windows has none.
+
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _prepare_process(tasks: Tasks) -> None:
-    raise_descriptor_limit()
+    if sys.platform == "linux":  # macOS refuses its own hard limit.
+        raise_descriptor_limit()
     gc.set_threshold(*COLLECT_EVERY)
     gevent.config.track_greenlet_tree = False  # It records a stack for every greenlet spawned.
 

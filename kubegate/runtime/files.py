@@ -1,8 +1,8 @@
 """Writing a file atomically, and reloading a value when its files change."""
 
-import fcntl
 import itertools
 import os
+import sys
 import tempfile
 import threading
 import time
@@ -32,7 +32,8 @@ def write_atomically(
         with open(descriptor, "wb") as file:
             if owner is not None:
                 os.fchown(descriptor, *owner)
-            os.fchmod(descriptor, mode)
+            if hasattr(os, "fchmod"):  # On Windows the file has its folder's access rights.
+                os.fchmod(descriptor, mode)
             file.write(data)
             file.flush()
             os.fsync(descriptor)
@@ -41,6 +42,8 @@ def write_atomically(
         with suppress(OSError):
             os.unlink(scratch)
         raise
+    if sys.platform == "win32":  # It cannot open a folder.
+        return
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         os.fsync(folder)
@@ -50,6 +53,8 @@ def write_atomically(
 
 def try_lock(descriptor: int) -> bool:
     """Take the file's lock unless another holds it. Closing the descriptor gives it back."""
+    import fcntl  # Here, since Windows has none.
+
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

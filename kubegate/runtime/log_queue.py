@@ -13,6 +13,8 @@ MAX_QUEUED_BYTES = 1 << 20
 # The writer pauses after emptying the queue, so a busy daemon switches threads once for many lines.
 BATCH_SECONDS = 0.005
 
+_PIPE_BUF = getattr(select, "PIPE_BUF", 512)  # Windows names none, and 512 is the least of POSIX.
+
 
 class QueuedHandler(logging.Handler):
     """Writes whole lines to a descriptor, and counts those that it has to drop.
@@ -85,7 +87,7 @@ class QueuedHandler(logging.Handler):
         with self._changed:
             self._changed.wait_for(lambda: self._lines)
             batch = self._lines.popleft()
-            while self._lines and len(batch) + len(self._lines[0]) <= select.PIPE_BUF:
+            while self._lines and len(batch) + len(self._lines[0]) <= _PIPE_BUF:
                 batch += self._lines.popleft()
             return batch
 

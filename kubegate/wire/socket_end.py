@@ -1,11 +1,10 @@
 """A plain socket as an End, with `splice` for bulk between two of them."""
 
 import errno
-import fcntl
 import os
-import select
 import socket
 import struct
+import sys
 from contextlib import suppress
 from functools import cache
 from time import monotonic
@@ -16,7 +15,7 @@ import gevent
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
 from kubegate.wire.ends import LARGE_READ, SMALL_READ, Bytes, End
-from kubegate.wire.sockets import Socket, has_event
+from kubegate.wire.sockets import Socket, is_readable, release_watcher
 
 PIPE_SIZE = 1 << 20  # The most that Linux grants by default.
 
@@ -28,20 +27,25 @@ BULK_BACKLOG_LIMIT = 64 << 20
 HALF_CLOSED_SECONDS = 60.0
 WATCH_SECONDS = 5.0
 
-_LINGER = (struct.pack("ii", 0, 0), struct.pack("ii", 1, 0))
+_LINGER = tuple(struct.pack("HH" if sys.platform == "win32" else "ii", on, 0) for on in (0, 1))
+_CAN_SPLICE = hasattr(os, "splice")
+_UNIX = getattr(socket, "AF_UNIX", None)
 _READ, _WRITE = 1, 2
 
 
 @cache
 def _shared_pipe() -> tuple[int, int]:
     """The pipe that every splice in this process uses. It is empty between callbacks."""
+    import fcntl  # Here, since Windows has none.
+
     read_end, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     with suppress(OSError):  # Over the user's quota it keeps its default size.
         fcntl.fcntl(write_end, fcntl.F_SETPIPE_SZ, PIPE_SIZE)
     return read_end, write_end
 
 
-os.register_at_fork(after_in_child=_shared_pipe.cache_clear)
+if _CAN_SPLICE:
+    os.register_at_fork(after_in_child=_shared_pipe.cache_clear)
 
 
 class SocketEnd(End):
@@ -69,7 +73,7 @@ class SocketEnd(End):
         family, self._fd = sock.family, sock.detach()
         self._sock = socket.SocketType(family, socket.SOCK_STREAM, 0, self._fd)
         self._sock.setblocking(False)
-        if family == socket.AF_UNIX:  # Unlike TCP's, its buffer does not grow by itself.
+        if family == _UNIX:  # Unlike TCP's, its buffer does not grow by itself.
             self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, LARGE_READ)
         else:
             self._reset_on_close(True)  # Our crash must not look like a clean end to the peer.
@@ -111,7 +115,7 @@ class SocketEnd(End):
             self._readable.start(self._on_readable)
 
     def has_input(self) -> bool:
-        return not self.closed and has_event(self._fd, select.POLLIN)
+        return not self.closed and is_readable(self._fd)
 
     def _on_readable(self) -> None:
         try:
@@ -135,7 +139,8 @@ class SocketEnd(End):
         below_limit = SocketEnd.backlogged < BULK_BACKLOG_LIMIT
         # A second `join` unpauses us whatever the peer still holds, and splice would overtake that.
         if (
-            below_limit
+            _CAN_SPLICE
+            and below_limit
             and type(self) is SocketEnd
             and type(peer) is SocketEnd
             and not peer._backlog
@@ -278,13 +283,15 @@ class SocketEnd(End):
             self.abort(f"half-closed and silent for {HALF_CLOSED_SECONDS:g} s")
 
     def _reset_on_close(self, reset: bool) -> None:
-        if self._sock.fileno() >= 0:
+        try:  # noqa: SIM105 (`suppress` is slower, and every connection comes here twice)
             self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _LINGER[reset])
+        except OSError:  # It is closed. On macOS, a reset by the peer is enough.
+            pass
 
     def _release(self, cause: str | None) -> None:
         for watcher in (self._readable, self._writable, self._idle_timer):
             if watcher is not None:
-                watcher.stop()
+                release_watcher(watcher)
         SocketEnd.backlogged -= len(self._backlog)
         self._backlog = b""
         if cause is not None and self._eof_sent:

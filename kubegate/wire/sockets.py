@@ -5,6 +5,7 @@ import os
 import select
 import socket
 import stat
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -29,20 +30,27 @@ ACCEPT_RETRY_SECONDS = 0.1
 MAX_LOOKUPS = MAX_THREADS
 KEPT_NAME_SECONDS = 5.0  # How long a changed address of a kept name can go unnoticed.
 
+# Daemons run on Linux alone, but a person's commands use this module on macOS and Windows too.
+LINUX = sys.platform == "linux"
+
 _TCP_THIN_LINEAR_TIMEOUTS = 16  # From linux/tcp.h.
 
 # The kernel finds a vanished peer of a quiet connection within a minute. The probes also keep
 # the connection known to NAT devices and balancers, which forget it after some minutes.
+_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 _TCP_OPTIONS = (
     (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
-    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30),
-    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10),
-    (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3),
+    *(
+        (socket.IPPROTO_TCP, getattr(socket, name), value)
+        for name, value in _KEEPALIVE.items()
+        if hasattr(socket, name)
+    ),
     # A lone packet is resent at a steady pace. With the usual doubling, four losses in a row hold a
     # probe up for 3 s, and a lossy path looks like a frozen peer.
-    (socket.IPPROTO_TCP, _TCP_THIN_LINEAR_TIMEOUTS, 1),
+    *([(socket.IPPROTO_TCP, _TCP_THIN_LINEAR_TIMEOUTS, 1)] if LINUX else []),
 )
+_CONNECTING = (errno.EINPROGRESS, errno.EALREADY, *(() if LINUX else (errno.EWOULDBLOCK,)))
 
 _IP_FREEBIND = 15  # From linux/in.h. It holds for IPv6 sockets too.
 
@@ -78,7 +86,8 @@ def _family(host: str) -> socket.AddressFamily:
 
 
 def _tcp_socket(host: str) -> socket.socket:
-    sock = socket.socket(_family(host), socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    sock = socket.socket(_family(host), socket.SOCK_STREAM)
+    sock.setblocking(False)
     for option in _TCP_OPTIONS:
         sock.setsockopt(*option)
     return sock
@@ -148,9 +157,9 @@ def _connect(address: HostPort, timeout: float, source: str | None) -> socket.so
         if source is not None:
             sock.bind((source, 0))
         result = sock.connect_ex(address)
-        if result == errno.EINPROGRESS:
+        if result == errno.EINPROGRESS and LINUX:  # Other systems refuse a second call.
             result = sock.connect_ex(address)  # On loopback it has already finished.
-        if result == errno.EALREADY:
+        if result in _CONNECTING:
             expired = TimeoutError(errno.ETIMEDOUT, f"timed out after {timeout:g} s")
             gevent.socket.wait_write(sock.fileno(), max(timeout, 0), expired)
             result = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
@@ -168,7 +177,7 @@ def begin_dial(address: HostPort) -> socket.socket:
     A SocketEnd can take the socket as it is: writes wait, and a failure to connect aborts it.
     """
     sock = _tcp_socket(address.host)
-    if (result := sock.connect_ex(address)) not in (0, errno.EINPROGRESS):
+    if (result := sock.connect_ex(address)) not in (0, *_CONNECTING):
         sock.close()
         raise OSError(result, os.strerror(result))
     return sock
@@ -181,8 +190,10 @@ def listen_tcp(address: HostPort, *, shared: bool = False, freebind: bool = Fals
     """
     sock = _tcp_socket(address.host)  # Accepted sockets inherit its options.
     try:
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
+        if sys.platform != "win32":  # There it would let another program take the port over.
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if shared:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         if freebind:
             sock.setsockopt(socket.IPPROTO_IP, _IP_FREEBIND, 1)
         sock.bind(address)
@@ -234,6 +245,7 @@ class Acceptor:
         """Stop listening. Connections already accepted carry on."""
         for watcher in (self._readable, self._resume_watcher):
             watcher.stop()
+        release_watcher(self._readable)
         self._sock.close()
 
     def _resume(self) -> None:
@@ -298,6 +310,19 @@ def has_event(descriptor: int, event: int) -> bool:
     poller = select.poll()
     poller.register(descriptor, event)
     return bool(poller.poll(0))
+
+
+def is_readable(descriptor: int) -> bool:
+    """Whether a read would not block just now."""
+    if hasattr(select, "poll"):
+        return has_event(descriptor, select.POLLIN)
+    return bool(select.select([descriptor], [], [], 0)[0])
+
+
+def release_watcher(watcher: Any) -> None:
+    """Stop a watcher for good. On Windows, gevent's loop keeps one that only stops."""
+    watcher.stop()
+    watcher.close()
 
 
 def recv_within(sock: Socket, seconds: float) -> Callable[[int], bytes]:

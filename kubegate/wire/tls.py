@@ -13,7 +13,7 @@ from OpenSSL import SSL
 
 from kubegate.wire.ends import Bytes
 from kubegate.wire.socket_end import SocketEnd
-from kubegate.wire.sockets import Socket
+from kubegate.wire.sockets import LINUX, Socket
 
 T = TypeVar("T")
 
@@ -167,8 +167,9 @@ class TlsEnd(SocketEnd):
     __slots__ = ("_connection", "_plain")
 
     def __init__(self, sock: Socket, connection: SSL.Connection, plain: bytes) -> None:
-        with suppress(OSError):  # Not TCP, or reset already.
-            sock.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, UNSENT_LIMIT)
+        if LINUX:
+            with suppress(OSError):  # Not TCP, or reset already.
+                sock.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, UNSENT_LIMIT)
         super().__init__(sock)
         self._connection, self._plain = connection, plain
 
