@@ -72,6 +72,11 @@ MAX_WORKERS = 64
 )
 @click.option("--cluster-name", default="kubernetes", help="The cluster that tickets must name.")
 @click.option(
+    "--preserve-client-ip",
+    is_flag=True,
+    help="Dial the API server from each client's address. It needs `kubegate client-ip apply`.",
+)
+@click.option(
     "--workers",
     type=click.IntRange(1, MAX_WORKERS),
     default=1,

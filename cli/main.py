@@ -37,6 +37,7 @@ SECTIONS = {
     },
     "Operation": {
         "setup": "Show or write what a kubeadm node needs to run KubeGate.",
+        "client-ip": "Load the rules with which the API server sees clients' addresses.",
         "restart": "Take this node's running daemons to the installed version.",
         "status": "Show the daemons on this host.",
         "doctor": "Prove each path from this host and name the broken hop.",
@@ -71,7 +72,7 @@ class Commands(click.Group):
             return None
         if cmd_name in self.commands:
             return self.commands[cmd_name]
-        command = importlib.import_module(f"cli.{cmd_name}").command
+        command = importlib.import_module(f"cli.{cmd_name.replace('-', '_')}").command
         return config.configurable(command, daemon=cmd_name in SECTIONS["Daemons"])
 
     def resolve_command(

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import click
 
-from cli import config
-from cli.setup import services, settings, units
+from cli.setup import services, units
 from cli.setup.steps import Machine, StepError
 
 # The gate goes first: if the new code cannot start, its reload fails and nothing has stopped.
@@ -29,8 +28,7 @@ def command() -> None:
     """
     machine = Machine()
     daemons = [daemon for daemon in DAEMONS if _runs_this_installation(machine, daemon)]
-    for daemon in daemons if machine.exists(settings.FILE) else ():
-        config.check_file(machine.path(settings.FILE), daemon)
+    services.check_settings(machine, daemons)
     for daemon in daemons:
         unit = units.service_name(daemon)
         if daemon == "gate" and _runs_this_python(services.show(machine, unit, "MainPID")):

@@ -77,7 +77,7 @@ class Reachability:
             return bound if part == "gate" and bound != self.advertised else None
         return bound or options.default_node_ip()  # A cloud maps the public address onto it.
 
-    def further(self, balancers: Sequence[IPNetwork]) -> list[IPAddress]:
+    def further(self, balancers: Sequence[IPNetwork], loopback: str = LOOPBACK) -> list[IPAddress]:
         """Every other address on which the API server answered, or would if this host held it."""
         if self.bind_address not in WILDCARDS:
             return []
@@ -87,7 +87,7 @@ class Reachability:
         if "gate" not in self.pod.uses():  # A later address was never served.
             found += self.host.assigned
         return [
-            ip for ip in found if str(ip) != LOOPBACK and not any(ip in net for net in balancers)
+            ip for ip in found if str(ip) != loopback and not any(ip in net for net in balancers)
         ]
 
 
@@ -97,6 +97,7 @@ def settings(
     node_ips: Sequence[IPAddress],
     floating_ips: Sequence[IPAddress],
     found: Reachability | None,
+    loopback: str = LOOPBACK,
 ) -> dict[str, object]:
     """A daemon's address keys, from the flags, the config file and what was found on the host."""
     values: dict[str, object] = {}
@@ -113,7 +114,8 @@ def settings(
         if not bind and (address := found.bind(part)):
             bind, values["bind"] = [address], str(address)
     if part == "gate":
-        further = found.further(gate.networks(current.get("load-balancer"))) if found else []
+        balancers = gate.networks(current.get("load-balancer"))
+        further = found.further(balancers, loopback) if found else []
         known = gate.addresses(current.get("floating-ip"))
         new = [ip for ip in (*floating_ips, *further) if ip not in (*known, *(bind or own))]
         if new:

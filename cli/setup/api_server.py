@@ -24,6 +24,7 @@ SOCKET = "/etc/kubernetes/konnectivity-server/konnectivity-server.socket"
 PATCHES = "/etc/kubernetes/patches"
 PROBE_PATCH = f"{PATCHES}/kube-apiserver-kubegate+strategic.yaml"
 LOOPBACK = "127.0.0.1"
+LOOPBACKS = (LOOPBACK, "::1")
 WILDCARDS = (None, "0.0.0.0", "::")
 DEFAULT_PORT = 6443
 DEFAULT_ADDRESS = HostPort(LOOPBACK, DEFAULT_PORT)
@@ -82,12 +83,12 @@ def _sockets(selector: Object) -> dict[str, str]:
     }
 
 
-def probe_patch() -> str:
+def probe_patch(loopback: str = LOOPBACK) -> str:
     """The kubeadm patch that aims the API server's probes at loopback.
 
     kubeadm aims probes at the node's address, where a stopped gate would fail them.
     """
-    probes = {probe: {"httpGet": {"host": LOOPBACK}} for probe in _PROBES}
+    probes = {probe: {"httpGet": {"host": loopback}} for probe in _PROBES}
     return dump({"spec": {"containers": [{"name": "kube-apiserver", **probes}]}})
 
 
@@ -109,18 +110,23 @@ class Description(ABC):
     @abstractmethod
     def _unmount(self, name: str) -> None: ...
 
+    @property
+    def loopback(self) -> str | None:
+        """The loopback address to which it is bound, if it is."""
+        return bind if (bind := self.flag(BIND)) in LOOPBACKS else None
+
     def uses(self) -> set[str]:
         """The KubeGate parts that the API server depends on."""
-        needs = {"gate": self.flag(BIND) == LOOPBACK, "tunnel": self.flag(EGRESS) is not None}
+        needs = {"gate": self.loopback is not None, "tunnel": self.flag(EGRESS) is not None}
         return {part for part, needed in needs.items() if needed}
 
-    def attach(self, parts: Collection[str]) -> None:
+    def attach(self, parts: Collection[str], loopback: str = LOOPBACK) -> None:
         """Add the flags and mounts that these parts need.
 
         An egress selector that is there already, such as konnectivity's, is kept as it is.
         """
-        if "gate" in parts and self.flag(BIND) != LOOPBACK:
-            self.set_flag(BIND, LOOPBACK)
+        if "gate" in parts and self.loopback is None:
+            self.set_flag(BIND, loopback)
         if "tunnel" in parts and self.flag(EGRESS) in (None, EGRESS_FILE):
             if self.flag(EGRESS) is None:
                 self.set_flag(EGRESS, EGRESS_FILE)
@@ -128,7 +134,7 @@ class Description(ABC):
                 self._mount(name, folder)
 
     def detach(self, parts: Collection[str], bind_address: str | None) -> None:
-        if "gate" in parts and self.flag(BIND) == LOOPBACK:
+        if "gate" in parts and self.loopback:
             self.set_flag(BIND, bind_address)
         if "tunnel" in parts and self.flag(EGRESS) == EGRESS_FILE:
             self.set_flag(EGRESS, None)
@@ -225,15 +231,15 @@ class Pod(Description):
         at = next((n for n, other in enumerate(others) if n and other > word), len(others))
         self.command[:] = others if value is None else [*others[:at], word, *others[at:]]
 
-    def attach(self, parts: Collection[str]) -> None:
-        super().attach(parts)
+    def attach(self, parts: Collection[str], loopback: str = LOOPBACK) -> None:
+        super().attach(parts, loopback)
         for request in self._probes() if "gate" in parts else ():
-            request["host"] = LOOPBACK
+            request["host"] = self.loopback
 
     def detach(self, parts: Collection[str], bind_address: str | None) -> None:
         super().detach(parts, bind_address)
         for request in self._probes() if "gate" in parts else ():
-            if request["host"] == LOOPBACK:
+            if request["host"] in LOOPBACKS:
                 request["host"] = self.advertise_address
 
     def _probes(self) -> list[Object]:

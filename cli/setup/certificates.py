@@ -10,10 +10,11 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 
 from cli.setup import identity
-from cli.setup.api_server import DEFAULT_PORT, LOOPBACK, Pod, read_pod
+from cli.setup.api_server import DEFAULT_ADDRESS, LOOPBACK, Pod, read_pod
 from cli.setup.identity import Signer, extension_of
 from cli.setup.steps import Machine, Step, Steps
 from kubegate.runtime.errors import SettingError
+from kubegate.wire.address import HostPort
 from kubegate.wire.certificates import load_certificates
 
 CA_CERT = "/etc/kubernetes/pki/ca.crt"
@@ -56,9 +57,11 @@ def load_signer(machine: Machine) -> Signer | None:
         ) from None
 
 
-def renew_identity(machine: Machine, signer: Signer) -> Steps:
-    now, pod = datetime.now(UTC), read_pod(machine)
-    server = f"https://{LOOPBACK}:{pod.address.port if pod else DEFAULT_PORT}"
+def renew_identity(machine: Machine, signer: Signer, pod: Pod | None = None) -> Steps:
+    """Plan to issue kubegate.conf if it is due. `pod` is the API server as it is about to be."""
+    now, pod = datetime.now(UTC), pod or read_pod(machine)
+    address = HostPort(pod.loopback or LOOPBACK, pod.address.port) if pod else DEFAULT_ADDRESS
+    server = f"https://{address}"
 
     def run() -> None:
         kubeconfig = identity.issue(signer, socket.gethostname().lower(), now, server)

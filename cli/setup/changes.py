@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from cli import config, options
 from cli.setup import (
     api_server,
     balancer,
+    client_ip,
     control_plane,
     findings,
     gate,
@@ -99,6 +100,16 @@ class ControlPlaneDaemonsChange(NodeChange):
     def __init__(self, machine: Machine, request: control_plane.Request, undo: bool) -> None:
         super().__init__(machine, request.executable, list(request.parts), undo)
         self.request = request
+        self._client_ip = client_ip.Decision(None)
+
+    def decide_on_client_ip(self, *, may_try: bool) -> None:
+        """Settle whether the gate is to preserve clients' addresses. Call it before `plan`."""
+        asked, current = self.request.preserve_client_ip, self.config.effective("gate")
+        self._client_ip = client_ip.decide(asked, current, self.loopback(), may_try=may_try)
+        self.request = replace(self.request, preserve_client_ip=self._client_ip.preserve)
+
+    def loopback(self) -> str:
+        return control_plane.loopback_for(self.request, self.config)
 
     def plan(self) -> Steps:
         node = ControlPlanePlanner(self.machine, self.request)
@@ -109,6 +120,7 @@ class ControlPlaneDaemonsChange(NodeChange):
 
     def check(self, steps: Sequence[Step]) -> Iterator[Finding]:
         yield from super().check(steps)
+        yield from self._client_ip.findings
         if not self.undo and any(step.affects == "gate" for step in steps):
             yield from self.check_gate(self.wanted_config())
 
@@ -138,8 +150,16 @@ class ControlPlaneChange(ControlPlaneDaemonsChange):
         """Whether to go on without the API server's answers. Only an installation needs them."""
         return self.undo or self.request.force or not self.request.serving
 
+    def loopback(self) -> str:
+        shared = None
+        with suppress(ApiError):  # Whatever cannot do without kubeadm-config says so later.
+            shared = self.node.cluster.configuration()
+        return control_plane.loopback_for(self.request, self.config, self._pod, shared)
+
     def plan(self) -> Steps:
         self.request = replace(self.request, reachability=self.node.reachability)
+        if "gate" in self.request.parts and not self.undo:
+            self.request = replace(self.request, loopback=self.loopback())
         steps = list(super().plan())
         new_tunnel = "tunnel" in self.request.parts and "tunnel" not in self._pod.uses()
         if new_tunnel and not self.undo and any(step.affects == API_SERVER for step in steps):
@@ -216,7 +236,8 @@ class ControlPlaneChange(ControlPlaneDaemonsChange):
     def _ways_to_api(self) -> partial[list[Api]]:
         kubeconfig = self.request.admin_kubeconfig
         others = LiveControlPlane(self.machine, self._pod, kubeconfig).others
-        own = [self._pod.address, HostPort(api_server.LOOPBACK, self._pod.address.port)]
+        loopback = self.request.loopback or api_server.LOOPBACK
+        own = [self._pod.address, HostPort(loopback, self._pod.address.port)]
         addresses = [*dict.fromkeys([*own, self._pod.public_address]), *others, None]
         return partial(_apis, kubeconfig, addresses)
 
@@ -250,12 +271,19 @@ class ControlPlaneChange(ControlPlaneDaemonsChange):
             raise StepError(f"the API server is not back ({obstacle})")
 
 
-def for_control_plane(machine: Machine, request: control_plane.Request, undo: bool) -> SetupChange:
+def for_control_plane(
+    machine: Machine, request: control_plane.Request, undo: bool, *, apply: bool = False
+) -> SetupChange:
     pod = ControlPlanePlanner(machine, request).pod
     can_ask = "lockdown" in request.parts and request.admin_kubeconfig.exists()
-    if pod and machine.is_this_host and (request.serving or can_ask):
-        return ControlPlaneChange(machine, request, undo, pod)
-    return ControlPlaneDaemonsChange(machine, request, undo)
+    change = (
+        ControlPlaneChange(machine, request, undo, pod)
+        if pod and machine.is_this_host and (request.serving or can_ask)
+        else ControlPlaneDaemonsChange(machine, request, undo)
+    )
+    if machine.is_this_host and "gate" in request.parts and not undo:
+        change.decide_on_client_ip(may_try=apply)
+    return change
 
 
 def _announce_wait(holder: str) -> None:

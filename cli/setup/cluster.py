@@ -160,8 +160,10 @@ class Cluster:
         self.api.delete(_path(ours))
 
 
-def attach(parts: Collection[str], configuration: ClusterConfiguration) -> None:
-    configuration.attach(parts)
+def attach(
+    parts: Collection[str], configuration: ClusterConfiguration, loopback: str = api_server.LOOPBACK
+) -> None:
+    configuration.attach(parts, loopback)
     if "gate" in parts:
         configuration.name_loopback(True)
 

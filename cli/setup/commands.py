@@ -1,13 +1,13 @@
 """The options of `kubegate setup`, and showing, applying or rendering a plan."""
 
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 import click
 
-from cli import config, options
+from cli import options
 from cli.setup import (
     api_server,
     certificates,
@@ -15,7 +15,7 @@ from cli.setup import (
     control_plane,
     render,
     run,
-    settings,
+    services,
     worker,
 )
 from cli.setup.settings import Config
@@ -126,6 +126,18 @@ def command() -> None:
 )
 @options.cidrs("--pod-cidr", "pod_cidrs", "The pod network, if Nodes do not name their ranges.")
 @click.option(
+    "--preserve-client-ip/--no-preserve-client-ip",
+    default=None,
+    help="Whether the API server's audit log gets each client's own address.  "
+    "[default: as it is; at first on, if a test of the path passes]",
+)
+@click.option(
+    "--loopback",
+    type=click.Choice(api_server.LOOPBACKS),
+    help="Where the API server listens behind the gate. Only ::1 shows it IPv6 clients whole.  "
+    "[default: as on the other control planes; at first 127.0.0.1]",
+)
+@click.option(
     "--admin-kubeconfig",
     type=options.FILE,
     default=options.ADMIN_KUBECONFIG,
@@ -162,6 +174,8 @@ def set_up_control_plane(
     check: bool = False,
     as_json: bool = False,
     kubeadm_api: str = render.KUBEADM_APIS[0],
+    preserve_client_ip: bool | None = None,
+    loopback: str | None = None,
 ) -> None:
     """Set up the gate, the tunnel and the agent, and put the API server behind them.
 
@@ -192,21 +206,34 @@ def set_up_control_plane(
         mode=mode,
         admin_kubeconfig=admin_kubeconfig,
         timeout=timeout,
+        preserve_client_ip=preserve_client_ip,
+        loopback=loopback,
     )
     if (mode or proxy_protocol) and (undo or "gate" not in request.parts):
         raise SettingError("--mode and --proxy-protocol are for a run that sets up the gate")
-    if floating_ips and (undo or "gate" not in request.parts):
-        raise SettingError("--floating-ip is for a run that sets up the gate")
+    for_gate = {
+        "--floating-ip": floating_ips or None,
+        "--preserve-client-ip": preserve_client_ip,
+        "--loopback": loopback,
+    }
+    for flag, value in for_gate.items():
+        if value is not None and (undo or "gate" not in request.parts):
+            raise SettingError(f"{flag} is for a run that sets up the gate")
     if render_to:
         wanted = control_plane.installation(request, Config(None))
         files = render.control_plane(
-            wanted, request.parts, request.executable, request.node_ip, kubeadm_api
+            wanted,
+            request.parts,
+            request.executable,
+            request.node_ip,
+            kubeadm_api,
+            loopback or api_server.LOOPBACK,
         )
         _render(files, render_to, apply or undo or check or as_json)
         return
     if not undo:
-        _check_config(machine, request.parts)
-    change = partial(changes.for_control_plane, machine, request, undo)
+        services.check_settings(machine, request.parts)
+    change = partial(changes.for_control_plane, machine, request, undo, apply=apply)
     safety = Safety(force, not no_rollback, timeout)
     run.carry_out(machine, change, safety, apply=apply, check=check, as_json=as_json)
     if not machine.exists(api_server.MANIFEST) and request.serving and not undo:
@@ -277,7 +304,7 @@ def set_up_worker(
     if (balancer or ca_file or ticket_file) and "proxy" not in request.parts:
         raise SettingError("--balancer, --ca-file and --ticket-file need --part proxy")
     if not undo:
-        _check_config(machine, request.daemons)
+        services.check_settings(machine, request.daemons)
     change = partial(changes.WorkerChange, machine, request, undo)
     safety = Safety(force, not no_rollback)
     run.carry_out(machine, change, safety, apply=apply, check=check, as_json=as_json)
@@ -321,12 +348,6 @@ def _executable(given: str | None, render_to: Path | None) -> str:
     if not path.is_file():
         raise SettingError(f"there is no {path} for the units to run; pass --executable")
     return str(path)
-
-
-def _check_config(machine: Machine, daemons: Collection[str]) -> None:
-    """A slip that was made since a daemon started would stop it when setup restarts it."""
-    for daemon in daemons if machine.exists(settings.FILE) else ():
-        config.check_file(machine.path(settings.FILE), daemon)
 
 
 def _render(files: Mapping[str, str], folder: Path, changes_this_node: bool) -> None:

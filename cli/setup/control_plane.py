@@ -12,6 +12,7 @@ from cli.setup import (
     addresses,
     api_server,
     certificates,
+    client_ip,
     gate,
     identity,
     replaced,
@@ -24,9 +25,11 @@ from cli.setup.api_server import (
     BIND,
     EGRESS_FILE,
     LOOPBACK,
+    LOOPBACKS,
     MANIFEST,
     PROBE_PATCH,
     ClusterConfiguration,
+    Description,
     Pod,
 )
 from cli.setup.certificates import PkiFiles
@@ -38,6 +41,7 @@ from cli.setup.settings import Config
 from cli.setup.steps import API_SERVER, Machine, Step, StepError, Steps, diff, poll_until_clear
 from kubegate.cluster.api import ApiError
 from kubegate.runtime.errors import SettingError
+from kubegate.wire.address import HostPort
 
 USUAL_PARTS = ("gate", "tunnel", "agent")
 PARTS = (*USUAL_PARTS, "proxy", "lockdown")
@@ -67,6 +71,8 @@ class Request:
     force: bool = False
     reachability: Reachability | None = None
     """What the live host says of its addresses."""
+    preserve_client_ip: bool | None = None
+    loopback: str | None = None
 
     @property
     def serving(self) -> frozenset[str]:
@@ -84,6 +90,19 @@ def default_parts(machine: Machine) -> Sequence[str]:
     return present if SERVING_PARTS.intersection(present) else USUAL_PARTS
 
 
+def loopback_for(request: Request, config: Config, *descriptions: Description | None) -> str:
+    """The API server's address behind the gate. Whatever has been given one decides."""
+    taken = [each.loopback for each in descriptions if each and each.loopback]
+    if other := next((each for each in taken if request.loopback not in (None, each)), None):
+        raise SettingError(
+            f"the API servers are set up to listen on {other}; "
+            f"take every gate away with --undo before you pass --loopback {request.loopback}"
+        )
+    # Before kubeadm has run, only the config file can tell.
+    in_file = f"{config.effective('gate').get('api-server')}".startswith("[::1]")
+    return next(iter(taken), request.loopback or ("::1" if in_file else LOOPBACK))
+
+
 def installation(
     request: Request, config: Config, pod: Pod | None = None, foreign_socket: str | None = None
 ) -> Installation:
@@ -91,25 +110,30 @@ def installation(
 
     `pod` is the API server as it will be, on a node that has one.
     """
-    files = {}
+    files, loopback = {}, loopback_for(request, config, pod)
+    texts: dict[str, str] = {}
     if "gate" in request.parts:  # First, since no balancer's address is one for the gate to serve.
         config.update("gate", {"load-balancer": _balancers(request, config.effective("gate"))})
     for part in sorted(request.serving):
-        config.update(part, _from_node(part, request, config.effective(part), pod))
+        config.update(part, _from_node(part, request, config.effective(part), pod, loopback))
     if "gate" in request.parts:
         current = config.effective("gate")
         wanted = gate.changes(
             current, current["load-balancer"], request.proxy_protocol, request.mode
         )
         config.update("gate", wanted)
-        files[PROBE_PATCH] = api_server.probe_patch()
+        files[PROBE_PATCH] = api_server.probe_patch(loopback)
+        if request.preserve_client_ip is not None:
+            config.update("gate", {client_ip.KEY: request.preserve_client_ip})
+        if client_ip.is_on(config.effective("gate")):
+            texts |= client_ip.unit_texts(request.executable, config)
     if "lockdown" in request.parts:
         config.update("lockdown", _lockdown(request, config, pod))
     if "tunnel" in request.parts and foreign_socket:
         config.update("tunnel", {"socket": foreign_socket})
     elif "tunnel" in request.parts:
         files[EGRESS_FILE] = api_server.egress_selector()
-    texts = {units.service_name(part): _unit(part, request, config) for part in request.parts}
+    texts |= {units.service_name(part): _unit(part, request, config) for part in request.parts}
     if request.serving:
         texts |= units.renewal(request.executable)
     return Installation(texts, config, files)
@@ -130,11 +154,12 @@ def _unit(part: str, request: Request, config: Config) -> str:
         *config.paths(part, "state-dir"),
         low_port=part in SERVING_PARTS and min(ports) < _FIRST_FREE_PORT,
         addresses=len(served),
+        preserves_client_ip=part == "gate" and client_ip.is_on(values),
     )
 
 
 def _from_node(
-    part: str, request: Request, current: Mapping[str, Any], pod: Pod | None
+    part: str, request: Request, current: Mapping[str, Any], pod: Pod | None, loopback: str
 ) -> dict[str, object]:
     """The keys that tell the gate or the tunnel where this node and its API server are."""
     values: dict[str, object] = {"pod-cidr": list(request.pod_cidrs)} if request.pod_cidrs else {}
@@ -142,11 +167,13 @@ def _from_node(
         values["node-ip"] = pod.advertise_address
     node_ips = gate.addresses([*filter(None, [request.node_ip]), *request.more_node_ips])
     floating = gate.addresses(list(request.floating_ips))
-    values |= addresses.settings(part, current, node_ips, floating, request.reachability)
+    values |= addresses.settings(part, current, node_ips, floating, request.reachability, loopback)
     if pod and str(pod.address) != current.get("api-server", str(api_server.DEFAULT_ADDRESS)):
         values["api-server"] = str(pod.address)
         if part == "gate":
             values["port"] = pod.address.port
+    elif not pod and loopback != LOOPBACK and "api-server" not in current:
+        values["api-server"] = str(HostPort(loopback, api_server.DEFAULT_PORT))
     pki = PkiFiles.of(pod)
     if pki != PkiFiles() and "cert" not in current:
         values |= {"cert": pki.serving_cert, "key": pki.serving_key}
@@ -201,7 +228,7 @@ class ControlPlanePlanner:
         if self.pod is None:
             return None, installation(self._request, config)
         wanted = Pod(self.pod.document)
-        wanted.attach(self._request.serving)
+        wanted.attach(self._request.serving, loopback_for(self._request, config, self.pod))
         return wanted, installation(self._request, config, wanted, self._foreign_socket(wanted))
 
     def install(self) -> Steps:
@@ -210,7 +237,7 @@ class ControlPlanePlanner:
             raise SettingError("lockdown uses the identity of the gate or the tunnel: set one up")
         wanted, files = self.target()
         if self.pod is None or wanted is None or not parts:
-            yield from services.install(machine, files)
+            yield from self._install_units(files)
             return
         needs_header = gate.needs_proxy_header(files.config.effective("gate"))
         if "gate" in parts - self.pod.uses() and needs_header and not request.force:
@@ -222,11 +249,11 @@ class ControlPlanePlanner:
         yield from cluster.grant()
         if "gate" in parts:
             yield from self._remember(self.pod, cluster)
-        yield from self._certify()
-        yield from services.install(machine, files)
+        yield from self._certify(wanted)
+        yield from self._install_units(files)
         yield from self._restart_api_server(self.pod, wanted, cluster, may_retreat=True)
         ours = parts - {"tunnel"} if self._foreign_socket(wanted) else parts
-        yield from cluster.configure(partial(attach, ours))
+        yield from cluster.configure(partial(attach, ours, loopback=wanted.loopback or LOOPBACK))
 
     def undo(self) -> Steps:
         machine, parts = self._machine, self._request.serving
@@ -246,6 +273,7 @@ class ControlPlanePlanner:
         for part in self._request.parts:
             if part == "gate":
                 yield from services.remove(machine, _GATE_UNIT)
+                yield from client_ip.uninstall(machine, self._request.executable)
             else:
                 yield from services.uninstall(machine, part, self._request.executable)
         if not staying:
@@ -254,6 +282,11 @@ class ControlPlanePlanner:
         for name in (name for part in sorted(parts) for name in own_files[part]):
             yield from machine.remove(name)
         yield from services.forget_settings(machine, self._request.parts)
+
+    def _install_units(self, wanted: Installation) -> Steps:
+        yield from services.install(self._machine, wanted)
+        if "gate" in self._request.parts and not client_ip.is_on(wanted.config.effective("gate")):
+            yield from client_ip.uninstall(self._machine, self._request.executable)
 
     def _cluster(self) -> Cluster:
         return Cluster.on(self._machine, self._request.admin_kubeconfig)
@@ -277,12 +310,12 @@ class ControlPlanePlanner:
             return
         shared = cluster.configuration().flag(BIND)
         named = certificates.names_loopback(self._machine)
-        original = Replaced(pod.flag(BIND), None if shared == LOOPBACK else shared, named)
+        original = Replaced(pod.flag(BIND), None if shared in LOOPBACKS else shared, named)
         yield from self._machine.write(replaced.FILE, original.text())
 
-    def _certify(self) -> Steps:
+    def _certify(self, wanted: Pod) -> Steps:
         if signer := certificates.load_signer(self._machine):
-            yield from certificates.renew_identity(self._machine, signer)
+            yield from certificates.renew_identity(self._machine, signer, wanted)
             if "gate" in self._request.parts:
                 yield from certificates.name_loopback(self._machine, signer)
             else:

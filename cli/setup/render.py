@@ -19,11 +19,12 @@ def control_plane(
     executable: str,
     node_ip: str | None,
     kubeadm_api: str = KUBEADM_APIS[0],
+    loopback: str = api_server.LOOPBACK,
 ) -> dict[str, str]:
     head = {"apiVersion": f"kubeadm.k8s.io/{kubeadm_api}"}
-    cluster = _cluster_configuration(parts, kubeadm_api)
+    cluster = _cluster_configuration(parts, kubeadm_api, loopback)
     # Cluster API has one form for every version of kubeadm, which is that of v1beta4.
-    server = _cluster_configuration(parts, "v1beta4")["apiServer"]
+    server = _cluster_configuration(parts, "v1beta4", loopback)["apiServer"]
     node = partial(_node_configuration, parts)
     init = head | {"kind": "InitConfiguration"} | node()
     join = head | {"kind": "JoinConfiguration", "controlPlane": {}} | node()
@@ -54,9 +55,9 @@ def worker(wanted: Installation, executable: str) -> dict[str, str]:
     return wanted.all_files() | {"cluster-api.yaml": example}
 
 
-def _cluster_configuration(parts: Collection[str], kubeadm_api: str) -> Object:
+def _cluster_configuration(parts: Collection[str], kubeadm_api: str, loopback: str) -> Object:
     head = {"apiVersion": f"kubeadm.k8s.io/{kubeadm_api}", "kind": "ClusterConfiguration"}
-    attach(parts, cluster := ClusterConfiguration(head))
+    attach(parts, cluster := ClusterConfiguration(head), loopback)
     return cluster.document
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from cli.config import check_file
 from cli.setup import settings, units
 from cli.setup.settings import Config
 from cli.setup.steps import Machine, Step, StepError, Steps, poll_until_clear
@@ -30,12 +31,12 @@ class Installation:
 
     @property
     def started(self) -> list[str]:
-        """The units to enable: all but the one that the timer starts.
+        """The units to enable: all but those that another starts.
 
         The gate comes last. If a later unit failed, the gate would be left waiting for the port
         of an API server that has not moved, and would take it at that server's next restart.
         """
-        names = [unit for unit in self.units if unit != f"{units.RENEWAL}.service"]
+        names = [unit for unit in self.units if unit not in units.TRIGGERED]
         return sorted(names, key=lambda unit: unit == units.service_name("gate"))
 
     def all_files(self) -> dict[str, str]:
@@ -55,6 +56,12 @@ def is_running(machine: Machine, unit: str) -> bool:
 
 def is_enabled(machine: Machine, unit: str) -> bool:
     return show(machine, unit, "UnitFileState") == "enabled"
+
+
+def check_settings(machine: Machine, daemons: Collection[str]) -> None:
+    """Raise SettingError for a slip in the config file, which would stop a daemon at a restart."""
+    for daemon in daemons if machine.exists(settings.FILE) else ():
+        check_file(machine.path(settings.FILE), daemon)
 
 
 def mark_current(machine: Machine, unit: str) -> None:

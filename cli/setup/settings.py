@@ -22,6 +22,7 @@ MANAGED = {
         "load-balancer",
         "proxy-protocol",
         "mode",
+        "preserve-client-ip",
     ),
     "tunnel": ("node-ip", "api-server", "pod-cidr", "socket"),
     "proxy": ("balancer", "ca-file", "ticket-file"),

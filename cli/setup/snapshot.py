@@ -28,12 +28,14 @@ _RENEWED_BY_KUBEADM = (SERVING_KEY, ADMIN_KUBECONFIG)
 # In the order in which to stop them: the gate holds the port that the API server needs back, and
 # the kubelet must leave the proxy before that goes.
 _DAEMONS = ("lockdown", "gate", "tunnel", "repoint", "agent", "proxy")
-_UNITS = (*map(units.service_name, _DAEMONS), f"{units.RENEWAL}.timer", f"{units.RENEWAL}.service")
+_TRIGGERS = (f"{units.RENEWAL}.timer", f"{units.CLIENT_IP}.path")
+_UNITS = (*map(units.service_name, _DAEMONS), *_TRIGGERS, *units.TRIGGERED)
 _OWN_FILES = (settings.FILE, replaced.FILE, identity.KUBECONFIG, EGRESS_FILE, PROBE_PATCH)
 # What a daemon leaves in force when it stops, and the command that takes it away.
 _CLEANUP = {
     units.service_name("lockdown"): ("lockdown", "remove"),
     units.service_name("repoint"): ("repoint", "--undo"),
+    f"{units.CLIENT_IP}.service": ("client-ip", "remove"),
 }
 
 
@@ -59,7 +61,11 @@ class NodeSnapshot:
         present = [unit for unit in _UNITS if machine.exists(_unit_file(unit))]
         return cls(
             files={name: saved(name) for name in names},
-            running=[unit for unit in present if services.is_running(machine, unit)],
+            running=[
+                unit
+                for unit in present
+                if unit not in units.TRIGGERED and services.is_running(machine, unit)
+            ],
             enabled=[unit for unit in present if services.is_enabled(machine, unit)],
         )
 

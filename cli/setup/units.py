@@ -3,9 +3,13 @@
 import re
 
 from kubegate.runtime.errors import SettingError
+from kubegate.wire.address import HostPort
 
 FOLDER = "/etc/systemd/system"
 RENEWAL = "kubegate-renew"
+CLIENT_IP = "kubegate-client-ip"
+TRIGGERED = (f"{RENEWAL}.service", f"{CLIENT_IP}.service")
+"""The services that other units start."""
 HIDDEN_FOLDERS = ("/tmp", "/var/tmp")  # By PrivateTmp.
 
 _STORED_SOCKETS = 16
@@ -110,13 +114,42 @@ RandomizedDelaySec=10min
 WantedBy=timers.target
 """
 
+_CLIENT_IP_SERVICE = """\
+[Unit]
+Description=KubeGate: loads the rules with which the API server sees clients' addresses
+StartLimitIntervalSec=0
+
+[Service]
+Type=oneshot
+ExecStart={executable} client-ip apply --api-server={server}
+TimeoutStartSec=30
+
+{sandbox}RestrictAddressFamilies=AF_UNIX AF_NETLINK
+"""
+
+_CLIENT_IP_PATH = """\
+[Unit]
+Description=KubeGate: loads the rules for clients' addresses again when the gate misses them
+
+[Path]
+PathChanged={file}
+
+[Install]
+WantedBy=multi-user.target
+"""
+
 
 def service_name(daemon: str) -> str:
     return f"kubegate-{daemon}.service"
 
 
 def daemon(
-    name: str, executable: str, *writes_to: str, low_port: bool = False, addresses: int = 0
+    name: str,
+    executable: str,
+    *writes_to: str,
+    low_port: bool = False,
+    addresses: int = 0,
+    preserves_client_ip: bool = False,
 ) -> str:
     """The text of a daemon's unit.
 
@@ -124,17 +157,24 @@ def daemon(
     """
     gate = _GATE.format(sockets=max(_STORED_SOCKETS, addresses))
     own = {"gate": gate, "tunnel": _TUNNEL}.get(name, "")
-    capability = "CAP_NET_ADMIN" if name == "lockdown" else "CAP_NET_BIND_SERVICE" * low_port
+    needs = {
+        "CAP_NET_ADMIN": name == "lockdown",
+        "CAP_NET_BIND_SERVICE": low_port,
+        "CAP_NET_RAW": preserves_client_ip,
+    }
+    ordering = "Before=kubelet.service\n" if name in ("gate", "proxy") else ""
+    if preserves_client_ip:
+        ordering += f"Wants={CLIENT_IP}.service\nAfter={CLIENT_IP}.service\n"
     for folder in map(_word, writes_to):
         own += f"ExecStartPre=+/bin/mkdir -p {folder}\nReadWritePaths=-{folder}\n"
     return _HEAD.format(unit=service_name(name)) + _DAEMON.format(
         name=name,
         description=_DESCRIPTIONS[name],
-        ordering="Before=kubelet.service\n" if name in ("gate", "proxy") else "",
+        ordering=ordering,
         executable=_word(executable),
         arguments="lockdown watch" if name == "lockdown" else name,
         own=own,
-        sandbox=_SANDBOX.format(capabilities=capability),
+        sandbox=_SANDBOX.format(capabilities=" ".join(each for each in needs if needs[each])),
     )
 
 
@@ -146,6 +186,20 @@ def renewal(executable: str) -> dict[str, str]:
         ),
         f"{RENEWAL}.timer": _RENEWAL_TIMER,
     }
+    return _headed(texts)
+
+
+def client_ip(executable: str, server: HostPort, repair_file: str) -> dict[str, str]:
+    """The service that loads the rules, and the unit that starts it when that file is written."""
+    sandbox = _SANDBOX.format(capabilities="CAP_NET_ADMIN")
+    service = _CLIENT_IP_SERVICE.format(
+        executable=_word(executable), server=server, sandbox=sandbox
+    )
+    path = _CLIENT_IP_PATH.format(file=_word(repair_file))
+    return _headed({f"{CLIENT_IP}.service": service, f"{CLIENT_IP}.path": path})
+
+
+def _headed(texts: dict[str, str]) -> dict[str, str]:
     return {unit: _HEAD.format(unit=unit) + text for unit, text in texts.items()}
 
 

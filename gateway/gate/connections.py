@@ -69,6 +69,7 @@ class ConnectionEvent(StrEnum):
 
     BYTES_IN = "bytes_in"
     BYTES_OUT = "bytes_out"
+    CLIENT_IP_LOST = "client_ip_lost"
     CUT = "cut"
     DIAL_FAILED = "dial_failed"
     EMPTY = "empty"

@@ -259,13 +259,13 @@ class Frontend:
         self, connection: Connection, decision: GateDecision, client: _ClientSocket
     ) -> None:
         end = SocketEnd(client.sock, client.buffered)
-        if server := self._upstream.connect_at_once():
+        if server := self._upstream.connect_at_once(connection.source):
             self._join(connection, decision, end, server)
         else:
             spawn_job("connection", self._dial_and_join, connection, decision, end)
 
     def _dial_and_join(self, connection: Connection, decision: GateDecision, client: End) -> None:
-        if server := self._upstream.connect():
+        if server := self._upstream.connect(connection.source):
             self._join(connection, decision, client, server)
         else:
             self._record_unreachable(connection, decision)
@@ -274,7 +274,7 @@ class Frontend:
     def _start_door_relay(
         self, connection: Connection, decision: GateDecision, tls: TlsSocket, early: bytes
     ) -> None:
-        if server := self._upstream.connect():
+        if server := self._upstream.connect(connection.source):
             self._join(connection, decision, tls.into_end(early), server, ESTABLISHED)
         else:
             self._record_unreachable(connection, decision)

@@ -125,7 +125,7 @@ class LinkServer:
             self._table.close(connection, cause)
 
     def _relay_stream(self, connection: Connection, stream: Stream) -> None:
-        server = self._upstream.connect()
+        server = self._upstream.connect(connection.source)
         if server is None:
             stream.refuse(503, UNREACHABLE)
         else:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import gevent
 
+from gateway.client_ip.dialer import CHECK_SECONDS, ClientIpDialer
 from gateway.gate.balancer import PeerTable, merge_peers
 from gateway.gate.connections import ConnectionTable
 from gateway.gate.frontend import Frontend
@@ -70,7 +71,12 @@ class GateServer:
 
         rules = AdmissionRules(settings, self.topology, lambda: self.policies.policy)
         self._table = ConnectionTable(rules)
-        upstream = Upstream(settings.api_server, self._table)
+        self._preserving = (
+            ClientIpDialer(settings.api_server, settings.state_dir)
+            if settings.preserve_client_ip
+            else None
+        )
+        upstream = Upstream(settings.api_server, self._table, self._preserving)
         self._links: LinkServer = LinkServer(
             own, self._members, self.monitor, rules, self._table, upstream
         )
@@ -88,6 +94,8 @@ class GateServer:
         self.policies.start(tasks, self._api)
         tasks.every("poll readiness", POLL_SECONDS, self.monitor.poll)
         tasks.every("review connections", REVIEW_SECONDS, self._table.review)
+        if self._preserving:
+            tasks.every("check the client IP path", CHECK_SECONDS, self._preserving.check)
 
     def warm_up(self) -> None:
         """Wait briefly for the Nodes and the ticket policy, if the API server can give them."""
@@ -142,6 +150,7 @@ class GateServer:
         found = [self.monitor.alarm, self.serving.problem, self.credential.problem]
         found += [
             self.monitor.inconclusive,
+            self._preserving.problem if self._preserving else None,
             *self._topology_sync.warnings(),
             *self.policies.warnings(),
             *process_warnings(),

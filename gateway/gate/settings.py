@@ -44,6 +44,7 @@ class Settings:
     bounds: Bounds = field(default_factory=Bounds)
     ticket_keys: tuple[Path, ...] = ()
     cluster_name: str = "kubernetes"
+    preserve_client_ip: bool = False
 
     workers: int = 1
     shutdown_delay: float = 0.0
@@ -80,6 +81,8 @@ class Settings:
 def check(settings: Settings, *, balancer_named: bool, cluster_bypasses_balancer: bool) -> None:
     """Raise SettingError for settings that cannot work, or that would shut the cluster out."""
     _check_addresses(settings)
+    if settings.preserve_client_ip:
+        check_loopback(settings.api_server)
     balancers = settings.balancers
     if balancers.proxy_protocol is not ProxyProtocol.OFF and not balancers.networks:
         raise SettingError(
@@ -105,6 +108,15 @@ def check(settings: Settings, *, balancer_named: bool, cluster_bypasses_balancer
             f"--mode enforce with --proxy-protocol {balancers.proxy_protocol} would refuse the "
             "cluster's own connections through the balancer; use --proxy-protocol required, or "
             "--cluster-bypasses-balancer if it makes none"
+        )
+
+
+def check_loopback(api_server: HostPort) -> None:
+    """Raise SettingError unless clients' addresses can be preserved up to this API server."""
+    if api_server.ip is None or not api_server.ip.is_loopback:
+        raise SettingError(
+            f"clients' addresses can be preserved only up to a loopback address, and --api-server "
+            f"is {api_server}"
         )
 
 

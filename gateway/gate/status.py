@@ -37,6 +37,11 @@ _USUAL_VERDICTS = (
 )
 _EVENT_COUNTERS = (
     (
+        ConnectionEvent.CLIENT_IP_LOST,
+        "client_ip_fallbacks",
+        "Dials to the API server that came from loopback in spite of --preserve-client-ip.",
+    ),
+    (
         ConnectionEvent.CUT,
         "cut_connections",
         "Open connections ended because their ticket or Node was gone.",

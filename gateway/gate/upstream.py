@@ -8,6 +8,8 @@ from dataclasses import replace
 from enum import StrEnum
 from functools import cache
 
+from gateway.client_ip.dialer import ClientIpDialer
+from gateway.gate.balancer import ClientSource
 from gateway.gate.connections import ConnectionEvent, ConnectionTable
 from kubegate.cluster.connect import NoCredentialsError, connect_control_plane
 from kubegate.cluster.http import HttpConnection, Response
@@ -17,7 +19,7 @@ from kubegate.cluster.readyz import ReadyzState, read_readyz
 from kubegate.link.messages import OVERDUE_SECONDS, Overdue, Readiness
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
-from kubegate.wire.address import HostPort
+from kubegate.wire.address import HostPort, IPAddress
 from kubegate.wire.socket_end import SocketEnd
 from kubegate.wire.sockets import begin_dial, deadline, dial, dial_plain
 from kubegate.wire.tls import TlsError
@@ -37,29 +39,48 @@ UNREACHABLE = "the API server on this control plane is not answering; try again"
 
 
 class Upstream:
-    """Dials the API server for admitted connections, and counts the failures."""
+    """Dials the API server for admitted connections, and counts the failures.
 
-    def __init__(self, address: HostPort, table: ConnectionTable) -> None:
-        self._address, self._table = address, table
+    With a `preserving` dialer it dials from the client's address, and failing that from loopback.
+    """
+
+    def __init__(
+        self, address: HostPort, table: ConnectionTable, preserving: ClientIpDialer | None = None
+    ) -> None:
+        self._address, self._table, self._preserving = address, table, preserving
         self._is_local = address.ip is not None and address.ip.is_loopback
         self._failures = log.RateLimited("cannot reach the API server", burst=1)
 
-    def connect_at_once(self) -> SocketEnd | None:
+    def connect_at_once(self, source: ClientSource | None = None) -> SocketEnd | None:
         """Connect if that takes no waiting, as is usual on loopback. Otherwise return None."""
+        if self._preserving and (client := _address_to_preserve(source)):
+            return self._preserving.connect_at_once(client)
         if self._is_local:
             with suppress(OSError), begin_dial(self._address) as sock:
                 sock.getpeername()
                 return SocketEnd(sock)
         return None
 
-    def connect(self) -> SocketEnd | None:
+    def connect(self, source: ClientSource | None = None) -> SocketEnd | None:
         """Connect within DIAL_SECONDS, or log the failure and return None."""
+        client = _address_to_preserve(source) if self._preserving else None
+        if self._preserving and client and (server := self._preserving.connect(client)):
+            return server
         try:
-            return SocketEnd(dial_plain(self._address, DIAL_SECONDS))
+            server = SocketEnd(dial_plain(self._address, DIAL_SECONDS))
         except OSError as error:
             self._table.count(ConnectionEvent.DIAL_FAILED)
             self._failures.add(type(error).__name__, address=self._address, cause=describe(error))
             return None
+        if client:
+            self._table.count(ConnectionEvent.CLIENT_IP_LOST)
+        return server
+
+
+def _address_to_preserve(source: ClientSource | None) -> IPAddress | None:
+    """Only what is proven: behind a balancer that does not vouch for the client, the balancer."""
+    address = source and (source.address or source.peer)
+    return address if address and not address.is_loopback else None
 
 
 def is_listening(address: HostPort) -> bool:

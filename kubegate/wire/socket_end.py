@@ -52,6 +52,7 @@ class SocketEnd(End):
     """A plain socket as an End, which owns it. `early` was read already, and is passed on first."""
 
     __slots__ = (
+        "__weakref__",
         "_backlog",
         "_bulk",
         "_early",

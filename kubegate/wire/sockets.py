@@ -7,7 +7,7 @@ import socket
 import stat
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
@@ -22,6 +22,8 @@ from kubegate.runtime.threads import LOOKUPS, MAX_THREADS
 from kubegate.wire.address import HostPort
 
 Socket: TypeAlias = gevent.socket.socket
+SocketOption: TypeAlias = tuple[int, int, int | bytes]
+"""The level, name and value for `setsockopt`."""
 T = TypeVar("T")
 
 BACKLOG = 8192  # A whole fleet redials at once after a restart. The kernel caps it at somaxconn.
@@ -85,11 +87,19 @@ def _family(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
-def _tcp_socket(host: str) -> socket.socket:
+def _tcp_socket(
+    host: str, source: str | None = None, options: Sequence[SocketOption] = ()
+) -> socket.socket:
     sock = socket.socket(_family(host), socket.SOCK_STREAM)
-    sock.setblocking(False)
-    for option in _TCP_OPTIONS:
-        sock.setsockopt(*option)
+    try:
+        sock.setblocking(False)
+        for option in (*_TCP_OPTIONS, *options):
+            sock.setsockopt(*option)
+        if source is not None:
+            sock.bind((source, 0))
+    except OSError:
+        sock.close()
+        raise
     return sock
 
 
@@ -136,26 +146,32 @@ def dial(address: HostPort, timeout: float, *, source: str | None = None) -> Soc
     return Socket(sock.family, socket.SOCK_STREAM, 0, sock.detach())
 
 
-def dial_plain(address: HostPort, timeout: float, *, source: str | None = None) -> socket.socket:
+def dial_plain(
+    address: HostPort,
+    timeout: float,
+    *,
+    source: str | None = None,
+    options: Sequence[SocketOption] = (),
+) -> socket.socket:
     """As `dial`, but returns a standard socket, which is cheaper and is all a SocketEnd needs."""
     if address.ip is not None:
-        return _connect(address, timeout, source)
+        return _connect(address, timeout, source, options)
     give_up_at = time.monotonic() + timeout
     with deadline(timeout, "name lookup"):
         *others, last = resolve(address)
     share = (give_up_at - time.monotonic()) / (len(others) + 1)
     for candidate in others:
         with suppress(OSError):
-            return _connect(candidate, share, source)
-    return _connect(last, round(give_up_at - time.monotonic(), 1), source)
+            return _connect(candidate, share, source, options)
+    return _connect(last, round(give_up_at - time.monotonic(), 1), source, options)
 
 
-def _connect(address: HostPort, timeout: float, source: str | None) -> socket.socket:
+def _connect(
+    address: HostPort, timeout: float, source: str | None, options: Sequence[SocketOption]
+) -> socket.socket:
     # gevent's own connect would send even a numeric address through the resolver's threads.
-    sock = _tcp_socket(address.host)
+    sock = _tcp_socket(address.host, source, options)
     try:
-        if source is not None:
-            sock.bind((source, 0))
         result = sock.connect_ex(address)
         if result == errno.EINPROGRESS and LINUX:  # Other systems refuse a second call.
             result = sock.connect_ex(address)  # On loopback it has already finished.
@@ -171,12 +187,14 @@ def _connect(address: HostPort, timeout: float, source: str | None) -> socket.so
     return sock
 
 
-def begin_dial(address: HostPort) -> socket.socket:
+def begin_dial(
+    address: HostPort, source: str | None = None, options: Sequence[SocketOption] = ()
+) -> socket.socket:
     """Start connecting to a numeric address, and return at once. The caller sets the deadline.
 
     A SocketEnd can take the socket as it is: writes wait, and a failure to connect aborts it.
     """
-    sock = _tcp_socket(address.host)
+    sock = _tcp_socket(address.host, source, options)
     if (result := sock.connect_ex(address)) not in (0, *_CONNECTING):
         sock.close()
         raise OSError(result, os.strerror(result))

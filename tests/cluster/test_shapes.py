@@ -1,11 +1,13 @@
 """Less common kubeadm clusters, each of which goes to enforcing gates or is refused untouched."""
 
 import json
+import posixpath
 
 import pytest
 import yaml
 
 from cli.setup.api_server import MANIFEST
+from tests.cluster import audit
 from tests.cluster.rollout import (
     HOOK_SERVICE,
     SETUP,
@@ -15,6 +17,7 @@ from tests.cluster.rollout import (
     assert_only_tickets_get_in,
     configuration,
     give_client_admin_conf,
+    outside,
     put_back,
     refused,
     state_of,
@@ -49,8 +52,8 @@ def advertising(address):
     return {"kind": "InitConfiguration", "localAPIEndpoint": {"advertiseAddress": address}}
 
 
-def goes_to_enforce(cluster):
-    cluster.shell("cp1", INSTALL)
+def goes_to_enforce(cluster, flags=""):
+    cluster.shell("cp1", f"{INSTALL} {flags}")
     assert_answers(cluster, "admin.conf")
     cluster.shell("client", TICKETS)
     cluster.shell("cp1", f"{SETUP} --mode enforce --apply")
@@ -63,14 +66,35 @@ def gate_settings(cluster):
     return yaml.safe_load(cluster.host("cp1").path("/etc/kubegate/config.yaml").read_text())["gate"]
 
 
-def test_ipv6_only(cluster):
-    ip6 = cluster.host("cp1").ip6
-    cluster.endpoint = f"[{ip6}]:6443"
+@pytest.mark.parametrize("loopback", ["127.0.0.1", "::1"])
+def test_ipv6_only(cluster, loopback):
+    cp1, client = cluster.host("cp1"), cluster.host("client")
+    cluster.endpoint = f"[{cp1.ip6}]:6443"
     cluster.shell("cp1", "sysctl -w net.ipv6.conf.default.forwarding=1")
-    node_ip = {"nodeRegistration": {"kubeletExtraArgs": [{"name": "node-ip", "value": ip6}]}}
-    networking = {"serviceSubnet": "fd77:96::/112"}
-    init(cluster, advertising(ip6) | node_ip, configuration(networking=networking))
-    goes_to_enforce(cluster)
+    cp1.write(audit.POLICY, audit.policy())
+    node_ip = {"nodeRegistration": {"kubeletExtraArgs": [{"name": "node-ip", "value": cp1.ip6}]}}
+    folder = posixpath.dirname(audit.LOG)
+    mount = {"name": "audit", "hostPath": folder, "mountPath": folder}
+    settings = configuration(
+        *audit.FLAGS.items(),
+        api_server={"extraVolumes": [mount | {"pathType": "DirectoryOrCreate"}]},
+        networking={"serviceSubnet": "fd77:96::/112"},
+    )
+    init(cluster, advertising(cp1.ip6) | node_ip, settings)
+    before = state_of(cluster, "cp1")
+
+    goes_to_enforce(cluster, f"--loopback {loopback}")
+
+    seen = audit.source_of(cp1, lambda path: outside(cluster, "gated.conf", "get", "--raw", path))
+    translated = cluster.shell("cp1", f"kubegate client-ip translate {client.ip6}").stdout.strip()
+    assert seen == (client.ip6 if loopback == "::1" else translated)
+    cluster.shell("cp1", f"{SETUP} --undo --apply")
+    assert_answers(cluster, "admin.conf")
+    after = state_of(cluster, "cp1")
+    assert (after["kubeadm-config"], after["units"]) == (before["kubeadm-config"], [])
+    left = cluster.shell("cp1", "nft list tables; ip -4 rule; ip -6 rule").stdout
+    assert "kubegate" not in left
+    assert "6443" not in left
 
 
 def test_an_advertised_address_that_the_cloud_maps_onto_the_host(cluster):

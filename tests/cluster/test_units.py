@@ -1,10 +1,21 @@
 """What the units of `kubegate setup` promise, under real systemd and with no cluster."""
 
+import re
+import socket
+
 import pytest
+import yaml
 
 from tests.lab import Network, wait_for
 
 GATE = "kubegate-gate.service"
+CAP_NET_RAW = 1 << 13
+SETUP = ["kubegate", "setup", "control-plane"]
+STRICT_FIREWALL = """
+table ip strict {
+    chain input { type filter hook input priority 10; iif lo ip saddr 192.0.2.0/24 drop; }
+}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -12,7 +23,7 @@ def host():
     with Network() as network:
         host = network.add_host("cp1", systemd=True)
         settings = ["--part=gate", "--part=agent", f"--node-ip={host.ip}", "--load-balancer=none"]
-        host.run(["kubegate", "setup", "control-plane", *settings, "--apply"], timeout=180)
+        host.run([*SETUP, *settings, "--apply"], timeout=180)
         wait_for("gate", lambda: host.accepts(6443))
         yield host
 
@@ -22,8 +33,13 @@ def show(host, unit, name):
 
 
 def test_a_daemon_runs_without_roots_powers(host):
+    def capabilities(unit):
+        status = host.run(["cat", f"/proc/{show(host, unit, 'MainPID')}/status"]).stdout
+        return int(re.search(r"CapEff:\t(\w+)", status)[1], 16)
+
+    assert capabilities("kubegate-agent.service") == 0
+    assert capabilities(GATE) == CAP_NET_RAW
     pid = show(host, GATE, "MainPID")
-    assert "CapEff:\t0000000000000000" in host.run(["cat", f"/proc/{pid}/status"]).stdout
     root = f"/proc/{pid}/root"
     assert "Read-only" in host.run(["touch", f"{root}/etc/kubegate/new"], check=False).stderr
     host.run(["touch", f"{root}/var/lib/kubegate/new"])
@@ -54,3 +70,49 @@ def test_the_watchdog_replaces_a_frozen_daemon(host):
     host.run(["systemctl", "kill", "--signal=STOP", agent])
 
     wait_for("new agent", lambda: show(host, agent, "MainPID") not in (frozen, "0"))
+
+
+@pytest.fixture(scope="module")
+def api_server(host):
+    """A listener in the API server's place, which has only to complete handshakes."""
+    with host.network():
+        listener = socket.create_server(("127.0.0.1", 6443), backlog=4096)
+    with listener:
+        yield
+
+
+def rules(host):
+    return host.run(["sh", "-c", "nft list tables; ip rule list table 6443"]).stdout
+
+
+def gate_settings(host):
+    return yaml.safe_load(host.path("/etc/kubegate/config.yaml").read_text())["gate"]
+
+
+@pytest.mark.usefixtures("api_server")
+@pytest.mark.parametrize("loss", ["nft flush ruleset", "ip rule delete table 6443"])
+def test_the_rules_for_clients_addresses_come_back_by_themselves(host, loss):
+    before = rules(host)
+    assert "kubegate_client_ip\n" in before
+    host.run(loss.split())
+    wait_for("the rules", lambda: rules(host) == before)
+
+
+def test_preserving_addresses_can_be_turned_off_and_stays_so(host):
+    host.run([*SETUP, "--no-preserve-client-ip", "--apply"], timeout=180)
+    assert rules(host) == ""
+    assert not list(host.path("/etc/systemd/system").glob("**/kubegate-client-ip*"))
+    assert host.run([*SETUP, "--apply"]).stdout.startswith("Nothing to change.")
+
+
+def test_setup_says_so_and_leaves_it_off_where_a_firewall_blocks_the_path(host):
+    host.run(["nft", "-f-"], input=STRICT_FIREWALL)
+    asked = host.run([*SETUP, "--preserve-client-ip", "--apply"], check=False, timeout=180)
+    assert asked.returncode == 2
+    assert "--preserve-client-ip cannot work here: a dial to loopback" in asked.stderr
+
+    host.run(["sed", "-i", "/preserve-client-ip/d", "/etc/kubegate/config.yaml"])
+    by_default = host.run([*SETUP, "--apply"], timeout=180)
+    assert "audit log will show 127.0.0.1 for every client" in by_default.stderr
+    assert gate_settings(host)["preserve-client-ip"] is False
+    assert rules(host) == "table ip strict\n"

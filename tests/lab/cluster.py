@@ -61,6 +61,8 @@ class Cluster(Network):
     """Check health with a plain HTTP GET /readyz on this port, not a TCP connect to 6443."""
     extra_args: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """More flags by program, such as {"kube-apiserver": ["-v=4"]}, or by "HOST/PROGRAM"."""
+    files: Mapping[str, str] = field(default_factory=dict)
+    """Further files for the control planes, by path, for such flags to name."""
     kubelet_config: Mapping[str, Any] = field(default_factory=dict)
     spare_ca_count: int = 0
     """Make this many `spare_cas`, which only the administrator and the controllers trust."""
@@ -199,6 +201,8 @@ class Cluster(Network):
         self._make_credentials()
         self._etcd_url = control_plane.start_etcd(self.host("etcd"))
         for cp in self.cp_names:
+            for path, text in self.files.items():
+                self.host(cp).write(path, text)
             self.start_apiserver(cp, wait=False)
         build_image(tools.BUSYBOX, image := self.dir / "image.tar")
         for name in self.node_names:
