@@ -13,9 +13,8 @@ from kubegate.link.stream import Stream
 from kubegate.view import streams
 from kubegate.view.host import HostDaemons, NotAnsweringError, Question
 from kubegate.view.model import PartName, State
-from kubegate.view.reports import Observations, Sighting, report_to_json
+from kubegate.view.reports import REPORT_SECONDS, Observations, Sighting, report_to_json
 
-REPORT_SECONDS = 5.0
 # A tunnel counts as scraped for this long. It is more than the usual intervals, 30 and 60 s.
 SCRAPED_SECONDS = 75.0
 

@@ -1,4 +1,4 @@
-"""`kubegate status`: ask each daemon on this host how it is."""
+"""`kubegate status`: ask each daemon on this host how it is, or the tunnels how all are."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from admin import formatting
-from cli import config, options
+from cli import cluster_status, config, options
 from kubegate.runtime.durations import readable_duration
 from kubegate.runtime.errors import describe
 from kubegate.wire.address import HostPort
@@ -34,21 +34,53 @@ _COLOURS = {"ready": "green", "needs attention": "yellow"}
     help="Ask this admin address. Repeatable.  [default: each daemon's own, from the config file]",
 )
 @click.option(
-    "--timeout", type=options.DURATION, default="3s", help="How long to wait for an answer."
+    "--timeout",
+    type=options.DURATION,
+    default="3s",
+    help="How long to wait for an answer. With --cluster the default is 10s.",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print each daemon's whole status as JSON.")
-def command(admin: tuple[HostPort, ...], timeout: float, as_json: bool) -> None:
-    """Show the daemons on this host.
+@click.option("--json", "as_json", is_flag=True, help="Print the whole status as JSON.")
+@click.option("--cluster", is_flag=True, help="Show every node, through the API server.")
+@cluster_status.reader_options
+@click.option(
+    "--node",
+    "nodes",
+    metavar="NAME",
+    multiple=True,
+    help="Ask for the view under this Node's name. Repeatable.  [default: the control planes']",
+)
+@click.option(
+    "--print-rbac", is_flag=True, help="Print the ClusterRole that may read this cluster's view."
+)
+def command(
+    admin: tuple[HostPort, ...],
+    timeout: float,
+    as_json: bool,
+    cluster: bool = False,
+    print_rbac: bool = False,
+    **where: Any,
+) -> None:
+    """Show the daemons on this host, or with --cluster on every node.
 
     Exits 0 if there is at least one and all are ready, else 1. A daemon that does not run is
     listed only if it has a systemd unit here, or if --admin names it.
+
+    With --cluster it needs only a kubeconfig, puts the worst first, and exits 1 if anything is
+    wrong, differs between hosts or cannot be seen.
 
     \b
     Examples:
       kubegate status
       kubegate status --json | jq '.[] | select(.daemon == "tunnel") | .tables.nodes'
       kubegate status --admin 127.0.0.1:18181
+      kubegate status --cluster
+      kubegate status --cluster --json | jq '.drift'
+      kubegate status --print-rbac | kubectl apply -f -
     """
+    cluster_status.check_flags(whole_cluster=cluster or print_rbac)
+    if cluster or print_rbac:
+        cluster_status.show(timeout, as_json=as_json, print_rbac=print_rbac, **where)
+        return
     reports = gather(admin, timeout)
     if as_json:
         click.echo(json.dumps(reports, indent=2))

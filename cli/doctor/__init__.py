@@ -13,6 +13,7 @@ from cli import options
 from cli.doctor import (
     api_server,
     certificates,
+    cluster,
     daemons,
     listeners,
     lockdown,
@@ -46,6 +47,7 @@ CHECKS: dict[str, Check] = {
     "pod-ranges": network.pod_ranges,
     "listeners": listeners.check,
     "lockdown": lockdown.check,
+    "drift": cluster.drift,
 }
 _COLOURS = {Verdict.OK: "green", Verdict.NOTE: "yellow", Verdict.PROBLEM: "red"}
 

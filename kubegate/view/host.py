@@ -27,7 +27,7 @@ from kubegate.wire.sockets import Listener, Socket, deadline, listen_unix
 FOLDER = "status"
 ANSWER_SECONDS = 4.0  # A gate may wait 2 s for its workers.
 MAX_ANSWER_BYTES = 8 << 20  # A tunnel's status for 5,000 nodes is about a megabyte.
-LISTEN_RETRY_SECONDS = 10.0
+LISTEN_CHECK_SECONDS = 10.0
 STARTING_SECONDS = 60.0  # A unit that has run this long and has no socket is an older release.
 
 ENABLED_UNITS = Path("/etc/systemd/system/multi-user.target.wants")
@@ -69,7 +69,7 @@ class HostDaemons:
     def serve(self, answer: Callable[[Question], bytes], tasks: Tasks) -> None:
         """Answer on this daemon's socket from now on. It takes a predecessor's place."""
         self._answer = answer
-        tasks.spawn("status socket", self._listen)
+        tasks.spawn("status socket", self._keep_listening)
 
     def ask(self, part: PartName, question: Question) -> bytes:
         """One daemon's answer. Raises NotAnsweringError."""
@@ -122,16 +122,19 @@ class HostDaemons:
             if isinstance(answer, bytes) or answer.state is State.DOWN
         }
 
-    def _listen(self) -> None:
+    def _keep_listening(self) -> None:
+        """Take the path, and again if it is deleted or a successor that took it has failed."""
         path, problem = socket_path(self._state_dir, self._own), None
-        while self._listener is None:
+        while True:
             try:
-                sock = DISK.call(f"binding {path}", _bind, path, timeout=None)
-                self._listener = Listener(sock, self._serve)
+                if sock := DISK.call(f"binding {path}", self._bind_if_free, path, timeout=None):
+                    earlier, self._listener = self._listener, Listener(sock, self._serve)
+                    if earlier is not None:
+                        earlier.close()
             except OSError as error:
-                if problem != (problem := describe(error)):
+                if problem != (problem := error.strerror):
                     log.warning("cannot report to the cluster view", socket=path, cause=problem)
-                gevent.sleep(LISTEN_RETRY_SECONDS)
+            gevent.sleep(LISTEN_CHECK_SECONDS)
 
     def _serve(self, sock: Socket, _: object) -> None:
         assert self._answer is not None
@@ -141,6 +144,14 @@ class HostDaemons:
                 sock.sendall(self._answer(Question(asked)))
 
     # In a thread
+
+    def _bind_if_free(self, path: Path) -> socket.socket | None:
+        if self._listener is not None and self._listens(self._own):
+            return None
+        self._state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        with _short(path) as short:
+            return listen_unix(short)
 
     def _present(self) -> list[PartName]:
         """Where systemd runs us, its units say what is installed. Elsewhere the sockets do."""
@@ -214,13 +225,6 @@ def _running_for(part: PartName) -> float | None:
         return time.time() - _invocation(part).lstat().st_mtime
     except OSError:
         return None
-
-
-def _bind(path: Path) -> socket.socket:
-    path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    path.parent.mkdir(mode=0o700, exist_ok=True)
-    with _short(path) as short:
-        return listen_unix(short)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from kubegate.cluster import objects
 from kubegate.link.messages import MAX_MEMBERS
 from kubegate.view.model import PartName, Problem, State
 
+REPORT_SECONDS = 5.0  # How often an agent looks whether its report has changed.
 MAX_REPORT_BYTES = 16 << 10  # A healthy worker's is under 1 KiB.
 MAX_PROBLEMS = 6  # For each daemon. Its own page has the rest.
 MAX_SETTINGS = 16

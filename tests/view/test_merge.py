@@ -1,0 +1,236 @@
+"""What the view makes of the tunnels' snapshots, and what a node can and cannot say in it."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from prometheus_client.parser import text_string_to_metric_families
+
+from cli.cluster_status import lines
+from gateway.gate.balancer import Balancers, PeerTable
+from gateway.gate.sightings import balancer_sighting
+from gateway.tunnel.view_metrics import MAX_SAMPLES, Exposition
+from kubegate.view.merge import merge
+from kubegate.view.model import State
+from kubegate.view.reports import MAX_REPORT_BYTES, encode_report, parse_report
+from kubegate.view.snapshot import parse_snapshot
+from kubegate.wire.address import parse_ip
+from tests.view.scenes import hops, node, states
+
+PLANES = {"cp1": "10.0.0.1", "cp2": "10.0.0.2", "cp3": "10.0.0.3"}
+DOWN = {"state": "down", "problems": [{"text": "it is not running", "cure": "start it"}]}
+
+
+def part(**fields):
+    return {"state": "ready", "version": "0.2.0", **fields}
+
+
+def seeing(port, **unusual):
+    usual = {"state": "ready", "release": "0.2.0"}
+    return part(
+        sightings=[
+            {"peer": f"{ip}:{port}", **({"state": unusual[name]} if name in unusual else usual)}
+            for name, ip in PLANES.items()
+        ]
+    )
+
+
+def gate(api="ready", balancer="ready", **settings):
+    sightings = [{"peer": "API server", "state": api}, {"peer": "balancer", "state": balancer}]
+    return part(settings={"mode": "enforce", **settings}, sightings=sightings)
+
+
+@pytest.fixture
+def hosts():
+    planes = {name: {"gate": gate(), "tunnel": part(), "agent": seeing(8180)} for name in PLANES}
+    workers = {f"w{n}": {"agent": seeing(8180), "proxy": seeing(6443)} for n in (1, 2, 3)}
+    return planes | workers
+
+
+def snapshot(hosts, of="cp1", unlinked=(), deleted=(), proxies=None, **fields):
+    linked = [name for name in hosts if "proxy" in hosts[name]] if proxies is None else proxies
+    rows = [
+        [name, [], name not in deleted, "0.2.0", place, "", 0.0]
+        if name not in unlinked
+        else [name, [], True, None, place, "its link ended", 1.0]
+        for place, name in enumerate(hosts)
+    ]
+    document = {
+        "format": 1,
+        "control_plane": of,
+        "control_planes": {name: [ip] for name, ip in PLANES.items()},
+        "host": hosts[of],
+        "proxies": dict.fromkeys(linked, "0.2.0"),
+        "reports": list(hosts.values()),
+        "nodes": rows,
+    }
+    return parse_snapshot(json.loads(json.dumps(document | fields)))
+
+
+def view_of(hosts, **options):
+    return merge([snapshot(hosts, **options)], 0.0)
+
+
+def found(view):
+    return [(finding.state, finding.part, *finding.nodes) for finding in view.findings]
+
+
+def test_one_tunnel_is_enough_and_what_was_never_installed_is_not_dead(hosts):
+    view = view_of(hosts)
+    assert (view.ok, view.findings, view.drift, view.unseen) == (True, (), (), ())
+    assert (hops(view)["repoint"], hops(view)["link"]) == (State.ABSENT, State.READY)
+    assert [plane.answered for plane in view.control_planes] == [True, False, False]
+
+
+def test_a_control_plane_without_power_is_reported_as_itself_and_not_on_each_node(hosts):
+    for host in hosts.values():
+        host["agent"] = seeing(8180, cp2="down")
+        host |= {"proxy": seeing(6443, cp2="down")} if "proxy" in host else {}
+    view = view_of(hosts, unlinked=["cp2"])
+    assert found(view) == [(State.DOWN, name, "cp2") for name in ("gate", "tunnel", "agent")]
+    assert [each.name for each in view.nodes if each.state.is_wrong] == ["cp2"]
+    assert node(view, "w1").reach["cp2"].proxy is State.DOWN
+    assert "nothing reports from cp2" in view.unseen[0].text
+
+
+def test_a_node_that_alone_misses_a_control_plane_has_the_problem_itself(hosts):
+    hosts["w1"] = {"agent": seeing(8180, cp2="down"), "proxy": seeing(6443, cp2="down")}
+    for view in (view_of(hosts), view_of(hosts, unlinked=["cp2"])):
+        assert not states(view)["cp2", "gate"].is_wrong
+        assert not states(view)["cp2", "tunnel"].is_wrong
+        assert found(view)[-2:] == [(State.ATTENTION, name, "w1") for name in ("agent", "proxy")]
+        assert hops(view)["link"] is State.DOWN
+
+
+def test_a_dead_agent_does_not_hide_the_proxy_beside_it(hosts):
+    for name in ("w1", "w2", "w3"):
+        hosts[name]["repoint"] = part()
+    view = view_of(hosts, unlinked=["w1", "w2"], proxies=["w1", "w3"])
+    assert [states(view)["w1", name] for name in ("agent", "proxy", "repoint")] == [
+        State.DOWN,
+        State.READY,
+        State.UNKNOWN,
+    ]
+    assert (states(view)["w2", "proxy"], view.drift) == (State.DOWN, ())
+
+
+def test_a_node_that_one_tunnel_lacks_is_taken_from_another(hosts):
+    view = merge([snapshot(hosts, unlinked=["w1"]), snapshot(hosts, of="cp2")], 0.0)
+    assert [(f.nodes, f.text) for f in view.findings] == [(("w1",), "it has no link to cp1")]
+    assert not view.unseen
+
+
+def test_an_api_server_that_is_not_ready_is_the_broken_hop_and_not_its_gate(hosts):
+    failing = {"state": "not ready", "problems": [{"text": "api-server: etcd failed"}]}
+    hosts["cp3"]["gate"] = gate(api="not ready") | failing
+    view = view_of(hosts)
+    assert (hops(view)["gate"], hops(view)["API server"]) == (State.READY, State.NOT_READY)
+
+
+def test_the_balancer_as_the_gates_find_it(hosts):
+    hosts["cp2"]["gate"] = gate(balancer="down")
+    assert found(view_of(hosts)) == [(State.ATTENTION, "balancer")]
+    hosts["cp1"]["gate"] = hosts["cp3"]["gate"] = gate(balancer="down")
+    assert found(view_of(hosts)) == [(State.DOWN, "balancer")]
+
+    peers = PeerTable(Balancers())
+    assert balancer_sighting(peers.rows, 1000).state is State.UNKNOWN
+    peers.count_probe(parse_ip("10.0.0.9"), 1000)
+    assert balancer_sighting(peers.rows, 1010).state is State.READY
+    assert balancer_sighting(peers.rows, 1100).state is State.DOWN
+
+
+def test_drift_names_the_odd_host_last(hosts):
+    hosts["cp3"]["gate"] = gate(mode="audit")
+    hosts["w2"]["proxy"]["version"] = "0.3.0"
+    for name in hosts.keys() - {"w3"}:
+        hosts[name]["lockdown"] = part()
+    view = view_of(hosts)
+    assert [(each.setting, *list(each.values.items())[-1]) for each in view.drift] == [
+        ("gate mode", "audit", ("cp3",)),
+        ("lockdown", "missing", ("w3",)),
+        ("version", "0.3.0", ("w2",)),
+    ]
+    assert (view.ok, hops(view)["gate"]) == (False, State.ATTENTION)
+
+
+def test_locking_down_only_the_control_planes_is_no_drift(hosts):
+    for name in PLANES:
+        hosts[name]["lockdown"] = part()
+    assert view_of(hosts).ok
+
+
+def test_a_worker_cannot_be_a_control_plane_and_a_deleted_node_cannot_report(hosts):
+    hosts["w1"] |= {"gate": gate(mode="audit"), "tunnel": DOWN}
+    hosts["w2"]["repoint"] = DOWN
+    view = view_of(hosts, deleted=["w2"])
+    assert (found(view), view.drift) == ([(State.NOT_READY, "agent", "w2")], ())
+
+
+_JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text() | st.sampled_from(list(State)),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(
+            st.sampled_from(
+                ["state", "version", "problems", "text", "settings", "sightings", "peer"]
+            ),
+            inner,
+        )
+    ),
+)
+
+
+@given(st.dictionaries(st.sampled_from(["agent", "proxy", "lockdown", "gate", "x"]), _JSON))
+def test_whatever_a_node_reports_stays_text_and_changes_no_other_node(report):
+    planes = {name: {"gate": gate(), "tunnel": part(), "agent": seeing(8180)} for name in PLANES}
+    view = view_of(planes | {"w1": report})
+    assert all(each.state is State.READY for each in view.nodes if each.control_plane)
+    json.dumps(view.to_json())
+    assert all(c.isprintable() for each in view.findings for c in each.text + each.cure)
+    assert list(lines(view))
+
+
+def test_a_report_is_bounded_and_keeps_its_states():
+    text = "\x1b[2J\N{RIGHT-TO-LEFT OVERRIDE}" + "\N{SNOWMAN}" * 5000
+    full = part(problems=[{"text": text}] * 50, sightings=[{"peer": text, "detail": text}] * 500)
+    report = parse_report({"agent": full, "proxy": DOWN})
+    assert len(encode_report(report)) <= MAX_REPORT_BYTES
+    assert [each.state for each in report.values()] == [State.READY, State.DOWN]
+    [problem] = parse_report({"agent": part(problems=[{"text": text}])})["agent"].problems
+    assert problem.text.isprintable()
+
+
+def samples_of(metrics):
+    exposition = Exposition()
+    exposition.add_host("w1", metrics, control_plane=False)
+    families = text_string_to_metric_families(b"".join(exposition).decode())
+    return [s for family in families for s in family.samples if s.name != "kubegate_up"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'kubegate_ready{node="w2"} 0',
+        'kubegate_ready{instance="cp1/gate"} 0',
+        'kubegate_ready{__name__="up"} 0',
+        'kubegate_ready{a="1",a="2"} 0',
+        'kubegate_ready{a="\\"} 0',
+        'kubegate_ready{a="\ud800"} 0',
+        "kubegate_ready 0 1700000000",
+        "kubegate_ready 1e999",
+        "kubegate_ready zero",
+        "kubegate_scrape_agent_missing 1",
+        "up 0",
+        "# EOF",
+    ],
+)
+def test_a_line_of_metrics_that_is_not_sound_is_dropped_alone(line):
+    [sample] = samples_of({"agent": f'{line}\nkubegate_greenlets{{daemon="gate"}} 3.0'})
+    assert (sample.name, sample.labels) == ("kubegate_greenlets", {"node": "w1", "daemon": "agent"})
+
+
+def test_a_node_has_a_bounded_number_of_series_and_a_worker_none_of_a_gate():
+    many = "\n".join(f'kubegate_x{{n="{n}"}} 1' for n in range(2 * MAX_SAMPLES))
+    assert len(samples_of({"agent": many, "gate": many, "other": many})) == MAX_SAMPLES
