@@ -40,6 +40,11 @@ from proxy.settings import ProxySettings
     help="A ticket to show to gates. It is read again when it changes.",
 )
 @click.option(
+    "--ticket-client-key",
+    type=options.FILE,
+    help="The private key that the ticket is bound to, if it is not the kubeconfig's.",
+)
+@click.option(
     "--probe-interval",
     type=options.DURATION,
     default="500ms",

@@ -1,5 +1,6 @@
 """A session with a gate: one link, on which it pushes readiness and members and we send pings."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,7 +9,7 @@ from enum import Enum, auto
 import gevent
 
 from kubegate.link.connection import Link
-from kubegate.link.control import RefusedError
+from kubegate.link.control import ControlStream, RefusedError
 from kubegate.link.handshake import Peer, send_hello
 from kubegate.link.keepalive import KeepaliveConfig
 from kubegate.link.messages import (
@@ -20,6 +21,7 @@ from kubegate.link.messages import (
     Overdue,
     Readiness,
     Refusal,
+    Renewal,
     Role,
 )
 from kubegate.runtime.tasks import spawn_job
@@ -37,6 +39,8 @@ HELLO_TIMEOUT = 10.0
 # A link that is silent this long gets a successor, since TCP is slow to notice a healed path.
 REDIAL_AFTER = 10.0
 SILENCE_POLL = 0.05
+# A gate does not answer a renewal, and may have lacked its key for a moment. So it is repeated.
+REPEAT_RENEWAL_AFTER = 10.0
 # Closing a link closes its clients, which is for `choice` to decide. This is only the backstop.
 KEEPALIVE = KeepaliveConfig(busy=60, idle=60, timeout=600)
 
@@ -104,10 +108,21 @@ class GateSession:
     """One link to a gate, which it owns. The link outlives `run` while clients are on it.
 
     One greenlet reads the control stream. Another pings: first the caller of `run`, and then one
-    of its own. `_handle` is the only writer of `state`.
+    of its own. `_handle` is the only writer of `state`. `ticket` returns the current ticket, which
+    the link is moved onto whenever it changes.
     """
 
-    def __init__(self, backend: Backend, tls: TlsSocket, on_members: OnMembers) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        tls: TlsSocket,
+        on_members: OnMembers,
+        ticket: Callable[[], str | None] = lambda: None,
+    ) -> None:
+        self._ticket = ticket
+        self._shown_ticket: str | None = None
+        self._repeat_renewal_at = math.inf
+        self._control: ControlStream  # Set by the handshake.
         self._backend, self._on_members = backend, on_members
         peer = HostPort(*tls.sock.getpeername()[:2])
         self._transport = tls.into_end()
@@ -210,6 +225,7 @@ class GateSession:
                 self._transport, hello, expect=Role.GATE, keepalive=KEEPALIVE, timeout=HELLO_TIMEOUT
             )
         self._link = self._path.link = gate.link
+        self._control, self._shown_ticket = gate.control, hello.ticket
         self._path.release = gate.hello.release
         self.fleet_size, self._gate_address = gate.hello.links, gate.hello.address
         try:
@@ -250,10 +266,17 @@ class GateSession:
         if self.state is SessionState.ACTIVE and not self._should_stay_active():
             self._backend.probe_now()  # Wakes `run`.
 
+    def _renew_ticket(self) -> None:
+        ticket, now = self._ticket(), time.monotonic()
+        if ticket and (ticket != self._shown_ticket or now >= self._repeat_renewal_at):
+            self._shown_ticket, self._repeat_renewal_at = ticket, now + REPEAT_RENEWAL_AFTER
+            self._control.send(Renewal(ticket))
+
     # Pings
 
     def _ping(self) -> bool:
         """Ping, and return False if the gate stayed silent until a new link fell due."""
+        self._renew_ticket()
         path, link, asked_at = self._path, self._link, time.monotonic()
         timeout = path.health.probe_timeout(self._backend.settings.silence_timeout)
         with self._dark_detector.watching():

@@ -147,9 +147,10 @@ class BackendMonitor:
             if anonymous:  # That was meant for the API server that was here before.
                 self._anonymous_until = 0.0
                 return
-            session = self._last_gate = GateSession(self.backend, tls, self._on_members)
+            hello, ticket = self._credentials.hello(tls), self._credentials.ticket
+            session = self._last_gate = GateSession(self.backend, tls, self._on_members, ticket)
         try:
-            session.run(self._credentials.hello(), self._keep_going, previous)
+            session.run(hello, self._keep_going, previous)
         finally:
             self._fleet_size = session.fleet_size or self._fleet_size
 

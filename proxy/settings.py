@@ -17,6 +17,7 @@ class ProxySettings:
     balancer: HostPort | None
     ca_file: Path | None
     ticket_file: Path | None
+    ticket_client_key: Path | None = None
     probe_interval: float
     silence_timeout: float
     probation: float

@@ -58,7 +58,12 @@ def of_files(host: LocalHost) -> Iterator[Result]:
 def _of_part(part: LocalDaemon) -> Iterator[tuple[Path, Rule]]:
     yield from _of_kubeconfig(part.credentials.kubeconfig())
     settings = part.settings
-    named = {"key": _SECRET, "ticket_file": _SECRET, "socket": _SOCKET}
+    named = {
+        "key": _SECRET,
+        "ticket_file": _SECRET,
+        "ticket_client_key": _SECRET,
+        "socket": _SOCKET,
+    }
     for name, rule in (named | {"state_dir": _TRUSTED, "ca_file": _TRUSTED}).items():
         if settings.get(name):
             yield settings[name], rule

@@ -244,7 +244,7 @@ def nodes_without_agent(node: LiveControlPlane, seconds: float) -> Iterator[Find
 def enforcing_is_safe(node: LiveControlPlane, wanted: AccessSettings) -> Iterator[Finding]:
     """Check whom the gate would refuse once it enforces."""
     try:
-        trusted = wanted.has_own_keys or bool(configmap.read(node.cluster.api).keys)
+        trusted = wanted.has_own_keys or configmap.read(node.cluster.api).trusts_anyone
     except PolicyError as error:
         raise SettingError(str(error)) from None
     if not trusted:

@@ -2,7 +2,7 @@
 
 import click
 
-from cli.ticket import issuing, kubeconfig, trusting
+from cli.ticket import issuers, issuing, kubeconfig, trusting
 
 command = click.Group(
     "ticket",
@@ -10,13 +10,15 @@ command = click.Group(
         issuing.keygen,
         trusting.trust,
         trusting.untrust,
+        issuers.trust_issuer,
+        issuers.untrust_issuer,
         issuing.issue,
         kubeconfig.command,
         issuing.inspect,
         trusting.revoke,
         trusting.list_policy,
     ],
-    help="""Make signing keys; issue, inspect and revoke tickets.
+    help="""Trust keys and identity providers; issue, inspect and revoke tickets.
 
     A ticket opens the gate from outside the cluster. It grants nothing in Kubernetes.
 

@@ -1,5 +1,7 @@
 """What the ticket commands read: keys, tickets and the cluster's policy. No error quotes one."""
 
+import json
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +11,10 @@ from typing import TypeVar
 import click
 
 from cli import options
+from gateway.oidc.token import Token, TokenError
 from gateway.tickets import configmap, fields
+from gateway.tickets.carrier import MAX_TOKEN_BYTES
+from gateway.tickets.issuers import read_token
 from gateway.tickets.keys import BadKeyError
 from gateway.tickets.policy import PolicyError
 from gateway.tickets.ticket import BadTicketError, Ticket, UnverifiedToken
@@ -21,6 +26,7 @@ from kubegate.runtime.errors import SettingError
 
 T = TypeVar("T")
 
+KEY_ID = re.compile("[0-9a-f]{16}")
 NAME = options.Parsed("name", lambda text: fields.check_name(text, "it"))
 INPUT = click.Path(dir_okay=False, readable=False, allow_dash=True, path_type=Path)
 
@@ -49,25 +55,43 @@ def _title(path: Path) -> str:
     return "standard input" if str(path) == "-" else str(path)
 
 
+def read_text(path: Path, flag: str) -> str:
+    return decode_text(_read(path, flag), _title(path))
+
+
 def read_key(path: Path, flag: str, parse: Callable[[bytes], T]) -> T:
     try:
-        return parse(decode_text(_read(path, flag), _title(path)).encode())
+        return parse(read_text(path, flag).encode())
     except BadKeyError as error:
         raise SettingError(f"cannot use the key in {_title(path)}: {error}") from None
 
 
 def read_ticket(path: Path) -> tuple[UnverifiedToken, Ticket]:
     """Mail and chat fold long lines, so white space anywhere in the file is dropped."""
-    text = decode_text(_read(path, "--ticket-file"), _title(path))
-    return open_ticket("".join(text.split()), _title(path))
+    return open_ticket("".join(read_text(path, "--ticket-file").split()), _title(path))
 
 
 def open_ticket(token: str, origin: str) -> tuple[UnverifiedToken, Ticket]:
+    """Read a ticket or an identity provider's token, without checking its signature."""
     try:
+        if (issued := _issued(token)) and issued.issuer:
+            unverified = UnverifiedToken(token, "", json.dumps(issued.claims).encode())
+            return unverified, read_token(issued, issued.issuer)
         unverified = UnverifiedToken.parse(token)
         return unverified, unverified.ticket()
     except BadTicketError as error:
         raise SettingError(f"{origin} holds no ticket that a gate would take: {error}") from None
+
+
+def _issued(text: str) -> Token | None:
+    """The token taken apart, unless it has a ticket's id and the id of a key that signs tickets."""
+    if len(text) > MAX_TOKEN_BYTES:
+        raise BadTicketError(f"it is longer than {MAX_TOKEN_BYTES} bytes")
+    try:
+        token = Token.parse(text)
+    except TokenError:
+        return None
+    return None if KEY_ID.fullmatch(token.key_id or "") and "jti" in token.claims else token
 
 
 @contextmanager

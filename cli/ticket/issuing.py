@@ -10,18 +10,22 @@ import click
 
 from cli import options
 from cli.ticket import inputs
+from gateway.oidc.jwks import KeySet
 from gateway.tickets import configmap
 from gateway.tickets import ticket as tickets
+from gateway.tickets.client_key import pem_thumbprint, thumbprint
 from gateway.tickets.fields import show_time
+from gateway.tickets.issuers import TrustedIssuer
 from gateway.tickets.keys import PublicKey, SigningKey
 from gateway.tickets.kubeconfig import ticket_in
 from gateway.tickets.policy import Policy
 from gateway.tickets.ticket import Ticket, UnverifiedToken
-from gateway.tickets.verify import Reason, TicketRefusedError, verify
+from gateway.tickets.verify import Reason, TicketRefusedError, issuer_token, verify
 from kubegate.cluster.kubeconfig_files import load_kubeconfig
 from kubegate.runtime.durations import flag_duration
 from kubegate.runtime.errors import SettingError, describe
 from kubegate.wire.address import IPNetwork
+from kubegate.wire.http_connect import printable
 
 
 @click.command()
@@ -58,9 +62,19 @@ def keygen(path: Path) -> None:
 @click.option("--subject", type=inputs.NAME, required=True, help="Who holds it, for the logs.")
 @click.option("--ttl", type=options.DURATION, default="12h", help="How long it lasts.")
 @options.cidrs("--source-cidr", "sources", "Make it valid only from this range.")
+@click.option(
+    "--client-key",
+    type=inputs.INPUT,
+    help="Make it valid only with this key: a client certificate, or a public or private key.",
+)
 @inputs.cluster_name
 def issue(
-    key: Path, subject: str, ttl: float, sources: tuple[IPNetwork, ...], cluster_name: str
+    key: Path,
+    subject: str,
+    ttl: float,
+    sources: tuple[IPNetwork, ...],
+    cluster_name: str,
+    client_key: Path | None = None,
 ) -> None:
     """Sign a ticket and print it.
 
@@ -68,10 +82,15 @@ def issue(
     Examples:
       kubegate ticket issue --key signing.key --subject operator > operator.ticket
       kubegate ticket issue --key ci.key --subject ci-deploy --ttl 30m --source-cidr 192.0.2.0/24
+      kubegate ticket issue --key signing.key --subject ada --ttl 90d --client-key ada.crt
     """
     signing_key = inputs.read_key(key, "--key", SigningKey.parse)
+    bound = inputs.read_key(client_key, "--client-key", pem_thumbprint) if client_key else None
+    if bound == thumbprint(signing_key.public.material):
+        raise SettingError("--client-key is the signing key; give the key of the ticket's holder")
     try:
-        click.echo(tickets.issue(signing_key, subject, cluster_name, ttl, time.time(), sources))
+        now = time.time()
+        click.echo(tickets.issue(signing_key, subject, cluster_name, ttl, now, sources, bound))
     except ValueError as error:
         raise SettingError(str(error)) from None
 
@@ -123,11 +142,12 @@ def inspect(
     for path in key_files:
         policy = policy.with_own_keys(inputs.read_key(path, "--ticket-key", PublicKey.parse_all))
     judged = check or bool(key_files)
-    refusal = _refusal(unverified, ticket, policy, cluster_name) if judged else None
+    ticket, refusal = _judge(unverified, ticket, policy, cluster_name) if judged else (ticket, None)
     verdict = ("refused" if refusal else "accepted") if judged else "not checked"
     if as_json:
         cidrs = [str(cidr) for cidr in ticket.cidrs]
         facts = {**vars(ticket), "cidrs": cidrs}
+        del facts["rules"]
         click.echo(json.dumps({**facts, "verdict": verdict, "refusal": refusal}, indent=2))
     else:
         _show(ticket, f"{verdict}: {refusal}" if refusal else verdict)
@@ -143,20 +163,41 @@ def _embedded(path: Path | None, context: str | None) -> tuple[UnverifiedToken, 
     return inputs.open_ticket(token, str(config.path))
 
 
-def _refusal(
+def _judge(
     unverified: UnverifiedToken, ticket: Ticket, policy: Policy, cluster_name: str
-) -> str | None:
-    """As a gate would judge it from one of its ranges, with the detail that a gate withholds."""
+) -> tuple[Ticket, str | None]:
+    """The ticket as a gate reads it, and the refusal with the detail that a gate withholds.
+
+    It is judged as from one of its ranges, and with its key.
+    """
     source = ticket.cidrs[0].network_address if ticket.cidrs else None
+    issued = issuer_token(unverified.token, policy)
+    issuers = [it for it in policy.issuers.values() if issued and it.url == issued.issuer]
+    keys = {it.name: _fetch(it) for it in issuers if it.keys is None}
     try:
-        verify(unverified.token, policy, cluster_name, source, time.time())
+        token, now, key = unverified.token, time.time(), ticket.client_key
+        return verify(
+            token, policy, cluster_name, source, now, client_key=key, issuer_keys=keys
+        ), None
     except TicketRefusedError as refusal:
+        if ticket.issuer and not issued:
+            return ticket, f"the issuer {printable(ticket.issuer)} is not trusted"
+        rules = "; ".join(str(rule) for issuer in issuers for rule in issuer.rules)
         withheld = {
             Reason.UNKNOWN_KEY: f"key {ticket.key_id} is not trusted",
             Reason.BAD_SIGNATURE: "the signature is wrong, so the ticket was altered or cut short",
+            Reason.NOT_ALLOWED: f"it fits none of its issuer's rules, which are: {rules}",
         }
-        return withheld.get(refusal.reason, str(refusal))
-    return None
+        return refusal.ticket or ticket, withheld.get(refusal.reason, str(refusal))
+
+
+def _fetch(issuer: TrustedIssuer) -> KeySet:
+    from gateway.oidc.discovery import FetchError, fetch_keys
+
+    try:
+        return fetch_keys(issuer.url, issuer.jwks_url, issuer.ca)
+    except FetchError as error:
+        raise click.ClickException(f"cannot fetch the issuer's keys: {error}") from None
 
 
 def _show(ticket: Ticket, verdict: str) -> None:
@@ -164,12 +205,13 @@ def _show(ticket: Ticket, verdict: str) -> None:
     remaining = f"in {flag_duration(left)}" if left > 0 else "expired"
     for label, value in {
         "Subject": ticket.subject,
-        "Cluster": ", ".join(ticket.clusters),
+        "Audience" if ticket.issuer else "Cluster": ", ".join(ticket.clusters),
         "Ticket id": ticket.id,
         "Key id": ticket.key_id,
         "Valid from": show_time(ticket.starts_at),
         "Expires": f"{show_time(ticket.expires_at)} ({remaining})",
         "Sources": ", ".join(map(str, ticket.cidrs)) or "any",
+        "Client key": ticket.client_key or "any",
         "Verdict": verdict,
     }.items():
         click.echo(f"{label + ':':<12}{value}")

@@ -1,6 +1,5 @@
 """The ticket commands that read or change the policy in the cluster."""
 
-import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,16 +9,17 @@ from click.core import ParameterSource
 
 from cli import options
 from cli.ticket import inputs
+from cli.ticket.issuers import describe_issuer
 from gateway.tickets import configmap
 from gateway.tickets.fields import show_time
+from gateway.tickets.issuers import MAX_SESSION, SUBJECT_SEPARATOR, token_id
 from gateway.tickets.keys import PublicKey
 from gateway.tickets.policy import Policy, TrustedKey
 from gateway.tickets.ticket import MAX_LIFETIME
+from gateway.tickets.verify import issuer_token
 from kubegate.cluster.api import Api
 from kubegate.runtime.durations import flag_duration
 from kubegate.runtime.errors import SettingError
-
-_KEY_ID = re.compile("[0-9a-f]{16}")
 
 
 @click.command()
@@ -116,6 +116,7 @@ def revoke(
       kubegate ticket revoke --ticket-file operator.ticket
       kubegate ticket revoke --id 5f0c1e9a7b3d4c2e8a6f1b0d
       kubegate ticket revoke --subject ci-deploy
+      kubegate ticket revoke --subject 'https://dex.example.com#ada@example.com'
     """
     # A ticket-file in the environment or the config file is this host's own, and no target.
     named = [
@@ -139,7 +140,7 @@ def revoke(
 @inputs.context
 @click.option("--json", "as_json", is_flag=True, help="Print the policy as it is stored.")
 def list_policy(kubeconfig: Path, context: str | None, as_json: bool) -> None:
-    """Show trusted keys, revocations and admitted addresses.
+    """Show trusted keys and issuers, revocations and admitted addresses.
 
     Tickets are issued offline, so nothing lists them; a gate's status page shows those in use.
 
@@ -158,6 +159,11 @@ def list_policy(kubeconfig: Path, context: str | None, as_json: bool) -> None:
         ("ID", "NAME", "ALGORITHM", "LIMITS"),
         [(id, it.name or "-", it.key.algorithm, _limits(it)) for id, it in policy.keys.items()],
     )
+    click.echo("Trusted issuers:" if policy.issuers else "Trusted issuers: none")
+    for issuer in policy.issuers.values():
+        click.echo(f"  {issuer.name} ({describe_issuer(issuer)})")
+        for rule in issuer.rules:
+            click.echo(f"    {rule}")
     _print_table(
         "Revoked tickets",
         ("ID", "REMEMBERED UNTIL"),
@@ -183,7 +189,9 @@ def _find_key(given: str, policy: Policy) -> str:
     named = [id for id, trusted in policy.keys.items() if given and trusted.name == given]
     if len(named) > 1:
         raise SettingError(f"keys {' and '.join(named)} are all named {given!r}; give an id")
-    if named or _KEY_ID.fullmatch(given):
+    if not named and given in policy.issuers:
+        raise SettingError(f"{given} is an issuer; use `kubegate ticket untrust-issuer`")
+    if named or inputs.KEY_ID.fullmatch(given):
         return named[0] if named else given
     try:
         return inputs.read_key(Path(given), "KEY", PublicKey.parse).id
@@ -198,6 +206,12 @@ def _revoke_id(api: Api, ticket_id: str) -> None:
 
 def _revoke_file(api: Api, path: Path) -> None:
     unverified, ticket = inputs.read_ticket(path)
+    if ticket.issuer or issuer_token(unverified.token, configmap.read(api)):
+        # Its id covers its expiry. A session that it opened last may outlast that.
+        id, end = token_id(unverified.token), min(ticket.expires_at, time.time() + MAX_LIFETIME)
+        configmap.update(api, lambda policy: policy.revoke_ticket(id, end + MAX_SESSION))
+        click.echo(f"Revoked token {id}. Its holder can get another: see --subject.")
+        return
 
     def change(policy: Policy) -> Policy:
         # A doctored copy with an early expiry must not get the real one forgiven early.
@@ -212,10 +226,18 @@ def _revoke_file(api: Api, path: Path) -> None:
 
 def _revoke_subject(api: Api, subject: str) -> None:
     cutoff = int(time.time()) + 1
-    configmap.update(api, lambda policy: policy.revoke_subject(subject, cutoff - 0.001))
+    policy = configmap.update(api, lambda policy: policy.revoke_subject(subject, cutoff - 0.001))
     # Tickets count in whole seconds. Let this one pass, so that the next ticket issued is valid.
     time.sleep(min(1, max(0, cutoff - time.time())))
     click.echo(f"Revoked every ticket issued to {subject} before {show_time(cutoff)}.")
+    if policy.issuer_of(subject):
+        click.echo("A later sign-in is admitted, so disable the account at its issuer too.")
+    elif policy.issuers:
+        example = f"{next(iter(policy.issuers))}{SUBJECT_SEPARATOR}NAME"
+        inputs.warn(
+            f"this ends no token of a trusted issuer, whose subjects are like {example}; copy one"
+            " from a gate's log or page"
+        )
 
 
 def _limits(trusted: TrustedKey) -> str:

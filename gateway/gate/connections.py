@@ -1,12 +1,21 @@
 """The record of each connection, and the table of open ones with its counts and access log."""
 
+import heapq
 import logging
 import time
+from dataclasses import replace
 from enum import StrEnum
 from typing import Any
 
 from gateway.gate.balancer import ClientSource
-from gateway.gate.report import AuditEntry, ProcessReport, Totals
+from gateway.gate.refusals import RefusalRow, note_refusal
+from gateway.gate.report import (
+    MAX_LISTED_CONNECTIONS,
+    AuditEntry,
+    ConnectionRow,
+    ProcessReport,
+    Totals,
+)
 from gateway.gate.rules import (
     AdmissionRules,
     AdmitReason,
@@ -17,6 +26,7 @@ from gateway.gate.rules import (
 from gateway.tickets.ticket import Ticket
 from kubegate.link.connection import Link
 from kubegate.runtime import log
+from kubegate.wire.address import IPAddress
 from kubegate.wire.traffic import RelaySet
 
 # A nightly job's ticket counts as in use between its runs.
@@ -29,12 +39,14 @@ class Connection:
     """One connection to port 6443, from accept to close."""
 
     __slots__ = (
+        "client_key",
         "decision",
         "link",
         "node",
         "route",
         "sent_header",
         "source",
+        "source_port",
         "started",
         "traffic",
     )
@@ -44,6 +56,10 @@ class Connection:
 
     def __init__(self, source: ClientSource, route: GateRoute = GateRoute.NONE) -> None:
         self.source = source
+        self.source_port: int | None = None
+        """The client's TCP port. None behind a balancer that does not name it."""
+        self.client_key: str | None = None
+        """The thumbprint of the key that the client proved, if any."""
         self.started = time.monotonic()
         self.route = route
         self.sent_header: bool | None = None
@@ -74,6 +90,7 @@ class ConnectionEvent(StrEnum):
     DIAL_FAILED = "dial_failed"
     EMPTY = "empty"
     EVICTED = "evicted"
+    RENEWED = "renewed"
 
 
 class ConnectionTable:
@@ -87,6 +104,7 @@ class ConnectionTable:
         self._tickets: dict[Ticket, float] = {}  # When each was last used, the oldest first.
         self._totals = Totals()
         self._refusals = log.RateLimited("connection refused", level=logging.INFO)
+        self._refused_renewals = log.RateLimited("renewal refused", level=logging.INFO)
 
     def count(self, event: ConnectionEvent) -> None:
         self._totals.events[event] += 1
@@ -94,9 +112,9 @@ class ConnectionTable:
     def refuse(self, connection: Connection, decision: GateDecision) -> None:
         """Count and log a refusal."""
         self._totals.connections[connection.route, GateVerdict.REFUSED, decision.reason] += 1
-        self._refusals.add(
-            decision.reason, **_log_fields(connection, decision), cause=decision.explanation
-        )
+        fields = _log_fields(connection, decision, decision.explanation)
+        self._refusals.add(decision.reason, **fields)
+        note_refusal(self._totals.refusals, _refusal_row(connection, decision))
 
     def admit(self, connection: Connection, decision: GateDecision) -> None:
         """Record an admitted connection. The caller must `close` it, whatever becomes of it."""
@@ -108,16 +126,47 @@ class ConnectionTable:
         elif _is_conditional(connection, decision):
             self._conditional[connection] = decision
             self._note_use(decision.ticket, time.time())
+        if decision.ticket is not None:  # A gate that is killed writes no line at the close.
+            fields = {**_who(connection, decision), "source_port": connection.source_port}
+            log.info("connection opened", reason=decision.reason, **fields)
+
+    def proved(self, client_key: str, address: IPAddress | None) -> list[Connection]:
+        """The open door connections that proved this key, and come from this address."""
+        return [
+            connection
+            for connection in self._conditional
+            if connection.client_key == client_key
+            and connection.source.address == address
+            and connection.route is GateRoute.DOOR
+        ]
+
+    def renew(self, connection: Connection, shown: GateDecision) -> None:
+        """Move an open connection onto a newer ticket, if the rules allow it."""
+        if connection not in self._conditional:
+            return
+        held, found = connection.decision, self._rules.renewal(connection, shown)
+        if not found.lets_in:
+            fields = _who(connection, found)
+            self._refused_renewals.add(found.reason, **fields, cause=found.explanation)
+            return
+        connection.decision = found
+        if self._conditional[connection] is held:
+            self._conditional[connection] = found
+        if held.ticket and found.ticket != held.ticket:
+            self.count(ConnectionEvent.RENEWED)
+            self._note_use(found.ticket, time.time())
+            fields = {**_who(connection, found), "source_port": connection.source_port}
+            log.info("connection renewed", **fields, earlier_ticket_id=held.ticket.id)
 
     def close(self, connection: Connection, cause: str | None) -> None:
         """Remove a connection that has ended, and write its line of the access log."""
         self.open.remove(connection)
         if held := self._conditional.pop(connection, None):
             self._note_use(held.ticket, time.time())
-        fields, events = _log_fields(connection, connection.decision), self._totals.events
+        fields, events = _log_fields(connection, connection.decision, cause), self._totals.events
         events[ConnectionEvent.BYTES_IN] += fields["bytes_in"]
         events[ConnectionEvent.BYTES_OUT] += fields["bytes_out"]
-        log.info("connection", reason=connection.decision.reason, **fields, cause=cause)
+        log.info("connection", reason=connection.decision.reason, **fields)
 
     def review(self) -> None:
         """End each connection whose ticket, admission or Node is gone."""
@@ -131,6 +180,7 @@ class ConnectionTable:
         """Sum up the counts so far and the open connections."""
         report = ProcessReport(tickets=self._tickets_in_use())
         report.totals.add(self._totals)
+        report.ticket_connections = self._ticket_connections()
         for connection in self.open:
             decision = connection.decision
             subject = decision.ticket.subject if decision.ticket else ""
@@ -146,6 +196,7 @@ class ConnectionTable:
     def flush(self) -> None:
         """Log the refusals that are still waiting to be summarised."""
         self._refusals.flush()
+        self._refused_renewals.flush()
 
     def _apply_review(self, connection: Connection, found: GateDecision) -> None:
         if found.verdict is GateVerdict.ADMITTED and _is_conditional(connection, found):
@@ -176,14 +227,38 @@ class ConnectionTable:
 
     def _tickets_in_use(self) -> dict[Ticket, float]:
         now = time.time()
-        held = {held.ticket: now for held in self._conditional.values() if held.ticket}
-        return held | {
+        ends: dict[Ticket, float] = {}
+        for held in self._conditional.values():
+            if held.ticket:
+                ends[held.ticket] = max(self._rules.ends_at(held), ends.get(held.ticket, 0))
+        # An issuer's token is listed with the end of its session, which outlasts it.
+        in_use = {replace(ticket, expires_at=end): now for ticket, end in ends.items()}
+        return in_use | {
             ticket: used_at
             for ticket, used_at in self._tickets.items()
-            if ticket not in held
+            if ticket not in ends
             and now - used_at < TICKET_IN_USE_SECONDS
             and not self._rules.recheck_ticket(ticket, now)
         }
+
+    def _ticket_connections(self) -> list[ConnectionRow]:
+        holders = (each for each, held in self._conditional.items() if held.ticket)
+        clock_offset = time.time() - time.monotonic()
+        return [
+            ConnectionRow(
+                source=str(connection.source),
+                source_port=connection.source_port,
+                path=str(connection.route),
+                subject=ticket.subject,
+                ticket_id=ticket.id,
+                opened_at=connection.started + clock_offset,
+                ends_at=self._rules.ends_at(connection.decision),
+                bytes_in=connection.traffic.bytes_up,
+                bytes_out=connection.traffic.bytes_down,
+            )
+            for connection in heapq.nlargest(MAX_LISTED_CONNECTIONS, holders, lambda it: it.started)
+            if (ticket := connection.decision.ticket)
+        ]
 
 
 def _is_conditional(connection: Connection, decision: GateDecision) -> bool:
@@ -195,14 +270,40 @@ def _subject(connection: Connection, decision: GateDecision) -> str | None:
     return decision.ticket.subject if decision.ticket else connection.node
 
 
-def _log_fields(connection: Connection, decision: GateDecision) -> dict[str, Any]:
+def _refusal_row(connection: Connection, decision: GateDecision) -> RefusalRow:
+    now = time.time()
+    return RefusalRow(
+        at=now,
+        first_at=now,
+        count=1,
+        source=str(connection.source),
+        source_port=connection.source_port,
+        path=str(connection.route),
+        reason=str(decision.reason),
+        explanation=decision.explanation,
+        subject=_subject(connection, decision),
+        ticket_id=decision.ticket.id if decision.ticket else None,
+    )
+
+
+def _who(connection: Connection, decision: GateDecision) -> dict[str, Any]:
     return {
         "verdict": decision.verdict,
         "source": connection.source,
         "path": connection.route,
         "subject": _subject(connection, decision),
         "ticket_id": decision.ticket.id if decision.ticket else None,
+    }
+
+
+def _log_fields(
+    connection: Connection, decision: GateDecision, cause: str | None
+) -> dict[str, Any]:
+    return {
+        **_who(connection, decision),
         "bytes_in": connection.traffic.bytes_up,
         "bytes_out": connection.traffic.bytes_down,
         "duration_seconds": round(time.monotonic() - connection.started, 3),
+        "cause": cause,
+        "source_port": connection.source_port,
     }

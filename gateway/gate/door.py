@@ -5,12 +5,14 @@ import json
 import re
 import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
 from cryptography import x509
 
 from gateway.gate.connections import Connection
+from gateway.gate.renewals import Renewals, is_renewal
 from gateway.gate.rules import (
     AdmissionRules,
     GateDecision,
@@ -19,6 +21,7 @@ from gateway.gate.rules import (
     not_admitted,
 )
 from gateway.tickets.carrier import MAX_CHAIN_LENGTH, carried_ticket
+from gateway.tickets.client_key import certificate_thumbprint
 from gateway.tickets.verify import Reason
 from kubegate.wire.certificates import TlsBundle, server_context
 from kubegate.wire.http_connect import Head, HeadError, parse_head, reply
@@ -39,6 +42,10 @@ MAX_DOOR_HEAD_BYTES = 48 * 1024
 # Closing on an unread request body would reset the connection, and the refusal with it.
 LINGER_SECONDS = 1.0
 MAX_LINGER_READS = 64
+
+
+class AnsweredError(Exception):
+    """The request was a renewal, and has had its answer. There is nothing to carry."""
 
 
 def ticket_in(head: Head) -> str:
@@ -86,12 +93,19 @@ def _is_go_discovery(head: Head) -> bool:
 
 
 def handle_connect(
-    connection: Connection, sock: Socket, early: bytes, bundle: TlsBundle, rules: AdmissionRules
+    connection: Connection,
+    sock: Socket,
+    early: bytes,
+    bundle: TlsBundle,
+    rules: AdmissionRules,
+    await_key: Callable[[str], None] = lambda _: None,
+    renewals: Renewals | None = None,
 ) -> tuple[GateDecision, TlsSocket, bytes]:
     """Terminate the TLS, read one request, and decide on its ticket.
 
     Returns the decision, the TLS socket and any bytes that followed the request. Raises
-    NotAdmittedError after sending the refusal, or an OSError. The caller sets the deadline.
+    NotAdmittedError after sending the refusal, AnsweredError, or an OSError. The caller sets the
+    deadline. `await_key` waits for an issuer's new key, if the ticket needs one.
     """
     context = server_context(bundle, _PROTOCOLS, client_certificate="any", allow_tls12=True)
     tls = TlsSocket(sock, context, server_side=True, early=early)
@@ -102,12 +116,23 @@ def handle_connect(
     except HeadError as error:
         send_and_linger(tls, reply(400, f"kubegate: {error}"))
         raise not_admitted(RefusalReason.BAD_REQUEST, str(error)) from None
+    if renewals is not None and is_renewal(head):
+        await_key(token := ticket_in(head))
+        try:
+            renewals.take(connection.source, head, token)
+        except NotAdmittedError as refusal:
+            send_and_linger(tls, refuse_connect(refusal.decision))
+            raise
+        send_and_linger(tls, reply(202, "Accepted"))
+        raise AnsweredError
     if head.method != "CONNECT":
         decision = rules.without_connect(connection.source, time.time())
         send_and_linger(tls, refuse_request(head, decision))
         raise NotAdmittedError(decision)
-    token = ticket_in(head) or carried_ticket(_client_chain(tls))
-    decision = rules.door(connection.source, token, time.time())
+    chain = _client_chain(tls)
+    connection.client_key = certificate_thumbprint(chain[0]) if chain else None
+    await_key(token := ticket_in(head) or carried_ticket(chain))
+    decision = rules.door(connection.source, token, time.time(), connection.client_key)
     if not decision.lets_in:
         send_and_linger(tls, refuse_connect(decision))
         raise NotAdmittedError(decision)

@@ -17,6 +17,7 @@ from gateway.gate.balancer import ClientSource, PeerTable, ProxyProtocol
 from gateway.gate.connections import Connection, ConnectionEvent, ConnectionTable
 from gateway.gate.limits import PendingLimits
 from gateway.gate.links import LinkServer
+from gateway.gate.renewals import Renewals
 from gateway.gate.rules import (
     AdmissionRules,
     GateDecision,
@@ -135,7 +136,10 @@ class Frontend:
         upstream: Upstream,
         links: LinkServer,
         peers: PeerTable | None = None,
+        await_key: Callable[[str], None] = lambda _: None,
+        renewals: Renewals | None = None,
     ) -> None:
+        self._await_key, self._renewals = await_key, renewals
         self._settings, self._serving, self._rules = settings, serving, rules
         self._table, self._upstream, self._links = table, upstream, links
         self._peers = peers or PeerTable(settings.balancers)
@@ -149,35 +153,37 @@ class Frontend:
 
     def accept(self, sock: socket.socket, peer: Any) -> None:
         """Take a new socket over, without blocking. This is an Acceptor's callback."""
-        address = peer[0]
         try:
             received = sock.recv(_READ_BYTES, socket.MSG_DONTWAIT)
         except OSError:
             received = b""
         try:
-            self._handle(_ClientSocket(sock, received), address)
+            self._handle(_ClientSocket(sock, received), peer)
         except _MustWaitError:
             waitable = Socket(sock.family, socket.SOCK_STREAM, 0, sock.detach())
-            spawn_job("connection", self._handle_in_greenlet, waitable, received, address)
+            spawn_job("connection", self._handle_in_greenlet, waitable, received, peer)
         finally:
             sock.close()  # This does nothing once a relay or a greenlet has taken it over.
 
-    def _handle_in_greenlet(self, sock: Socket, received: bytes, peer: str) -> None:
+    def _handle_in_greenlet(self, sock: Socket, received: bytes, peer: Any) -> None:
         with sock:
             self._handle(_ClientSocket(sock, received), peer)
 
-    def _handle(self, client: _ClientSocket, peer: str) -> None:
+    def _handle(self, client: _ClientSocket, peer: Any) -> None:
         """Admit or refuse a connection, and record which."""
-        source, expected = self._look_up_peer(peer)
+        source, expected = self._look_up_peer(peer[0])
         # A floating address may be a balancer's or a NAT's, unless it is at both ends.
         if source.peer in self._settings.floating_ips and source.peer == _local_ip(client.sock):
             source = self._settings.balancers.source_of(source.peer, None, local=True)
         connection = Connection(source)
+        connection.source_port = None if source.address is None else peer[1]
         try:
             start_carrying = self._admit(connection, client, expected)
         except _NoBytesError:
             self._count_peer(connection)
             self._table.count(ConnectionEvent.EMPTY)
+        except door.AnsweredError:
+            self._count_peer(connection)
         except NotAdmittedError as error:
             self._refuse(connection, error.decision)
         except OSError as error:
@@ -218,7 +224,9 @@ class Frontend:
         with _NO_LIMIT if client.on_loop else self._limits.header_slot(peer, client.waitable()):
             client.await_bytes()
             connection.sent_header = starts_proxy_header(client.buffered) is not False
-            connection.source = balancers.source_of(peer, client.take_header(expected))
+            header = client.take_header(expected)
+            connection.source = balancers.source_of(peer, header)
+            connection.source_port = header.source_port if header else None
 
     def _pending_slot(
         self, connection: Connection, client: _ClientSocket, *, inside: bool
@@ -252,7 +260,9 @@ class Frontend:
             raise not_admitted(RefusalReason.NO_CERTIFICATE, problem)
         if is_link:
             return self._links.admit(connection, sock, client.buffered, bundle)
-        admitted = door.handle_connect(connection, sock, client.buffered, bundle, self._rules)
+        admitted = door.handle_connect(
+            connection, sock, client.buffered, bundle, self._rules, self._await_key, self._renewals
+        )
         return partial(self._start_door_relay, connection, *admitted)
 
     def _start_relay(

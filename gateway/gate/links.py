@@ -10,13 +10,15 @@ import gevent
 from gateway.gate.connections import Connection, ConnectionTable
 from gateway.gate.rules import AdmissionRules, GateDecision, NotAdmittedError
 from gateway.gate.upstream import UNREACHABLE, ReadinessMonitor, Upstream
+from gateway.tickets.link_proof import proven_key
 from kubegate.cluster.identity import node_name
 from kubegate.cluster.member_watcher import MemberWatcher
 from kubegate.link.connection import ALPN, Link
 from kubegate.link.control import ControlStream
 from kubegate.link.handshake import WaitingPeer, await_hello
 from kubegate.link.keepalive import KeepaliveConfig
-from kubegate.link.messages import Draining, Hello, MemberList, Message, Role
+from kubegate.link.messages import Draining, Hello, MemberList, Message, Renewal, Role
+from kubegate.link.proof import proof_claims
 from kubegate.link.stream import Stream
 from kubegate.runtime.tasks import spawn_job
 from kubegate.wire.address import HostPort
@@ -34,7 +36,11 @@ _BROADCAST_BATCH = 200  # Other work gets a turn between batches.
 
 
 class LinkServer:
-    """The gate's end of every proxy's link. `own` is the address that it gives in its hello."""
+    """The gate's end of every proxy's link.
+
+    `own` is the address that it gives in its hello. `await_key` waits for an issuer's new key, if
+    a ticket needs one.
+    """
 
     def __init__(
         self,
@@ -44,7 +50,9 @@ class LinkServer:
         rules: AdmissionRules,
         table: ConnectionTable,
         upstream: Upstream,
+        await_key: Callable[[str], None] = lambda _: None,
     ) -> None:
+        self._await_key = await_key
         self._own, self._members, self._monitor = own, members, monitor
         self._rules, self._table, self._upstream = rules, table, upstream
         self._controls: dict[Link, ControlStream] = {}
@@ -65,6 +73,7 @@ class LinkServer:
         tls = TlsSocket(sock, context, server_side=True, early=early)
         tls.handshake()
         connection.node = node_name(tls.peer_certificate)
+        to_prove = proof_claims(tls)
         proxy = await_hello(
             tls.into_end(),
             expect=Role.PROXY,
@@ -73,8 +82,11 @@ class LinkServer:
             on_link=connection.set_link,
         )
         try:
-            ticket = proxy.hello.ticket or ""
-            decision = self._rules.link(connection.source, connection.node, ticket, time.time())
+            self._await_key(ticket := proxy.hello.ticket or "")
+            key = connection.client_key = proven_key(proxy.hello.proof, to_prove)
+            decision = self._rules.link(
+                connection.source, connection.node, ticket, time.time(), key
+            )
         except BaseException:
             proxy.link.close("internal error")
             raise
@@ -116,13 +128,20 @@ class LinkServer:
             if self._draining is not None:
                 control.send(self._draining)
             control.send(self._monitor.state)
-            proxy.receive_until_closed(lambda _: None)  # A proxy sends nothing after its hello.
+            proxy.receive_until_closed(partial(self._on_message, connection))
         finally:
             cause = link.cause or "internal error"
             del self._controls[link]
             self.proxies.pop(link, None)
             connection.end(cause)
             self._table.close(connection, cause)
+
+    def _on_message(self, connection: Connection, message: Message) -> None:
+        if isinstance(message, Renewal) and connection.decision.ticket is not None:
+            self._await_key(message.ticket)
+            source, key = connection.source, connection.client_key
+            shown = self._rules.check_ticket(source, message.ticket, time.time(), key)
+            self._table.renew(connection, shown)
 
     def _relay_stream(self, connection: Connection, stream: Stream) -> None:
         server = self._upstream.connect(connection.source)

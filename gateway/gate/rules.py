@@ -1,16 +1,18 @@
 """Who gets in, and by which route. It does no I/O: each answer follows from its inputs alone."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Protocol
 
 from gateway.gate.balancer import ClientSource, within
 from gateway.gate.settings import Mode, Settings
+from gateway.oidc.jwks import KeySet
 from gateway.tickets.kubeconfig import DOOR_NAME
 from gateway.tickets.policy import Policy
 from gateway.tickets.ticket import Ticket
-from gateway.tickets.verify import Reason, TicketRefusedError, recheck, verify
+from gateway.tickets.verify import Reason, TicketRefusedError, ends_at, recheck, verify
 from kubegate.cluster.topology import Topology
 from kubegate.link.connection import ALPN
 from kubegate.wire.address import parse_ip
@@ -70,6 +72,10 @@ class GateDecision:
     """Why it is refused, for the client and the log. It holds no secret."""
     ticket: Ticket | None = None
     """The ticket that it showed, if a trusted key signed it."""
+    shown_at: float | None = field(default=None, compare=False)
+    """When that ticket was accepted. An issuer's session counts from then."""
+    first_ticket: Ticket | None = None
+    """After a renewal, the ticket with which the connection was opened."""
 
     @property
     def lets_in(self) -> bool:
@@ -120,9 +126,14 @@ class AdmissionRules:
     """The decisions for each route, from the settings, the Nodes and the ticket policy."""
 
     def __init__(
-        self, settings: Settings, topology: Topology, policy: Callable[[], Policy]
+        self,
+        settings: Settings,
+        topology: Topology,
+        policy: Callable[[], Policy],
+        issuer_keys: Mapping[str, KeySet] | None = None,
     ) -> None:
         self._settings, self._topology, self._policy = settings, topology, policy
+        self._issuer_keys = issuer_keys
         own = (*_LOOPBACK, *settings.node_ips, *settings.bind)
         self._this_host = frozenset(ip for ip in own if not ip.is_unspecified)
 
@@ -147,20 +158,32 @@ class AdmissionRules:
         """
         return self.inside(source, now) or self._apply_mode(_OUTSIDE)
 
-    def door(self, source: ClientSource, token: str, now: float) -> GateDecision:
-        """Decide on a CONNECT at the door. `token` is its ticket, or empty."""
-        return self._apply_mode(self._verify_ticket(source, token, now))
+    def door(
+        self, source: ClientSource, token: str, now: float, client_key: str | None = None
+    ) -> GateDecision:
+        """Decide on a CONNECT at the door.
+
+        `token` is its ticket, or empty. `client_key` is the thumbprint of the key that it proved.
+        """
+        return self._apply_mode(self.check_ticket(source, token, now, client_key))
 
     def without_connect(self, source: ClientSource, now: float) -> GateDecision:
         """Refuse another request at the door: its TLS ended here, so no mode can relay it."""
-        return self._verify_ticket(source, "", now)
+        return self.check_ticket(source, "", now)
 
-    def link(self, source: ClientSource, node: str | None, token: str, now: float) -> GateDecision:
+    def link(
+        self,
+        source: ClientSource,
+        node: str | None,
+        token: str,
+        now: float,
+        client_key: str | None = None,
+    ) -> GateDecision:
         """Decide on a proxy's link. `node` is the name in its verified certificate, if any."""
         if member := self._member(source, node, now):
             return member
         if token or node is None:
-            return self.door(source, token, now)
+            return self.door(source, token, now, client_key)
         return self._apply_mode(self._unknown_node(source, node))
 
     def review(self, connection: AdmittedConnection, now: float) -> GateDecision:
@@ -173,15 +196,69 @@ class AdmissionRules:
             return self.relay(source, now)
         if connection.route is GateRoute.LINK and (member := self._member(source, node, now)):
             return member
-        if connection.decision.ticket is None:
+        held = connection.decision
+        if held.ticket is None:
             return self.link(source, node, "", now)
-        refusal = self.recheck_ticket(connection.decision.ticket, now)
-        return self._apply_mode(refusal) if refusal else connection.decision
+        refusal = self.recheck_ticket(held.ticket, now, held.shown_at)
+        if refusal is None and held.first_ticket and self._policy().revokes(held.first_ticket):
+            explanation = "the ticket that opened this connection was revoked"
+            refusal = GateDecision(
+                GateVerdict.REFUSED, Reason.REVOKED, explanation, held.first_ticket
+            )
+        return self._apply_mode(refusal) if refusal else held
 
-    def recheck_ticket(self, ticket: Ticket, now: float) -> GateDecision | None:
+    def renewal(self, connection: AdmittedConnection, shown: GateDecision) -> GateDecision:
+        """Decide whether an open connection moves onto a ticket that `check_ticket` has judged.
+
+        Returns its new decision, its present one if that lasts as long, or a refusal. A link's
+        renewal comes on the link itself. At the door it comes from aside, so the subject must stay.
+        """
+        held = connection.decision
+        if not shown.lets_in:
+            return shown
+        if held.ticket is None or shown.ticket is None:
+            return held
+        if connection.route is GateRoute.DOOR and shown.ticket.subject != held.ticket.subject:
+            explanation = f"the connection is {held.ticket.subject}'s"
+            return GateDecision(GateVerdict.REFUSED, Reason.NOT_ALLOWED, explanation, shown.ticket)
+        if self.ends_at(shown) <= self.ends_at(held):
+            return held
+        return replace(shown, first_ticket=held.first_ticket or held.ticket)
+
+    def ends_at(self, decision: GateDecision) -> float:
+        """When a connection with this decision ends for its ticket, unless it is renewed."""
+        if decision.ticket is None:
+            return math.inf
+        if decision.shown_at is None:
+            return decision.ticket.expires_at
+        return ends_at(decision.ticket, self._policy(), decision.shown_at)
+
+    def check_ticket(
+        self, source: ClientSource, token: str, now: float, client_key: str | None = None
+    ) -> GateDecision:
+        """Judge a ticket as `enforce` does, whatever the mode."""
+        try:
+            ticket = verify(
+                token,
+                self._policy(),
+                self._settings.cluster_name,
+                source.address,
+                now,
+                client_key=client_key,
+                issuer_keys=self._issuer_keys,
+            )
+        except TicketRefusedError as refusal:
+            return _refused(refusal)
+        if self._allows(source) or self.inside(source, now):
+            return GateDecision(GateVerdict.ADMITTED, AdmitReason.TICKET, "", ticket, shown_at=now)
+        return replace(_wrong_source(source), ticket=ticket)
+
+    def recheck_ticket(
+        self, ticket: Ticket, now: float, shown_at: float | None = None
+    ) -> GateDecision | None:
         """Refuse a ticket that was valid and no longer is, or return None if it still is."""
         try:
-            recheck(ticket, self._policy(), now)
+            recheck(ticket, self._policy(), now, shown_at)
         except TicketRefusedError as refusal:
             return _refused(refusal)
         return None
@@ -197,15 +274,6 @@ class AdmissionRules:
             return _wrong_source(source)
         explanation = f"there is no Node named {node}; a ticket is needed until it has joined"
         return GateDecision(GateVerdict.REFUSED, RefusalReason.UNKNOWN_NODE, explanation)
-
-    def _verify_ticket(self, source: ClientSource, token: str, now: float) -> GateDecision:
-        try:
-            ticket = verify(token, self._policy(), self._settings.cluster_name, source.address, now)
-        except TicketRefusedError as refusal:
-            return _refused(refusal)
-        if self._allows(source) or self.inside(source, now):
-            return GateDecision(GateVerdict.ADMITTED, AdmitReason.TICKET, ticket=ticket)
-        return replace(_wrong_source(source), ticket=ticket)
 
     def _allows(self, source: ClientSource) -> bool:
         """Whether --source-cidr lets this outsider connect."""

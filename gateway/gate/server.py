@@ -10,10 +10,13 @@ from gateway.gate.balancer import PeerTable, merge_peers
 from gateway.gate.connections import ConnectionTable
 from gateway.gate.frontend import Frontend
 from gateway.gate.links import LinkServer
+from gateway.gate.renewals import Renewals
 from gateway.gate.report import ProcessReport
 from gateway.gate.rules import AdmissionRules
 from gateway.gate.settings import Settings
+from gateway.gate.siblings import Siblings
 from gateway.gate.upstream import POLL_SECONDS, ReadinessMethod, ReadinessMonitor, Upstream
+from gateway.tickets.issuer_keys import IssuerKeys
 from gateway.tickets.store import PolicyStore
 from kubegate.cluster.api import Api
 from kubegate.cluster.identity import Credentials
@@ -69,7 +72,8 @@ class GateServer:
             self._api, self.topology, own, on_change=lambda _: self._links.push_members()
         )
 
-        rules = AdmissionRules(settings, self.topology, lambda: self.policies.policy)
+        issuers = self._issuer_keys = IssuerKeys(settings.state_dir)
+        rules = AdmissionRules(settings, self.topology, lambda: self.policies.policy, issuers.keys)
         self._table = ConnectionTable(rules)
         self._preserving = (
             ClientIpDialer(settings.api_server, settings.state_dir)
@@ -78,11 +82,23 @@ class GateServer:
         )
         upstream = Upstream(settings.api_server, self._table, self._preserving)
         self._links: LinkServer = LinkServer(
-            own, self._members, self.monitor, rules, self._table, upstream
+            own, self._members, self.monitor, rules, self._table, upstream, issuers.await_key
+        )
+        siblings = Siblings(settings.state_dir)
+        self._renewals = Renewals(
+            rules, self._table, issuers.await_key, siblings, self._members, self.serving
         )
         self.peers = PeerTable(settings.balancers)
         self._frontend = Frontend(
-            settings, self.serving, rules, self._table, upstream, self._links, self.peers
+            settings,
+            self.serving,
+            rules,
+            self._table,
+            upstream,
+            self._links,
+            self.peers,
+            issuers.await_key,
+            self._renewals,
         )
         self._listeners: list[Acceptor] = []
 
@@ -91,7 +107,9 @@ class GateServer:
         keep_resolved(tasks, self._settings.api_server)
         self._topology_sync.start(tasks)
         self._members.start(tasks)
+        self._issuer_keys.start(tasks, self.policies.policy)
         self.policies.start(tasks, self._api)
+        self._renewals.start(tasks)
         tasks.every("poll readiness", POLL_SECONDS, self.monitor.poll)
         tasks.every("review connections", REVIEW_SECONDS, self._table.review)
         if self._preserving:
@@ -146,6 +164,7 @@ class GateServer:
         report.totals.peers, report.follows_probers = merge_peers([self.peers.rows]), True
         report.connected = self.peers.rows.keys() & {c.source.peer for c in self._table.open}
         report.proxies = tuple(self._links.proxies.values())
+        report.issuers = self._issuer_keys.rows()
         report.dropped_log_lines = log.dropped_lines()
         found = [self.monitor.alarm, self.serving.problem, self.credential.problem]
         found += [
@@ -153,6 +172,8 @@ class GateServer:
             self._preserving.problem if self._preserving else None,
             *self._topology_sync.warnings(),
             *self.policies.warnings(),
+            *self._issuer_keys.warnings(),
+            *self._renewals.warnings(),
             *process_warnings(),
         ]
         report.warnings = list(dict.fromkeys(filter(None, found)))
@@ -174,6 +195,7 @@ class GateServer:
 
     def _policy_changed(self) -> None:
         self.timeline.add("The ticket keys, revocations or admitted addresses changed")
+        self._issuer_keys.follow(self.policies.policy)
         self._table.review()
 
     def _health_changed(self) -> None:

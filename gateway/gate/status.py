@@ -46,6 +46,7 @@ _EVENT_COUNTERS = (
         "cut_connections",
         "Open connections ended because their ticket or Node was gone.",
     ),
+    (ConnectionEvent.RENEWED, "renewed_connections", "Open connections moved to a newer ticket."),
     (ConnectionEvent.DIAL_FAILED, "dial_failures", "Failed dials to the local API server."),
     (
         ConnectionEvent.EMPTY,
@@ -93,11 +94,12 @@ def expiring_tickets(report: ProcessReport, now: float) -> list[Ticket]:
 def status_of(snapshot: GateSnapshot) -> Status:
     """Make the warnings, figures and tables of the gate's page."""
     report, now = snapshot.report, time.time()
-    tables = {
+    tables: dict[str, Sequence[Row]] = {
         "admissions": _verdict_rows(report, GateVerdict.ADMITTED, GateVerdict.AUDITED),
         "refusals": _verdict_rows(report, GateVerdict.REFUSED),
         "subjects": _subject_rows(report),
         "tickets": _ticket_rows(report, now),
+        "issuers": report.issuers,
         "audit": _audit_rows(report),
         "peers": _peer_rows(report),
         "workers": snapshot.workers,
@@ -114,6 +116,7 @@ def status_of(snapshot: GateSnapshot) -> Status:
             "refused": _total(report, GateVerdict.REFUSED),
             "nodes": snapshot.nodes,
             "ticket_keys": snapshot.ticket_keys,
+            "ticket_issuers": len(report.issuers),
             "readiness_check": snapshot.method,
         },
         tables=tables,
@@ -133,7 +136,7 @@ def _warnings(snapshot: GateSnapshot, now: float) -> list[str]:
     report = snapshot.report
     problems = header_problems(report.totals.peers, report.connected, snapshot.balancers, now)
     found = [problem.explanation for problem in problems if not problem.certain][:MAX_NAMED_PEERS]
-    if snapshot.mode is Mode.ENFORCE and not snapshot.ticket_keys:
+    if snapshot.mode is Mode.ENFORCE and not snapshot.ticket_keys and not report.issuers:
         found.append(
             "no ticket key is trusted, so no outsider gets in; see `kubegate ticket trust`"
         )
@@ -256,6 +259,8 @@ def _traffic_metrics(report: ProcessReport) -> Iterator[Metric]:
 
 def _ticket_metrics(snapshot: GateSnapshot) -> Iterator[Metric]:
     yield _gauge("ticket_keys", "Trusted ticket keys.", snapshot.ticket_keys)
+    failing = sum(not issuer["ok"] for issuer in snapshot.report.issuers)
+    yield _gauge("issuers_failing", "Trusted issuers whose keys cannot be fetched.", failing)
     expiring = len(expiring_tickets(snapshot.report, time.time()))
     yield _gauge("tickets_expiring", "Long-lived tickets in use that expire soon.", expiring)
     if tickets := snapshot.report.tickets:

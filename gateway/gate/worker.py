@@ -78,6 +78,8 @@ class _MessagePickler(pickle.Pickler):
     def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, type) and obj in _CLASS_NAMES:
             return pkgutil.resolve_name, (_CLASS_NAMES[obj],)
+        if isinstance(obj, Reason | ConnectionEvent):  # An earlier release may lack the member.
+            return str, (obj.value,)
         return NotImplemented
 
 

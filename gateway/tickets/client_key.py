@@ -9,6 +9,8 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
+from gateway.tickets.keys import BadKeyError
+
 _CURVES = {"secp256r1": "P-256", "secp384r1": "P-384", "secp521r1": "P-521"}
 
 
@@ -41,6 +43,26 @@ def certificate_thumbprint(certificate: x509.Certificate | None) -> str | None:
         return None if certificate is None else thumbprint(certificate.public_key())
     except (ValueError, UnsupportedAlgorithm):
         return None
+
+
+def pem_thumbprint(pem: bytes) -> str:
+    """The thumbprint of the key in a certificate, a public or a private key. Raises BadKeyError."""
+    key: object
+    try:
+        if b"CERTIFICATE-----" in pem:
+            key = x509.load_pem_x509_certificate(pem).public_key()
+        elif b"PRIVATE KEY-----" in pem:
+            key = serialization.load_pem_private_key(pem, password=None).public_key()
+        else:
+            key = serialization.load_pem_public_key(pem)
+    except TypeError:
+        raise BadKeyError("it is encrypted; give its certificate or its public half") from None
+    except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
+        raise BadKeyError("it is not a certificate or a key in PEM form") from None
+    try:
+        return thumbprint(key)
+    except ValueError as error:
+        raise BadKeyError(str(error)) from None
 
 
 def _number(value: int, size: int = 0) -> str:

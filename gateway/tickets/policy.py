@@ -1,4 +1,4 @@
-"""What every gate must agree on: trusted keys, revocations and admitted addresses.
+"""What every gate must agree on: trusted keys and issuers, revocations and admitted addresses.
 
 A Policy is a value. Each change returns a new one, so that a change can be made again on a
 fresher copy when two people write at once.
@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
 
 from gateway.tickets import fields
+from gateway.tickets.issuers import MAX_ISSUERS, SUBJECT_SEPARATOR, TrustedIssuer
 from gateway.tickets.keys import PublicKey
-from gateway.tickets.ticket import MAX_LIFETIME, Ticket
+from gateway.tickets.ticket import ISSUED_ID_PREFIX, MAX_LIFETIME, Ticket
 from kubegate.wire.address import IPAddress, parse_ip
 
 T = TypeVar("T")
@@ -46,7 +47,7 @@ class Admission:
 
 @dataclass(frozen=True)
 class Policy:
-    """The trusted keys, revocations and admitted addresses. Each change returns a new Policy."""
+    """Who is trusted, revoked and admitted. Each change returns a new Policy."""
 
     keys: Mapping[str, TrustedKey] = field(default_factory=dict)
     """By key id."""
@@ -55,16 +56,30 @@ class Policy:
     revoked_subjects: Mapping[str, float] = field(default_factory=dict)
     """Subject to a time: its tickets issued then or earlier are revoked."""
     admitted: Mapping[IPAddress, Admission] = field(default_factory=dict)
+    issuers: Mapping[str, TrustedIssuer] = field(default_factory=dict)
+    """By name."""
+
+    @property
+    def trusts_anyone(self) -> bool:
+        """Whether there is a key or an issuer whose tickets could open the door."""
+        return bool(self.keys or self.issuers)
 
     def admits(self, address: IPAddress, now: float) -> bool:
         admission = self.admitted.get(address)
         return admission is not None and now < admission.until
 
     def revokes(self, ticket: Ticket) -> bool:
+        """A token counts from its sign-in, so that refreshing it does not undo a revocation."""
         cutoff = self.revoked_subjects.get(ticket.subject)
         return ticket.id in self.revoked_tickets or (
-            cutoff is not None and ticket.issued_at <= cutoff
+            cutoff is not None
+            and min(ticket.issued_at, ticket.signed_in_at or ticket.issued_at) <= cutoff
         )
+
+    def issuer_of(self, subject: str) -> TrustedIssuer | None:
+        """The trusted issuer whose name a subject carries."""
+        name, separator, _ = subject.partition(SUBJECT_SEPARATOR)
+        return self.issuers.get(name) if separator else None
 
     def trust(self, trusted: TrustedKey) -> Self:
         return replace(self, keys={**self.keys, trusted.key.id: trusted})
@@ -72,7 +87,7 @@ class Policy:
     def untrust(self, key_id: str, *, force: bool = False) -> Self:
         if key_id not in self.keys:
             raise PolicyError(f"key {key_id} is not trusted; `kubegate ticket list` shows the keys")
-        if len(self.keys) == 1 and not force:
+        if len(self.keys) == 1 and not self.issuers and not force:
             raise PolicyError(
                 f"key {key_id} is the last one, and without it every ticket holder is locked out;"
                 " trust another key first, or pass --force"
@@ -80,14 +95,45 @@ class Policy:
         return replace(self, keys=_without(self.keys, key_id))
 
     def replace_keys(self, trusted: TrustedKey) -> Self:
-        """Trust one new key alone. No earlier ticket is valid then, so the revocations go too."""
+        """Trust one new key alone. No earlier ticket is valid then, so their revocations go too.
+
+        The issuers stay, and with them the revocations of their tokens and subjects.
+        """
         if trusted.key.id in self.keys:
             raise PolicyError(
                 f"key {trusted.key.id} is trusted already, so its revoked tickets would be valid"
                 " again; give --replace a new key"
             )
-        keys = {trusted.key.id: trusted}
-        return replace(self, keys=keys, revoked_tickets={}, revoked_subjects={})
+        tickets, subjects = self.revoked_tickets.items(), self.revoked_subjects.items()
+        return replace(
+            self,
+            keys={trusted.key.id: trusted},
+            revoked_tickets={id: end for id, end in tickets if id.startswith(ISSUED_ID_PREFIX)},
+            revoked_subjects={name: at for name, at in subjects if SUBJECT_SEPARATOR in name},
+        )
+
+    def trust_issuer(self, issuer: TrustedIssuer) -> Self:
+        """Add an issuer, or replace the one that has its name."""
+        others = _without(self.issuers, issuer.name)
+        if len(others) >= MAX_ISSUERS:
+            raise PolicyError(f"at most {MAX_ISSUERS} issuers can be trusted")
+        for other in others.values():
+            # One token would have two subjects, and revoking either would not shut it out.
+            if other.url == issuer.url and not _have_separate_keys(other, issuer):
+                raise PolicyError(
+                    f"{issuer.url} is trusted already, as {other.name}; to add a rule to it,"
+                    f" pass --name {other.name}"
+                )
+        return replace(self, issuers={**self.issuers, issuer.name: issuer})
+
+    def untrust_issuer(self, name: str, *, force: bool = False) -> Self:
+        others = _without(self.issuers, name)
+        if not (others or self.keys or force):
+            raise PolicyError(
+                f"{name} is the last issuer and no key is trusted, so without it everyone outside"
+                " is locked out; trust a key or another issuer first, or pass --force"
+            )
+        return replace(self, issuers=others)
 
     def with_own_keys(self, keys: Iterable[PublicKey]) -> Self:
         """Add a gate's own keys. Limits that the cluster puts on the same key still hold."""
@@ -130,8 +176,10 @@ class Policy:
         )
 
     def to_document(self) -> dict[str, Any]:
+        issuers = [issuer.to_document() for issuer in self.issuers.values()]
         return {
             "version": VERSION,
+            **({"issuers": issuers} if issuers else {}),
             "keys": [_write_key(trusted) for trusted in self.keys.values()],
             "revoked_tickets": [
                 {"id": id, "expires_at": end} for id, end in self.revoked_tickets.items()
@@ -162,7 +210,25 @@ class Policy:
             revoked_tickets=dict(_read_list(document, "revoked_tickets", _read_revoked_ticket)),
             revoked_subjects=dict(_read_list(document, "revoked_subjects", _read_revoked_subject)),
             admitted=dict(_read_list(document, "admitted", _read_admission)),
+            issuers=read_issuers(document) if "issuers" in document else {},
         )
+
+
+def read_issuers(document: object) -> dict[str, TrustedIssuer]:
+    """The issuers in a stored document. Raises PolicyError."""
+    if not isinstance(document, dict) or document.get("version") != VERSION:
+        raise PolicyError(f"the issuers are not in a JSON object of version {VERSION}")
+    issuers = _read_list(document, "issuers", TrustedIssuer.from_document)
+    if len(issuers) > MAX_ISSUERS:
+        raise PolicyError(f"the policy has more than {MAX_ISSUERS} issuers")
+    return {issuer.name: issuer for issuer in issuers}
+
+
+def _have_separate_keys(one: TrustedIssuer, other: TrustedIssuer) -> bool:
+    """Whether two entries for one URL are different issuers, as two kubeadm clusters are."""
+    if one.keys and other.keys:
+        return not any(a.material == b.material for a in one.keys.keys for b in other.keys.keys)
+    return bool(one.keys or other.keys) or one.jwks_url != other.jwks_url
 
 
 def _without(entries: Mapping[Any, T], gone: object) -> dict[Any, T]:

@@ -1,6 +1,7 @@
 """The ticket's format: a JWT, and the claims inside it. No error here quotes a ticket."""
 
 import json
+import re
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,6 +17,11 @@ from kubegate.wire.address import IPNetwork
 
 VERSION = 1
 """The claim `ver`. A ticket without it is version 1, so any JWT library can issue one."""
+BOUND_VERSION = 2
+"""The `ver` of a ticket with `cnf`. Release 0.1.0 ignores that claim, and refuses this version."""
+
+ISSUED_ID_PREFIX = "oidc-"
+"""Starts the id of an identity provider's token."""
 
 # Room for an RSA-4096 signature and over fifty IPv4 ranges, yet fits a request head in base64.
 MAX_TICKET_BYTES = 4096
@@ -24,6 +30,7 @@ MAX_TICKET_BYTES = 4096
 MAX_LIFETIME = 5 * 366 * 86400
 
 _JWS = jwt.PyJWS()
+_THUMBPRINT = re.compile(r"[A-Za-z0-9_-]{43}")
 
 
 class BadTicketError(ValueError):
@@ -47,6 +54,14 @@ class Ticket:
     expires_at: float
     cidrs: tuple[IPNetwork, ...]
     """Where it may be used from. Empty means anywhere."""
+    client_key: str | None = None
+    """The thumbprint of the key that its holder must prove, if it is bound to one."""
+    issuer: str | None = None
+    """For an identity provider's token, that issuer's name."""
+    rules: tuple[str, ...] = ()
+    """The ids of the issuer's rules that the token fits."""
+    signed_in_at: float | None = None
+    """When its holder signed in at the issuer, if the token says."""
 
     @property
     def lifetime(self) -> float:
@@ -98,8 +113,12 @@ def issue(
     lifetime: float,
     now: float,
     cidrs: Iterable[IPNetwork] = (),
+    client_key: str | None = None,
 ) -> str:
-    """Sign a new ticket. Raises ValueError rather than make one that no gate would take."""
+    """Sign a new ticket. Raises ValueError rather than make one that no gate would take.
+
+    `client_key` is the thumbprint of a key to bind it to.
+    """
     if not 1 <= lifetime <= MAX_LIFETIME:
         raise ValueError(f"a ticket must last from 1s to {flag_duration(MAX_LIFETIME)}")
     claims: dict[str, Any] = {
@@ -112,15 +131,32 @@ def issue(
     }
     if ranges := [str(cidr) for cidr in cidrs]:
         claims["cidrs"] = ranges
+    if client_key is not None:
+        claims |= {"ver": BOUND_VERSION, "cnf": {"jkt": client_key}}
+        read_client_key(claims)
     token = jwt.encode(claims, key.material, key.public.algorithm, {"kid": key.public.id})
     if len(token) > MAX_TICKET_BYTES:
         raise ValueError(f"the ticket would be over {MAX_TICKET_BYTES} bytes; name fewer ranges")
     return token
 
 
+def is_thumbprint(text: str) -> bool:
+    return _THUMBPRINT.fullmatch(text) is not None
+
+
+def read_client_key(claims: fields.Fields) -> str:
+    """The key's thumbprint in the claim `cnf` (RFC 7800, RFC 9449). Raises ValueError."""
+    confirmation = claims.get("cnf")
+    thumbprint = confirmation.get("jkt") if isinstance(confirmation, dict) else None
+    if isinstance(thumbprint, str) and is_thumbprint(thumbprint):
+        return thumbprint
+    raise ValueError("'cnf' must hold a key's SHA-256 thumbprint as 'jkt'")
+
+
 def _read_claims(claims: fields.Fields, key_id: str) -> Ticket:
-    if claims.get("ver", VERSION) != VERSION:
-        raise BadTicketError(f"its version is not {VERSION}")
+    version = claims.get("ver", VERSION)
+    if version != VERSION and not (version == BOUND_VERSION and "cnf" in claims):
+        raise BadTicketError(f"its version is not {VERSION}, or {BOUND_VERSION} with 'cnf'")
     if claims.get("exp") is None:
         raise EndlessTicketError("it never expires")
     try:
@@ -134,6 +170,7 @@ def _read_claims(claims: fields.Fields, key_id: str) -> Ticket:
             starts_at=max(issued_at, fields.seconds(claims, "nbf") if "nbf" in claims else 0),
             expires_at=fields.seconds(claims, "exp"),
             cidrs=_read_cidrs(claims),
+            client_key=read_client_key(claims) if "cnf" in claims else None,
         )
     except ValueError as error:
         raise BadTicketError(f"its claim {error}") from None

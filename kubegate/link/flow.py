@@ -24,7 +24,7 @@ IDLE_FRAME_RATE = 200
 
 # All that a peer may send before it is authenticated. The handshake takes 8 frames and 5 KiB.
 PREAUTH_FRAMES = 64
-PREAUTH_BYTES = 16 << 10
+PREAUTH_BYTES = 48 << 10  # A hello may hold an identity provider's token of 32 KiB.
 
 
 class WindowBudget:

@@ -53,6 +53,7 @@ class Hello:
     addresses: tuple[HostPort, ...] = ()  # under which other member lists may give it
     links: int = 0  # how many nodes it serves, by which they pace their return after a restart
     release: str = __version__
+    proof: str | None = field(default=None, repr=False)  # of the key that a ticket may be bound to
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,7 +123,14 @@ class Report:
     parts: object
 
 
-Message = Hello | MemberList | Readiness | Draining | Refusal | Report
+@dataclass(frozen=True)
+class Renewal:
+    """A proxy's newer ticket, on which the link is to last from now on."""
+
+    ticket: str = field(repr=False)
+
+
+Message = Renewal | Hello | MemberList | Readiness | Draining | Refusal | Report
 
 
 def encode(message: Message) -> bytes:
@@ -157,6 +165,7 @@ def _fields(message: Message) -> dict[str, Any]:
                 "addresses": [str(address) for address in message.addresses] or None,
                 "links": message.links or None,
                 "ticket": message.ticket,
+                "proof": message.proof,
             }
         case MemberList(members, indirect):
             listed = [member.to_json() for member in members]
@@ -172,6 +181,8 @@ def _fields(message: Message) -> dict[str, Any]:
         case Draining(replaced, within):
             milliseconds = round(within * 1000) or None
             return {"type": "draining", "replaced": replaced, "within_ms": milliseconds}
+        case Renewal(ticket):
+            return {"type": "renewal", "ticket": ticket}
         case Refusal(reason):
             return {"type": "refusal", "reason": reason}
         case Report(parts):
@@ -199,6 +210,8 @@ def _message(fields: object) -> Message | None:
             replaced = _field(fields, "replaced")
             within = _count(fields, "within_ms") / 1000
             return Draining(replaced if isinstance(replaced, bool) else None, within)
+        case "renewal":
+            return Renewal(_text(fields, "ticket"))
         case "refusal":
             return Refusal(_printable(fields, "reason"))
         case "report":
@@ -222,6 +235,7 @@ def _hello(fields: object) -> Hello:
         role=Role(_printable(fields, "role")),
         address=HostPort.parse(address) if address else None,
         ticket=_text(fields, "ticket") or None,
+        proof=_text(fields, "proof") or None,
         addresses=tuple(HostPort.parse(_as_text(alias)) for alias in aliases),
         links=_count(fields, "links"),
         release=_printable(fields, "release"),

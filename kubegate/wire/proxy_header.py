@@ -1,7 +1,7 @@
 """The PROXY protocol header, versions 1 and 2, with which a balancer names its client."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from ipaddress import IPv4Address, IPv6Address
 
 from kubegate.wire.address import IPAddress
@@ -34,6 +34,7 @@ class ProxyHeader:
     """How many bytes the header took. What follows is the client's."""
     source: IPAddress | None
     """The client's address, or None for the balancer's own connection, such as a health check."""
+    source_port: int | None = field(default=None, compare=False)
 
 
 def starts_proxy_header(data: bytes) -> bool | None:
@@ -82,7 +83,7 @@ def _parse_v1(data: bytes) -> ProxyHeader | None:
     if any(int(port) > 65535 for port in ports):
         raise ProxyHeaderError("the PROXY line has a port above 65535")
     _v1_address(version, destination)
-    return ProxyHeader(size, _v1_address(version, source))
+    return ProxyHeader(size, _v1_address(version, source), int(ports[0]))
 
 
 def _v1_address(version: bytes, text: bytes) -> IPAddress:
@@ -113,7 +114,9 @@ def _parse_v2(data: bytes) -> ProxyHeader | None:
     if size < V2_FIXED_BYTES + 2 * width + 4:
         raise ProxyHeaderError("the PROXY header is too short for its addresses")
     packed = data[V2_FIXED_BYTES : V2_FIXED_BYTES + width]
-    return ProxyHeader(size, IPv4Address(packed) if width == 4 else _unmapped(IPv6Address(packed)))
+    source = IPv4Address(packed) if width == 4 else _unmapped(IPv6Address(packed))
+    port_at = V2_FIXED_BYTES + 2 * width
+    return ProxyHeader(size, source, int.from_bytes(data[port_at : port_at + 2]))
 
 
 def _unmapped(address: IPv6Address) -> IPAddress:

@@ -116,6 +116,10 @@ class TlsSocket:
         except (ValueError, x509.InvalidVersion) as error:
             raise TlsError("the peer's certificate is malformed") from error
 
+    def export_secret(self, label: bytes) -> bytes:
+        """A value that only the two ends of this connection can work out (RFC 8446, 7.5)."""
+        return self._connection.export_keying_material(label, 32)
+
     def recv(self, size: int) -> bytes:
         try:
             return self._drive(lambda: self._connection.recv(min(size, RECORD_SIZE)))

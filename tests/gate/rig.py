@@ -65,8 +65,9 @@ class Rig:
             context.load_cert_chain(file.name)
         return context
 
-    def ticket(self, subject="operator", lifetime=3600, age=0, cidrs=()):
-        return issue(self._key, subject, "kubernetes", lifetime, time.time() - age, cidrs)
+    def ticket(self, subject="operator", lifetime=3600, age=0, cidrs=(), client_key=None):
+        now = time.time() - age
+        return issue(self._key, subject, "kubernetes", lifetime, now, cidrs, client_key)
 
     def change_policy(self, change):
         configmap.update(Api.from_kubeconfig(self.stack.kubeconfig), change)
@@ -94,9 +95,9 @@ class Rig:
 
 
 @contextmanager
-def rig(*flags, autostart=True, parts=("gate",)):
+def rig(*flags, autostart=True, parts=("gate",), control_planes=1):
     flags = {"gate": ["--log-format=json", "--shutdown-delay=0", *flags]}
-    with Stack(1, 1, parts=parts, flags=flags, autostart=autostart) as stack:
+    with Stack(control_planes, 1, parts=parts, flags=flags, autostart=autostart) as stack:
         made = Rig(stack)
         yield made
         assert_no_defect(made.gate)

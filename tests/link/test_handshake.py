@@ -52,8 +52,8 @@ def test_an_admitted_peer_may_open_streams_and_send_without_limit(waiting):
     at_gate.admit(GATE, lambda stream: (stream.accept(), accepted.append(stream)))
     at_proxy = proxy.get()
     assert (at_gate.hello, at_proxy.hello) == (PROXY, GATE)
-    at_proxy.link.open("api:1", TIMEOUT).write(bytes(2 * PREAUTH_BYTES))
-    until(lambda: at_gate.link.buffered == 2 * PREAUTH_BYTES)
+    at_proxy.link.open("api:1", TIMEOUT).write(bytes(PREAUTH_BYTES + 1))
+    until(lambda: at_gate.link.buffered == PREAUTH_BYTES + 1)
     assert [stream.authority for stream in accepted] == ["api:1"]
 
 
