@@ -94,9 +94,15 @@ def install(machine: Machine, wanted: Installation) -> Steps:
 
 
 def stop(machine: Machine, unit: str) -> Steps:
+    def run() -> None:
+        if _daemon_of(unit) == "gate":
+            # No gate follows, so connections must not wait in a port that systemd holds open: a
+            # balancer retries a refused one elsewhere. Gates of release 0.1.0 ignore this signal.
+            machine.run("systemctl", "kill", "--kill-who=main", "-sWINCH", unit, check=False)
+        machine.run("systemctl", "disable", "--now", unit)
+
     if machine.exists(f"{units.FOLDER}/{unit}"):
-        disable = partial(machine.run, "systemctl", "disable", "--now", unit)
-        yield Step(f"stop and disable {unit}", disable, affects=_daemon_of(unit))
+        yield Step(f"stop and disable {unit}", run, affects=_daemon_of(unit))
 
 
 def remove(machine: Machine, unit: str) -> Steps:

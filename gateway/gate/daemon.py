@@ -71,6 +71,7 @@ class Gate:
         self._server.start(tasks)
         self._opening = tasks.spawn("open the ports", self._open_ports, tasks)
         gevent.signal_handler(signal.SIGHUP, self._on_sighup)
+        gevent.signal_handler(signal.SIGWINCH, self._notifier.release_sockets)
 
     def drain(self) -> None:
         """Hand the sockets to a successor if one stands by, and drain every process."""

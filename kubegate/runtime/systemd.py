@@ -43,8 +43,12 @@ class Notifier:
 
     def store_sockets(self, sockets: Sequence[socket.socket]) -> None:
         """Have systemd keep these, and no others, open for the unit's next start."""
-        self.send("FDSTOREREMOVE=1\nFDNAME=listener")
+        self.release_sockets()
         self.send("FDSTORE=1\nFDNAME=listener", [sock.fileno() for sock in sockets])
+
+    def release_sockets(self) -> None:
+        """Have systemd close its copies, so that the ports close when this process's do."""
+        self.send("FDSTOREREMOVE=1\nFDNAME=listener")
 
 
 def inherited_sockets() -> list[socket.socket]:
