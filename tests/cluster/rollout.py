@@ -2,7 +2,10 @@
 
 import ssl
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from http.client import HTTPException
 
 import yaml
 
@@ -11,6 +14,7 @@ from tests.lab import wait_for
 from tests.lab.control_plane import ADMIN_CONF, PKI
 from tests.lab.kubeadm import BRISK
 
+MAX_REQUESTS = 20_000
 SETUP = "kubegate setup control-plane"
 HOOK_SERVICE = {"namespace": "default", "name": "hook"}
 TICKETS = """\
@@ -127,20 +131,34 @@ def strict_handshake(cluster, cp, ca=f"{PKI}/ca.crt"):
 @contextmanager
 def steady_client(cluster):
     """Keep connections going through the balancer, and fail if it ever had no server for one."""
-    lb, done = cluster.host("lb"), threading.Event()
+    lb = cluster.host("lb")
     start = len(lb.read_log("haproxy"))
-
-    def ask():
-        while not done.wait(0.2):
-            cluster.host("client").connect(lb.ip, 6443).close()
-
-    thread = threading.Thread(target=ask)
-    thread.start()
-    try:
+    with asking(lambda: cluster.host("client").connect(lb.ip, 6443).close(), 0.2):
         yield
-    finally:
-        done.set()
-        thread.join()
     log = lb.read_log("haproxy")[start:]
     assert "api/cp" in log
     assert "no server available" not in log
+
+
+@contextmanager
+def asking(ask, pause):
+    """Call `ask` again and again, in a thread. Gives the list of its failures, as it grows."""
+    done, failures = threading.Event(), []
+
+    def keep_asking():
+        for count in range(1, MAX_REQUESTS):
+            try:
+                ask()
+            except (OSError, HTTPException, AssertionError) as error:
+                failures.append((count, time.strftime("%T"), error))
+            if done.wait(pause):
+                return count
+        raise AssertionError("the client stopped before the step did")
+
+    with ThreadPoolExecutor(1) as pool:
+        traffic = pool.submit(keep_asking)
+        try:
+            yield failures
+        finally:
+            done.set()
+    print(f"{traffic.result()} requests, of which these failed: {failures}")

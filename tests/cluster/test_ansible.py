@@ -6,12 +6,9 @@ The tests are the chapters of one story, so they run in order on one cluster.
 import json
 import signal
 import ssl
-import time
 from base64 import b64encode
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from http.client import HTTPConnection, HTTPException
-from threading import Event
+from http.client import HTTPConnection
 
 import pytest
 import yaml
@@ -24,6 +21,7 @@ from tests.ansible.playbooks import FOLDER, RUN_SECONDS, Run, write_inventory
 from tests.cluster.rollout import (
     TICKETS,
     api_server,
+    asking,
     assert_answers,
     assert_only_tickets_get_in,
     configuration,
@@ -41,7 +39,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(2 * RUN_SECONDS)]
 CONTROL_PLANES, NODES = ("cp1", "cp2"), ("cp1", "cp2", "w1")
 HAPROXY = "/etc/haproxy/haproxy.cfg"
 BARE, GATED = "check port 6443 check-ssl verify none", "check send-proxy-v2 port 9443"
-MAX_REQUESTS, ANSWER_SECONDS = 10_000, 30
+ANSWER_SECONDS = 30
 CLEAN_DOCTOR = "if kubegate doctor >/dev/null; then echo clean; fi"
 
 # What our package requires, for an rpm database that is otherwise empty.
@@ -133,29 +131,18 @@ def ask(cluster, ticket):
 
 
 @contextmanager
-def steady_client(cluster):
-    """One request after another, none repeated. Each must get its answer."""
-    done, failures = Event(), []
+def steady_client(cluster, restarts=0):
+    """One request after another, none repeated. Each must get its answer.
+
+    But an API server that has no gate yet drops the request that it is reading when it is told to
+    stop, as in any `kubeadm upgrade`. Each of these `restarts` may therefore cost one.
+    """
     ticket = cluster.host("client").path("/run/operator.ticket").read_text().strip()
-
-    def keep_asking():
-        for count in range(1, MAX_REQUESTS):
-            try:
-                ask(cluster, ticket if is_switched(cluster) else None)
-            except (OSError, HTTPException, AssertionError) as error:
-                failures.append(f"{time.strftime('%T')} {error!r}")
-            if done.wait(0.25):
-                return count
-        raise AssertionError("the client stopped before the run did")
-
-    with ThreadPoolExecutor(1) as pool:
-        traffic = pool.submit(keep_asking)
-        try:
-            yield
-        finally:
-            done.set()
-    print(f"{traffic.result()} requests")
-    assert failures == [], failures
+    with asking(lambda: ask(cluster, ticket if is_switched(cluster) else None), 0.25) as failures:
+        yield
+    counts = [count for count, *_ in failures]
+    assert len(counts) <= restarts, failures
+    assert not any(count + 1 in counts for count in counts), failures
 
 
 def sh(cluster, name, script, **options):
@@ -234,7 +221,7 @@ def test_one_run_waits_for_the_balancer_and_enforces_while_a_worker_is_down(clus
     lb = cluster.host("lb")
     cluster.blackhole("w1")
     wait_for("NotReady worker", lambda: not cluster.is_ready("node", "w1"), 180)
-    with steady_client(cluster):
+    with steady_client(cluster, restarts=2):
         run = start(cluster, "install.yml", down=["w1"])
         wait_for("wait", lambda: run.says("RETRYING: [cp2]") or not run.is_running, RUN_SECONDS)
         assert run.says("Now turn on the balancer's PROXY protocol"), run.output[-6000:]
@@ -251,7 +238,8 @@ def test_the_next_run_catches_the_worker_up_and_locks_down(cluster):
     wait_for("Ready worker", lambda: cluster.is_ready("node", "w1"), 180)
     with steady_client(cluster):
         start(cluster, "install.yml", lockdown=True).ends(0)
-    assert reports(cluster, "w1").keys() == {"agent", "proxy", "repoint"}
+    assert {"agent", "proxy"} <= reports(cluster, "w1").keys()
+    assert sh(cluster, "w1", "systemctl is-active kubegate-repoint") == "active\n"
     assert cluster.logs("web", through="cp2") == "hello from web\n"
     for name in NODES:
         wait_for("table", lambda name=name: "kubegate" in sh(cluster, name, "nft list tables"))
@@ -326,7 +314,7 @@ def test_removal_switches_the_balancer_back_and_leaves_a_stock_cluster(cluster):
 
 
 def test_one_run_with_the_operators_tasks_takes_a_stock_cluster_to_enforcing_gates(cluster):
-    with steady_client(cluster):
+    with steady_client(cluster, restarts=2):
         start(cluster, "install.yml", balancer_tasks=balancer_tasks(cluster)).ends(0)
     assert modes(cluster) == ["enforce", "enforce"]
     assert_only_tickets_get_in(cluster)

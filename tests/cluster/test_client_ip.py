@@ -100,7 +100,7 @@ def test_an_ipv6_client_gets_the_address_that_translate_prints(lab):
     gate.flags += [f"--node-ip={ip6}", f"--inside={w1.ip6}/128"]
     gate.restart()
     gate.wait_ready()
-    seen = curl(lab, "w1", "kubernetes:6443", f"--resolve=kubernetes:6443:[{ip6}]")
+    seen = curl(lab, "w1", "kubernetes:6443", "--resolve", f"kubernetes:6443:[{ip6}]")
     assert seen == lab.kubegate("client-ip", "translate", w1.ip6).strip()
     assert ip_address(seen) in PSEUDO_IPV4
     wait_for("way in", lambda: lab.kubectl("get", "--raw=/readyz", check=False).returncode == 0)

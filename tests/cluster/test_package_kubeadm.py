@@ -6,15 +6,14 @@ The tests are the chapters of one story, so they run in order on one cluster.
 import json
 import ssl
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from http.client import HTTPSConnection
-from threading import Event
 
 import pytest
 
 from cli.setup.api_server import MANIFEST
 from kubegate import __version__
+from tests.cluster.rollout import asking
 from tests.lab import packages, wait_for
 from tests.lab.balancer import PORT
 from tests.lab.control_plane import PKI, POD_CIDR
@@ -31,7 +30,6 @@ RELEASED_COMMIT, RELEASED_VERSION = "7d25795", "0.1.0"
 PIPX = "pipx==1.18.4"
 DAEMONS = {"cp1": ["gate", "tunnel", "agent"], "w1": ["agent", "proxy", "repoint", "lockdown"]}
 CONFIG = "/etc/kubegate/config.yaml"
-MAX_REQUESTS = 20_000
 
 
 @pytest.fixture(scope="module")
@@ -120,23 +118,14 @@ def ask(http):
 @contextmanager
 def steady_client(cluster):
     """Makes one connection after another, and fails unless each gets its answer."""
-    done = Event()
 
-    def keep_asking():
-        for count in range(1, MAX_REQUESTS):
-            with connect(cluster) as http:
-                ask(http)
-            if done.wait(0.02):
-                return count
-        raise AssertionError("the client stopped before the step did")
+    def ask_anew():
+        with connect(cluster) as http:
+            ask(http)
 
-    with ThreadPoolExecutor(1) as pool:
-        traffic = pool.submit(keep_asking)
-        try:
-            yield
-        finally:
-            done.set()
-        print(f"{traffic.result()} connections, all answered")
+    with asking(ask_anew, 0.02) as failures:
+        yield
+    assert failures == []
 
 
 def test_the_release_sets_the_cluster_up_from_pipx(cluster):

@@ -11,6 +11,14 @@ from tests.lab import Network, wait_for
 GATE = "kubegate-gate.service"
 CAP_NET_RAW = 1 << 13
 SETUP = ["kubegate", "setup", "control-plane"]
+KUBELETS_CHAIN = """
+table ip kubelet {
+    chain input {
+        type filter hook input priority 0
+        ip saddr != 127.0.0.0/8 ip daddr 127.0.0.0/8 ct state new drop
+    }
+}
+"""
 STRICT_FIREWALL = """
 table ip strict {
     chain input { type filter hook input priority 10; iif lo ip saddr 192.0.2.0/24 drop; }
@@ -60,6 +68,13 @@ def test_the_gate_is_replaced_without_refusing_a_connection(host, verb):
     wait_for("new gate", replaced, timeout=120)
 
 
+def test_a_gate_that_is_told_that_none_follows_takes_its_port_from_systemd(host):
+    assert show(host, GATE, "NFileDescriptorStore") == "1"
+    host.run(["systemctl", "kill", "--kill-who=main", "--signal=WINCH", GATE])
+    wait_for("release", lambda: show(host, GATE, "NFileDescriptorStore") == "0")
+    assert host.accepts(6443)
+
+
 def test_the_watchdog_replaces_a_frozen_daemon(host):
     agent = "kubegate-agent.service"
     host.write(f"/etc/systemd/system/{agent}.d/quick.conf", "[Service]\nWatchdogSec=5\n")
@@ -82,7 +97,12 @@ def api_server(host):
 
 
 def rules(host):
-    return host.run(["sh", "-c", "nft list tables; ip rule list table 6443"]).stdout
+    listing = "nft list tables | grep kubegate; ip rule list | grep 'lookup 644'"
+    return host.run(["sh", "-c", listing], check=False).stdout
+
+
+def has_rules(host):
+    return "kubegate_client_ip\n" in (found := rules(host)) and "lookup 6443" in found
 
 
 def gate_settings(host):
@@ -92,10 +112,10 @@ def gate_settings(host):
 @pytest.mark.usefixtures("api_server")
 @pytest.mark.parametrize("loss", ["nft flush ruleset", "ip rule delete table 6443"])
 def test_the_rules_for_clients_addresses_come_back_by_themselves(host, loss):
-    before = rules(host)
-    assert "kubegate_client_ip\n" in before
+    assert has_rules(host)
     host.run(loss.split())
-    wait_for("the rules", lambda: rules(host) == before)
+    host.run(["nft", "-f-"], input=KUBELETS_CHAIN)  # The kubelet puts it back too.
+    wait_for("rules", lambda: has_rules(host))
 
 
 def test_preserving_addresses_can_be_turned_off_and_stays_so(host):
@@ -115,4 +135,4 @@ def test_setup_says_so_and_leaves_it_off_where_a_firewall_blocks_the_path(host):
     by_default = host.run([*SETUP, "--apply"], timeout=180)
     assert "audit log will show 127.0.0.1 for every client" in by_default.stderr
     assert gate_settings(host)["preserve-client-ip"] is False
-    assert rules(host) == "table ip strict\n"
+    assert rules(host) == ""
