@@ -33,7 +33,8 @@ _dropped = log.RateLimited("admin request dropped", level=logging.INFO, burst=3)
 class AdminServer:
     """Serves a WSGI app on each address, from `start` until `close`."""
 
-    def __init__(self, addresses: Sequence[HostPort]) -> None:
+    def __init__(self, addresses: Sequence[HostPort], flag: str = "--admin") -> None:
+        self._flag = flag
         self.addresses = list(dict.fromkeys(addresses))
         self._listeners: list[Listener] = []
         self._binding: list[Greenlet] = []
@@ -50,7 +51,7 @@ class AdminServer:
             try:
                 sock = binder.attempt()
             except SettingError as error:
-                raise SettingError(f"--admin: {error}") from None
+                raise SettingError(f"{self._flag}: {error}") from None
             if sock is not None:
                 self._listen(sock, wsgi)
             else:

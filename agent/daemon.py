@@ -7,13 +7,14 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from agent.node_ports import NodePorts
+from agent.connector import Connector, TokenConnector
+from agent.node_ports import NodePorts, in_cluster_api, unknown_without_api
 from agent.reporter import Reporter
 from agent.settings import Settings
 from agent.target_dialer import PREFIX, TargetDialer
-from agent.tunnel_links import LinkState, TunnelLink, TunnelLinks, credential_problem
+from agent.tunnel_links import DialState, LinkState, TunnelLink, TunnelLinks
 from kubegate.cluster.api import Api, ApiError
-from kubegate.cluster.identity import Credentials, node_name, relay_name
+from kubegate.cluster.identity import Credentials
 from kubegate.cluster.members import ENDPOINTS_PATH, Members, members_of_endpoints
 from kubegate.link.connection import close_links
 from kubegate.link.dials import agent_keepalive
@@ -39,10 +40,12 @@ class Agent(Collector):
     def __init__(self, settings: Settings) -> None:
         self.registry = CollectorRegistry()
         self._settings = settings
-        self._credentials = Credentials(settings.kubeconfig)
-        self._api = Api(self._credentials)
+        self._credentials = Credentials(settings.kubeconfig, ca_file=settings.ca_file)
+        self._connector = _connector(settings, self._credentials)
+        self._api = in_cluster_api() if settings.in_cluster else Api(self._credentials)
         self._dialer = TargetDialer(settings, self.registry)
-        node_ports = NodePorts(self._api, lambda: node_name(self._credentials.certificate()))
+        node_ports = NodePorts(self._api, self._connector.node)
+        has_api = settings.kubeconfig or settings.in_cluster
         members = Members(
             settings.state_dir / MEMBERS_FILE,
             settings.servers,
@@ -53,7 +56,8 @@ class Agent(Collector):
             members,
             agent_keepalive(settings.silence_timeout),
             serve=self._dialer.serve,
-            declares_port=node_ports.declares,
+            declares_port=node_ports.declares if has_api else unknown_without_api,
+            connector=self._connector,
         )
         self._reporter = Reporter(settings.state_dir, self._links)
         self.host = self._reporter.host
@@ -61,42 +65,44 @@ class Agent(Collector):
         self.registry.register(self)
 
     def start(self, tasks: Tasks) -> None:
-        for server in self._settings.servers:
+        proxy = self._connector.proxy  # It looks the tunnels' names up itself.
+        for server in [proxy] if proxy else self._settings.servers:
             keep_resolved(tasks, server)
         self._links.start(tasks)
         tasks.spawn_for_peer("report", self._reporter.run)
-        tasks.spawn("discovery", self._discover)
+        if self._settings.token_file is None:
+            tasks.spawn("discovery", self._discover)
         tasks.every("maintain links", MAINTAIN_SECONDS, self._links.maintain)
 
     def drain(self) -> None:
         dialer = self._dialer
         dialer.stop()
-        self._links.drain()
+        self._links.drain(self._settings.drain_timeout)
         wait_until(
             lambda: not (len(dialer.traffic) or dialer.pending), self._settings.drain_timeout
         )
         close_links((each.peer.link for each in self._links.open), "the agent stopped")
 
     def checks(self) -> Sequence[Check]:
-        problem, linked = credential_problem(self._credentials), bool(self._links.linked())
+        problem, linked = self._connector.problem(), bool(self._links.linked())
         return [
-            Check("certificate", problem is None, problem or ""),
+            Check(self._connector.proof, problem is None, problem or ""),
             Check("link", linked, "" if linked else self._why_no_link()),
         ]
 
     def status(self) -> Status:
-        links, certificate = self._links, self._credentials.certificate()
+        links = self._links
         missing = [self._missing_row(member) for member in self._missing()]
         retired = [
             self._retired_row(m) for m in self._unlinked() if links.members.is_retired(m.address)
         ]
         warnings = [f"no link to {row['tunnel']}: {row['detail']}" for row in missing]
         problems = (self._credentials.problem, links.members.problem)
-        relay = relay_name(certificate)
+        relay = self._connector.relay()
         return Status(
             warnings=[*warnings, *filter(None, problems)],
             figures={
-                **({"relay": relay} if relay else {"node": node_name(certificate)}),
+                **({"relay": relay} if relay else {"node": self._connector.node()}),
                 "links": len(links.linked()),
                 "tunnels_missing": len(missing),
                 "streams": len(self._dialer.traffic),
@@ -131,7 +137,7 @@ class Agent(Collector):
 
     def _ask_for_members(self) -> None:
         kubeconfig = self._credentials.kubeconfig()
-        if kubeconfig is None or credential_problem(self._credentials):
+        if kubeconfig is None or self._connector.problem():
             return
         try:
             endpoints = self._api.get(ENDPOINTS_PATH)
@@ -151,7 +157,8 @@ class Agent(Collector):
 
     def _missing(self) -> list[Member]:
         """The members that should have a link and have none."""
-        return [m for m in self._unlinked() if not self._links.members.is_retired(m.address)]
+        direct = (m for m in self._unlinked() if not self._links.members.is_retired(m.address))
+        return [*direct, *self._links.missing_replicas()]
 
     def _why_no_link(self) -> str:
         if self._links.dial_states:
@@ -160,7 +167,8 @@ class Agent(Collector):
         return f"no control plane is known yet{cause}; --server names one"
 
     def _missing_row(self, member: Member) -> Row:
-        dial = self._links.dial_states[member.address]
+        via = self._links.missing_replicas().get(member, member.address)
+        dial = self._links.dial_states.get(via) or DialState()
         return {
             "tunnel": str(member.address),
             "ok": False,
@@ -174,6 +182,13 @@ class Agent(Collector):
     def _retired_row(self, member: Member) -> Row:
         detail = "no control plane lists it any more"
         return {**self._missing_row(member), "ok": True, "state": "retired", "detail": detail}
+
+
+def _connector(settings: Settings, credentials: Credentials) -> Connector:
+    way = (credentials, settings.server_name, settings.http_proxy)
+    if settings.token_file is None:
+        return Connector(*way)
+    return TokenConnector(*way, token_file=settings.token_file, is_relay_agent=settings.relay)
 
 
 def _link_row(link: TunnelLink) -> Row:

@@ -3,7 +3,9 @@
 A watch from each of 5,000 nodes would cost the API server more than these rare requests do.
 """
 
+import os
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from time import monotonic
 
 import gevent
@@ -11,9 +13,12 @@ from gevent.lock import Semaphore
 
 from kubegate.cluster import objects
 from kubegate.cluster.api import Api, ApiError
+from kubegate.cluster.identity import Credentials
 from kubegate.cluster.objects import Object
 from kubegate.link.dials import Denial, DeniedError
+from kubegate.runtime.errors import SettingError
 from kubegate.runtime.tasks import Greenlet, spawn_job
+from kubegate.wire.address import HostPort
 from kubegate.wire.sockets import deadline
 
 FRESH_SECONDS = 5.0  # A port stays open this long after its pod has gone.
@@ -23,6 +28,8 @@ LIST_TIMEOUT_SECONDS = 3.0
 # A dial to a port that was open waits only this long for a new list. A webhook must not get slower
 # because the API server that calls it is busy.
 RECHECK_SECONDS = 0.5
+
+_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 
 def declared_ports(pods: Iterable[Object]) -> frozenset[int]:
@@ -38,6 +45,25 @@ def declared_ports(pods: Iterable[Object]) -> frozenset[int]:
         if objects.text(entry, "protocol") in ("", "TCP")
     )
     return frozenset(filter(None, ports))
+
+
+def unknown_without_api(port: int) -> bool:
+    """Stands for `NodePorts.declares` in an agent that may not ask the API server."""
+    raise DeniedError(
+        Denial.FORBIDDEN,
+        f"port {port} is refused: this agent may not list its node's pods; allow the port with"
+        f" kubegate agent --node-port {port}, which is agent.nodePorts in the chart",
+    )
+
+
+def in_cluster_api() -> Api:
+    """A client with the account, and for the address, that a kubelet gives every pod."""
+    host, port = (os.environ.get(f"KUBERNETES_SERVICE_{part}") for part in ("HOST", "PORT"))
+    try:
+        address = HostPort.parse(host or "", int(port or ""))
+    except ValueError:
+        raise SettingError("--in-cluster needs KUBERNETES_SERVICE_HOST and _PORT") from None
+    return Api(Credentials(None, ca_file=_ACCOUNT / "ca.crt", token=_ACCOUNT / "token"), address)
 
 
 class NodePorts:

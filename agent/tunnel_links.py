@@ -9,20 +9,19 @@ from functools import partial
 from time import monotonic
 
 import gevent
-from cryptography import x509
 from gevent.event import Event
 
+from agent.connector import Connector, Registration, TokenRefusedError
 from agent.coverage import Coverage, TunnelId
 from agent.guard import HostFacts
 from agent.local_address import is_local
-from kubegate.cluster.connect import NoCredentialsError, connect_control_plane
-from kubegate.cluster.identity import Credentials, common_name, is_current, relay_name
+from kubegate.cluster.connect import NoCredentialsError
+from kubegate.cluster.identity import Credentials
 from kubegate.cluster.members import Members
-from kubegate.link.connection import ALPN
 from kubegate.link.dials import ROUTE_HEADER
 from kubegate.link.handshake import WaitingPeer, await_hello
 from kubegate.link.keepalive import KeepaliveConfig
-from kubegate.link.messages import Draining, Hello, MemberList, Message, Role
+from kubegate.link.messages import Draining, Hello, Member, MemberList, Message, Role
 from kubegate.link.stream import Stream
 from kubegate.runtime import log
 from kubegate.runtime.backoff import Backoff
@@ -37,42 +36,11 @@ from kubegate.wire.address import HostPort, parse_ip
 REDIAL_SECONDS = (0.1, 1.0)
 # A retired control plane is still dialled, in case the lists that left it out were stale.
 RETIRED_MEMBER_REDIAL_SECONDS = 10.0
-CONNECT_SECONDS = 2.0
-CONNECT_BY_NAME_SECONDS = 10.0  # Room for a resolver's second try.
-HANDSHAKE_SECONDS = 20.0  # After a restart a tunnel has thousands in its queue.
+REFUSED_TOKEN_REDIAL_SECONDS = (2.5, 5.0)
 HELLO_SECONDS = 10.0
 # What a whole fleet may spend on searching behind a balancer for a tunnel that is down.
 SEARCH_HANDSHAKES_PER_SECOND = 100
 MAX_SEARCH_PAUSE_SECONDS = 20.0
-
-
-def credential_problem(credentials: Credentials) -> str | None:
-    """Why no tunnel would admit this agent now, or None."""
-    bundle = credentials.bundle()
-    if bundle is None or bundle.certificate is None or not bundle.authorities:
-        return credentials.problem or "the kubeconfig names no client certificate and CA"
-    if not is_current(bundle.certificate, time.time()):
-        return "the client certificate has expired, or is not valid yet"
-    return None
-
-
-@dataclass(frozen=True)
-class Registration:
-    """Who this agent is, and in which cluster. Renewing a certificate changes neither."""
-
-    name: str
-    authorities: frozenset[x509.Certificate]
-
-    @classmethod
-    def of(cls, credentials: Credentials) -> "Registration":
-        bundle = credentials.bundle()
-        if bundle is None or bundle.certificate is None:
-            return cls("", frozenset())
-        return cls(common_name(bundle.certificate), frozenset(bundle.authorities))
-
-    def replaces(self, earlier: "Registration") -> bool:
-        """Whether the host has since joined under another name, or joined another cluster."""
-        return self.name != earlier.name or self.authorities.isdisjoint(earlier.authorities)
 
 
 class LinkState(StrEnum):
@@ -94,6 +62,8 @@ class TunnelLink:
     registration: Registration
     state: LinkState = LinkState.LINKED
     since: float = field(default_factory=time.time)
+    replicas: tuple[Member, ...] = ()
+    """The tunnels that it lists behind `via`, which are neither dialled nor remembered."""
 
     def __str__(self) -> str:
         address = self.peer.hello.address or self.via
@@ -124,7 +94,8 @@ class DialState:
 class TunnelLinks:
     """The agent's links. Call `follow_members` when `members` changes, and `maintain` regularly.
 
-    `serve` answers each stream that a tunnel opens.
+    `serve` answers each stream that a tunnel opens. Without a `connector`, tunnels are dialled
+    directly, with the certificate of `credentials`.
     """
 
     def __init__(
@@ -135,6 +106,7 @@ class TunnelLinks:
         *,
         serve: Callable[[Stream, HostFacts], None],
         declares_port: Callable[[int], bool],
+        connector: Connector | None = None,
     ) -> None:
         self.members = members
         self.dial_states: dict[HostPort, DialState] = {}
@@ -144,7 +116,7 @@ class TunnelLinks:
         self.on_linked: Callable[[], object] = lambda: None
         self.serve_report: Callable[[Stream, TunnelLink], None] | None = None
         """Answers the streams of the report route, in place of `serve`."""
-        self._credentials, self._keepalive = credentials, keepalive
+        self._connector, self._keepalive = connector or Connector(credentials), keepalive
         self._serve, self._declares_port = serve, declares_port
         self._last_reached: dict[HostPort, TunnelId] = {}
         self._tasks: Tasks | None = None
@@ -153,14 +125,14 @@ class TunnelLinks:
         self._tasks = tasks
         self.follow_members()
 
-    def drain(self) -> None:
-        """Stop dialling, and tell every tunnel to open no more streams."""
+    def drain(self, within: float = 0.0) -> None:
+        """Stop dialling, and tell every tunnel to open no more streams, and when the rest end."""
         self._tasks = None
         for dial in self.dial_states.values():
             if dial.task is not None:
                 dial.task.kill(block=False)
         for link in self.open:
-            link.peer.control.send(Draining())
+            link.peer.control.send(Draining(within=within))
 
     def linked(self) -> dict[TunnelId, TunnelLink]:
         """The tunnels that need no new link, each with the link that it has."""
@@ -173,8 +145,14 @@ class TunnelLinks:
 
     def maintain(self) -> None:
         self.age_members()
-        if not credential_problem(self._credentials):
-            self._replace_outdated(Registration.of(self._credentials))
+        if not self._connector.problem():
+            self._replace_outdated(self._connector.registration())
+
+    def missing_replicas(self) -> dict[Member, HostPort]:
+        """The replicas that linked tunnels list and we lack, each with the address to reach it."""
+        links = self.linked().values()
+        held = {address for link in links for address in link.addresses}
+        return {m: link.via for link in links for m in link.replicas if m.address not in held}
 
     def age_members(self) -> None:
         """Tell `members` which of them answer, from which it finds the retired ones."""
@@ -204,7 +182,9 @@ class TunnelLinks:
 
     def _should_dial(self, address: HostPort) -> bool:
         wanted = (member for member in self.dial_states if not self.members.is_retired(member))
-        return self.coverage().should_dial(address, wanted)
+        is_own = any(address in link.addresses for link in self.linked().values())
+        searched = not is_own and address in self.missing_replicas().values()
+        return searched or self.coverage().should_dial(address, wanted)
 
     def _keep_dialling(self, address: HostPort, dial: DialState) -> None:
         pauses = Backoff(*REDIAL_SECONDS)
@@ -228,7 +208,8 @@ class TunnelLinks:
             link, host = self._connect(address)
         except OSError as error:
             self._note_failure(address, dial, describe(error))
-            return 0
+            refused = isinstance(error, TokenRefusedError)
+            return random.uniform(*REFUSED_TOKEN_REDIAL_SECONDS) if refused else 0
         dial.problem, self._last_reached[address] = None, link.tunnel
         if link.tunnel in self.linked():
             self.results["duplicate"] += 1
@@ -246,16 +227,11 @@ class TunnelLinks:
 
     def _connect(self, address: HostPort) -> tuple[TunnelLink, HostFacts]:
         """Dial, and wait for the tunnel's hello. Raises OSError."""
-        if problem := credential_problem(self._credentials):
-            raise NoCredentialsError(f"waiting for a certificate: {problem}")
-        registration = Registration.of(self._credentials)
-        is_relay_agent = relay_name(self._credentials.certificate()) is not None
-        timeout = CONNECT_BY_NAME_SECONDS if address.ip is None else CONNECT_SECONDS
-        with connect_control_plane(
-            address, self._credentials, [ALPN], timeout=timeout, handshake_timeout=HANDSHAKE_SECONDS
-        ) as tls:
-            if tls.alpn != ALPN:
-                raise ConnectionError("what answers there is not a tunnel")
+        connector = self._connector
+        if problem := connector.problem():
+            raise NoCredentialsError(f"waiting for a {connector.proof}: {problem}")
+        registration, is_relay_agent = connector.registration(), connector.relay() is not None
+        with connector.connect(address) as tls:
             own_end = parse_ip(tls.sock.getsockname()[0])
             peer = await_hello(
                 tls.into_end(), expect=Role.TUNNEL, keepalive=self._keepalive, timeout=HELLO_SECONDS
@@ -295,6 +271,10 @@ class TunnelLinks:
 
     def _on_message(self, link: TunnelLink, message: Message) -> None:
         match message:
+            case MemberList(members, indirect=True):
+                link.replicas = members
+                self.members.learn(link.via, ())
+                self._wake_diallers()
             # An outdated link may lead to a cluster that this host has left.
             case MemberList(members) if link.state in (LinkState.LINKED, LinkState.DRAINING):
                 self.members.learn(link.via, members)

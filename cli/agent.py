@@ -1,16 +1,43 @@
 """`kubegate agent`."""
 
 from typing import Any
+from urllib.parse import urlsplit
 
 import click
 
 from cli import options
 from cli.config import RenamedOption
+from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import HostPort, IPAddress, IPNetwork
+
+
+def _parse_proxy_url(text: str) -> str:
+    """The URL may hold a password, so no error quotes it."""
+    from kubegate.cluster.kubeconfig import url_address
+
+    url = text if "://" in text else f"http://{text}"
+    url_address(url, "it")
+    if urlsplit(url).scheme != "http":
+        raise ValueError("it must begin with http://; the link inside has its own TLS")
+    return url
 
 
 @click.command("agent")
 @options.kubeconfig(options.KUBELET_KUBECONFIG)
+@click.option(
+    "--token-file",
+    type=options.FILE,
+    help="Log in with this projected ServiceAccount token. It needs no --kubeconfig.",
+)
+@click.option("--ca-file", type=options.FILE, help="The cluster's CA, besides the kubeconfig's.")
+@click.option(
+    "--relay", is_flag=True, help="With --token-file: dial for all nodes, as a Deployment's pod."
+)
+@click.option(
+    "--in-cluster",
+    is_flag=True,
+    help="With --token-file: list the node's pods with the pod's own access to the API.",
+)
 @options.state_dir
 @click.option(
     "--server",
@@ -18,6 +45,16 @@ from kubegate.wire.address import HostPort, IPAddress, IPNetwork
     type=options.host_port(8180),
     multiple=True,
     help="A tunnel, or a balancer before all of them, besides those that it learns. Repeatable.",
+)
+@click.option(
+    "--server-name",
+    type=options.DNS_NAME,
+    help="The TLS server name for an ingress to route by.  [default: the name that is dialled]",
+)
+@click.option(
+    "--http-proxy",
+    type=options.Parsed("url", _parse_proxy_url),
+    help="Reach the tunnels through this CONNECT proxy: http://[USER:PASSWORD@]HOST:PORT.",
 )
 @click.option(
     "--tunnel-port",
@@ -70,6 +107,7 @@ from kubegate.wire.address import HostPort, IPAddress, IPNetwork
     help="How long open streams may go on after SIGTERM.",
 )
 @options.admin("agent")
+@options.probe(8184)
 def command(
     *,
     node_ip: IPAddress | None,
@@ -79,6 +117,8 @@ def command(
     service_cidrs: tuple[IPNetwork, ...],
     node_cidrs: tuple[IPNetwork, ...],
     admin: tuple[HostPort, ...],
+    probe_ip: IPAddress | None,
+    probe_port: int,
     **rest: Any,
 ) -> None:
     """Hold this node's end of the tunnel.
@@ -90,12 +130,16 @@ def command(
     Examples:
       kubegate agent
       kubegate agent --server tunnels.example.com:8180 --node-port 9100
+      kubegate agent --server tenant.example.com:443 --token-file token --ca-file ca.crt
     """
     from agent.daemon import Agent
     from agent.guard import DialRules
     from agent.settings import Settings
     from cli.daemon import serve
 
+    _check_login(rest)
+    if rest["token_file"] and options.is_default("kubeconfig"):
+        rest["kubeconfig"] = None
     rules = DialRules(
         node_ip=node_ip,
         kubelet=kubelet,
@@ -105,4 +149,15 @@ def command(
         node_cidrs=node_cidrs,
     )
     agent = Agent(Settings(rules=rules, **rest))
-    serve(agent, admin, host=agent.host)
+    probe = HostPort(str(probe_ip), probe_port) if probe_ip else None
+    serve(agent, admin, host=agent.host, probe=probe)
+
+
+def _check_login(given: dict[str, Any]) -> None:
+    if given["token_file"] is None:
+        if given["relay"] or given["in_cluster"]:
+            raise SettingError("--relay and --in-cluster need --token-file")
+    elif not given["servers"]:
+        raise SettingError("--token-file needs --server, the address of the tunnels")
+    elif given["ca_file"] is None and options.is_default("kubeconfig"):
+        raise SettingError("--token-file needs --ca-file, to verify the tunnels with")

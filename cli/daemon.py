@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import NoReturn
 
 from prometheus_client import CollectorRegistry
 
 from admin.app import create_app
 from admin.host_answers import serve_on_host
+from admin.probes import create_probe_app
 from admin.report import DaemonView
 from admin.server import AdminServer
 from kubegate.runtime.daemon import Daemon, run
@@ -18,15 +20,24 @@ from kubegate.wire.address import HostPort
 
 
 def serve(
-    daemon: Daemon, admin: Sequence[HostPort] | AdminServer, *, host: HostDaemons | None = None
+    daemon: Daemon,
+    admin: Sequence[HostPort] | AdminServer,
+    *,
+    host: HostDaemons | None = None,
+    probe: HostPort | None = None,
 ) -> NoReturn:
     """Run until a signal comes, then exit. Each admin address serves every route.
 
     A daemon that must give its admin addresses up before it exits passes a server that it closes.
     With a `host`, it also answers the other daemons there, for the cluster view.
+    `probe` is where it answers a kubelet's probes.
     """
     server = admin if isinstance(admin, AdminServer) else AdminServer(admin)
-    sys.exit(run(_DaemonWithAdmin(daemon, server, host)))
+    whole = _DaemonWithAdmin(daemon, server, host)
+    if probe is None:
+        sys.exit(run(whole))
+    probes = AdminServer([probe], "--probe-ip")
+    sys.exit(run(whole, partial(probes.start, create_probe_app(whole.checks))))
 
 
 class _DaemonWithAdmin:

@@ -141,6 +141,34 @@ def admin(daemon: str) -> Callable[[Command], Command]:
     )
 
 
+def probe(port: int) -> Callable[[Command], Command]:
+    """The options for a kubelet's probes. The command gets `probe_ip` and `probe_port`."""
+    return together(
+        click.option(
+            "--probe-ip",
+            type=IP,
+            help="In a pod, its address: answer /livez and /readyz there, and nothing else.",
+        ),
+        click.option("--probe-port", type=PORT, default=port, help="The port for --probe-ip."),
+    )
+
+
+def _parse_dns_name(text: str) -> str:
+    name = text.lower().strip(".")
+    if len(name) > 253 or not re.fullmatch(r"[a-z0-9-]{1,63}(\.[a-z0-9-]{1,63})*", name):
+        raise ValueError(f"{text!r} is not a DNS name")
+    return name
+
+
+DNS_NAME = Parsed("name", _parse_dns_name)
+
+
+def is_default(name: str) -> bool:
+    """Whether no flag, variable or file has set this option of the running command."""
+    source = click.get_current_context().get_parameter_source(name)
+    return source is click.core.ParameterSource.DEFAULT
+
+
 def cidrs(flag: str, name: str, help: str) -> Callable[[Command], Command]:
     """A repeatable option of ranges. The command gets `name: tuple[IPNetwork, ...]`."""
     return click.option(flag, name, type=CIDR, multiple=True, help=f"{help} Repeatable.")

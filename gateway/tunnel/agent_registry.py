@@ -34,7 +34,7 @@ class AgentLink:
     since: float = field(default_factory=time.time)
     draining: bool = False
     issued_at: float = 0.0
-    """When its certificate became valid."""
+    """When its certificate became valid, or its pod was made."""
     report: str | None = None
     """The latest report of its host, as JSON."""
 

@@ -6,11 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gateway.tunnel.agent_registry import AgentLink, AgentRegistry
 from gateway.tunnel.metrics import Metrics
+from gateway.tunnel.replicas import Replicas
 from gateway.tunnel.settings import Settings
+from gateway.tunnel.token_rules import NO_RELAYS, LoginError
+from gateway.tunnel.wind_down import wind_down
 from kubegate.cluster.identity import Credentials, node_name, relay_name
 from kubegate.cluster.member_watcher import MemberWatcher
 from kubegate.link.connection import ALPN
@@ -28,15 +31,19 @@ from kubegate.link.messages import (
 )
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
+from kubegate.runtime.tasks import spawn_job
 from kubegate.wire.address import IPAddress, parse_ip
 from kubegate.wire.certificates import server_context
 from kubegate.wire.pending import PendingLimiter, source_key
 from kubegate.wire.sockets import Socket
 from kubegate.wire.tls import TlsSocket
 
+if TYPE_CHECKING:
+    from gateway.tunnel.token_login import TokenAgent, TokenLogin
+
 # No source has a lower bound: after a restart a whole fleet may come from one balancer's address.
 MAX_HANDSHAKES = 2048
-HANDSHAKE_SECONDS = 8.0
+HANDSHAKE_SECONDS = 8.0  # For TLS, and for the login of an agent that has a token.
 HELLO_SECONDS = 8.0
 MAX_AWAITING_HELLO = 64  # Connections with one name that are past TLS and still owe their hello.
 
@@ -57,11 +64,14 @@ class AgentServer:
         settings: Settings,
         credentials: Credentials,
         registry: AgentRegistry,
-        member_watcher: MemberWatcher,
+        member_watcher: MemberWatcher | Replicas,
         metrics: Metrics,
+        tokens: "TokenLogin | None" = None,
     ) -> None:
         self._settings, self._credentials = settings, credentials
         self._registry, self._member_watcher, self._metrics = registry, member_watcher, metrics
+        self._tokens = tokens
+        self._by_token: dict[AgentLink, TokenAgent] = {}
         self._pending = PendingLimiter(MAX_HANDSHAKES, HANDSHAKE_SECONDS)
         self._awaiting_hello: Counter[str] = Counter()
         self._draining = False
@@ -77,7 +87,13 @@ class AgentServer:
         return list((announced | listed).values())[:MAX_MEMBERS]
 
     def push_members(self) -> None:
-        self._broadcast(MemberList(tuple(self.members())))
+        self._broadcast(self._member_list())
+
+    def close_revoked(self) -> None:
+        """Close the links whose token's pod or account has gone. Call it regularly."""
+        assert self._tokens is not None
+        for agent, cause in self._tokens.revoked(self._by_token):
+            agent.link.close(cause)
 
     def drain(self) -> None:
         self._draining = True
@@ -96,12 +112,24 @@ class AgentServer:
         else:
             self._run(agent, peer)
 
+    def _member_list(self) -> MemberList:
+        return MemberList(tuple(self.members()), self._settings.lease_namespace is not None)
+
     def _broadcast(self, message: Message) -> None:
         for agent in self._registry:
             agent.control.send(message)
 
     def _admit(self, sock: Socket, source: IPAddress) -> tuple[AgentLink, Peer]:
-        tls = self._accept_tls(sock, source)
+        tls, proved = self._authenticate(sock, source)
+        if proved is None:
+            return self._admit_by_certificate(tls, source)
+        with self._hello_slot(proved.name):
+            peer = self._exchange_hellos(tls)
+        agent = _agent_link(proved.name, proved.is_relay_agent, source, peer, proved.created_at)
+        self._by_token[agent] = proved
+        return agent, peer
+
+    def _admit_by_certificate(self, tls: TlsSocket, source: IPAddress) -> tuple[AgentLink, Peer]:
         certificate = tls.peer_certificate
         node, relay = node_name(certificate), relay_name(certificate)
         name = node or relay or ""
@@ -112,31 +140,32 @@ class AgentServer:
                 raise refusal
             peer = self._exchange_hellos(tls)
         assert certificate is not None
-        agent = AgentLink(
-            name,
-            node is None,
-            source,
-            peer.link,
-            peer.control,
-            peer.hello.release,
-            issued_at=certificate.not_valid_before_utc.timestamp(),
-        )
-        return agent, peer
+        issued_at = certificate.not_valid_before_utc.timestamp()
+        return _agent_link(name, node is None, source, peer, issued_at), peer
 
-    def _accept_tls(self, sock: Socket, source: IPAddress) -> TlsSocket:
-        bundle = self._credentials.bundle()
+    def _authenticate(
+        self, sock: Socket, source: IPAddress
+    ) -> "tuple[TlsSocket, TokenAgent | None]":
+        """Do the handshake, and the login of a peer that shows no certificate."""
+        bundle, tokens = self._credentials.bundle(), self._tokens
         if bundle is None or not (bundle.chain and bundle.authorities):
             raise _NotAdmittedError("no_certificate", self._credentials.problem or "no CA")
-        context = server_context(bundle, (ALPN,), client_certificate="required")
+        context = server_context(
+            bundle, (ALPN,), client_certificate="optional" if tokens else "required"
+        )
         tls = TlsSocket(sock, context, server_side=True)
         try:
             with self._pending.slot(source_key(source), sock):
                 tls.handshake()
+                if tokens and tls.alpn == ALPN and tls.peer_certificate is None:
+                    return tls, tokens.serve(tls, accept_relays=self._settings.accept_relays)
+        except LoginError as error:
+            raise _NotAdmittedError("token", str(error)) from None
         except OSError as error:
             raise _NotAdmittedError("handshake", describe(error)) from None
         if tls.alpn != ALPN:
             raise _NotAdmittedError("protocol", f"the peer does not speak {ALPN}")
-        return tls
+        return tls, None
 
     @contextmanager
     def _hello_slot(self, name: str) -> Iterator[None]:
@@ -155,8 +184,7 @@ class AgentServer:
     def _refusal_of(self, node: str | None, relay: str | None) -> _NotAdmittedError | None:
         """Why a certificate with these names gets no link, or None if it does."""
         if relay and not self._settings.accept_relays:
-            sentence = "this tunnel takes no relays; start kubegate tunnel with --accept-relays"
-            return _NotAdmittedError("relay", sentence)
+            return _NotAdmittedError("relay", NO_RELAYS)
         if not (node or relay):
             sentence = "the certificate is neither a kubelet's (O=system:nodes) nor a relay's"
             return _NotAdmittedError("identity", sentence)
@@ -186,12 +214,13 @@ class AgentServer:
         try:
             self._metrics.links_opened.inc()
             self._arrivals.add(kind, name=agent.name, source=agent.source)
-            peer.control.send(MemberList(tuple(self.members())))
+            peer.control.send(self._member_list())
             if self._draining:
                 peer.control.send(Draining())
             peer.receive_until_closed(partial(self._on_message, agent))
         finally:
             peer.link.close("internal error")
+            self._by_token.pop(agent, None)
             cause = peer.link.cause
             if not self._draining:
                 self._departures.add(kind, name=agent.name, cause=cause, stopped=agent.draining)
@@ -199,6 +228,17 @@ class AgentServer:
 
     def _on_message(self, agent: AgentLink, message: Message) -> None:
         if isinstance(message, Draining):
+            if message.within and not agent.draining:
+                spawn_job("wind down", wind_down, agent.link, message.within)
             self._registry.withdraw(agent, "the agent was stopped")
         elif isinstance(message, Report):
             self.on_report(agent, message)
+
+
+def _agent_link(
+    name: str, is_relay_agent: bool, source: IPAddress, peer: Peer, issued_at: float
+) -> AgentLink:
+    release = peer.hello.release
+    return AgentLink(
+        name, is_relay_agent, source, peer.link, peer.control, release, issued_at=issued_at
+    )

@@ -1,6 +1,7 @@
 """The HTTPConnect egress mode: one connection for each dial, opened by a CONNECT request."""
 
 import select
+import socket
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
@@ -27,7 +28,7 @@ class ConnectServer:
     def __init__(self, dialer: Dialer, traffic: Traffic) -> None:
         self._dialer, self._traffic = dialer, traffic
         self._dialling: dict[int, Any] = {}  # Greenlets, by their client's descriptor.
-        self._clients: set[_ApiServerEnd] = set()
+        self._clients: set[ApiServerEnd] = set()
 
     def serve(self, sock: Socket, head: Head, early: bytes) -> None:
         if head.method != "CONNECT":
@@ -43,7 +44,7 @@ class ConnectServer:
             return
         finally:
             del self._dialling[sock.fileno()]
-        client = _ApiServerEnd(sock, early, self._clients.discard)
+        client = ApiServerEnd(sock, early, self._clients.discard)
         self._clients.add(client)
         client.confirm()
         self._traffic.carry(client, stream)
@@ -57,7 +58,7 @@ class ConnectServer:
             client.note_hung_up(monotonic())
 
 
-class _ApiServerEnd(SocketEnd):
+class ApiServerEnd(SocketEnd):
     """The API server's socket. It holds the target's first bytes until the API server has sent any.
 
     The API server fails a dial if it reads anything along with the reply to its CONNECT.
@@ -66,7 +67,7 @@ class _ApiServerEnd(SocketEnd):
     __slots__ = ("_held", "_holding", "_on_release", "_progress")
 
     def __init__(
-        self, sock: Socket, early: bytes, on_release: Callable[["_ApiServerEnd"], None]
+        self, sock: Socket, early: bytes, on_release: Callable[["ApiServerEnd"], None]
     ) -> None:
         super().__init__(sock, early)
         self._on_release = on_release
@@ -87,6 +88,10 @@ class _ApiServerEnd(SocketEnd):
             self.peer.pause()
         else:
             super().write(data)
+
+    def refuse_input(self) -> None:
+        """Make the API server's further writes fail, which it answers by dialling again."""
+        self._sock.shutdown(socket.SHUT_RD)
 
     def note_hung_up(self, now: float) -> None:
         """Abort once the target has taken nothing for TARGET_LINGER_SECONDS."""

@@ -1,6 +1,7 @@
 """`kubegate tunnel`: wires its parts together, and reports their state."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from gateway.tunnel import report
 from gateway.tunnel.agent_port import AgentPort
@@ -8,10 +9,14 @@ from gateway.tunnel.agent_registry import AgentRegistry
 from gateway.tunnel.agent_server import AgentServer
 from gateway.tunnel.dialer import Dialer
 from gateway.tunnel.egress import EgressSocket
+from gateway.tunnel.egress_port import EgressPort
 from gateway.tunnel.metrics import PREFIX, Metrics
+from gateway.tunnel.replicas import Replicas
+from gateway.tunnel.service_names import ServiceNames
 from gateway.tunnel.settings import Settings
 from gateway.tunnel.view_reports import Reports
 from gateway.tunnel.view_server import ViewServer
+from gateway.tunnel.warm_up import WarmUp
 from kubegate.cluster.api import Api
 from kubegate.cluster.identity import Credentials
 from kubegate.cluster.member_watcher import MemberWatcher
@@ -24,8 +29,12 @@ from kubegate.runtime.tasks import Tasks, wait_until
 from kubegate.wire.sockets import keep_resolved
 from kubegate.wire.traffic import Traffic
 
+if TYPE_CHECKING:
+    from gateway.tunnel.token_login import TokenLogin
+
 TOPOLOGY_FILE = "tunnel-topology.json"
 SWEEP_SECONDS = 0.5
+REVOCATION_SECONDS = 1.0  # How long a link can outlast the news that its pod is deleted.
 
 
 class Tunnel:
@@ -42,12 +51,11 @@ class Tunnel:
         api = Api(self._client, settings.api_server)
         self._topology = Topology(settings.bounds)
         self._sync = TopologySync(api, self._topology, settings.state_dir / TOPOLOGY_FILE)
-        self._member_watcher = MemberWatcher(
-            api, self._topology, settings.address, settings.address.port, self._members_changed
-        )
+        self._member_watcher = self._find_members(api)
+        self._tokens = _token_login(api, settings)
         self._agents = AgentRegistry(self._topology, self._sync)
         self._agent_server = AgentServer(
-            settings, self._serving, self._agents, self._member_watcher, self._metrics
+            settings, self._serving, self._agents, self._member_watcher, self._metrics, self._tokens
         )
         self._dialer = Dialer(
             self._topology, self._sync, self._agents, self._metrics, settings.agent_wait
@@ -56,7 +64,17 @@ class Tunnel:
         self.host, self._agent_server.on_report = reports.host, reports.receive
         self._dialer.connect_to_view = ViewServer(reports, self._topology).connect
         self._traffic = Traffic(PREFIX)
+        self._dialer.resolve = ServiceNames(api, settings.cluster_domain).resolve
         self._egress = EgressSocket(settings.socket, self._dialer, self._traffic)
+        tcp = settings.tcp_egress
+        self._egress_port = tcp and EgressPort(
+            tcp, settings.kubeconfig, self._dialer, self._traffic
+        )
+        self._warm_up = WarmUp(
+            settings.await_agents,
+            self._sync,
+            lambda: report.unserved_nodes(self._topology, self._agents),
+        )
         self._timeline = Timeline()
         self._register_gauges()
 
@@ -68,6 +86,11 @@ class Tunnel:
         self._keep_listening()
         tasks.every("listeners", SWEEP_SECONDS, self._keep_listening)
         tasks.every("egress sweep", SWEEP_SECONDS, self._egress.sweep)
+        if self._tokens:
+            self._tokens.start(tasks)
+            tasks.every("revoke tokens", REVOCATION_SECONDS, self._agent_server.close_revoked)
+        if self._settings.await_agents:
+            tasks.spawn("await agents", self._warm_up.run)
 
     def drain(self) -> None:
         """Stop taking work, and let open streams finish. The port goes first, for a successor."""
@@ -75,6 +98,10 @@ class Tunnel:
         self._port.close()
         self._agent_server.drain()
         self._egress.hand_over()
+        if self._egress_port:
+            self._egress_port.close()
+        if isinstance(self._member_watcher, Replicas):
+            self._member_watcher.leave()
         self._sync.save()
         wait_until(lambda: not self._busy(), self._settings.drain_timeout)
         self._egress.close()
@@ -84,16 +111,23 @@ class Tunnel:
         bundle = self._serving.bundle()
         can_serve = bool(bundle and bundle.chain and bundle.authorities)
         known = self._sync.known
+        egress = self._egress.problem or (self._egress_port and self._egress_port.problem)
         return [
             Check("port", self._port.problem is None, self._port.problem or ""),
-            Check("socket", self._egress.problem is None, self._egress.problem or ""),
+            Check("socket", not egress, egress or ""),
             Check("certificate", can_serve, "" if can_serve else self._serving.problem or "no CA"),
             Check("nodes", known, "" if known else "the API server has not listed them yet"),
+            *([self._warm_up.check()] if self._settings.await_agents else []),
         ]
 
     def status(self) -> Status:
         topology, agents = self._topology, self._agents
-        problems = (self._serving.problem, self._client.problem)
+        problems = (
+            self._serving.problem,
+            self._client.problem,
+            self._tokens.problem if self._tokens else None,
+            self._member_watcher.problem if self._settings.lease_namespace else None,
+        )
         return Status(
             warnings=[
                 *dict.fromkeys(filter(None, problems)),
@@ -121,9 +155,16 @@ class Tunnel:
             certificates=[
                 *self._serving.certificates("serving"),
                 *self._client.certificates("client", with_ca=False),
+                *(self._egress_port.certificates() if self._egress_port else ()),
             ],
             timeline=list(self._timeline),
         )
+
+    def _find_members(self, api: Api) -> MemberWatcher | Replicas:
+        own, namespace = self._settings.address, self._settings.lease_namespace
+        if namespace:
+            return Replicas(api, namespace, own, self._members_changed)
+        return MemberWatcher(api, self._topology, own, own.port, self._members_changed)
 
     def _register_gauges(self) -> None:
         gauge, topology, agents = self._metrics.gauge, self._topology, self._agents
@@ -147,8 +188,18 @@ class Tunnel:
         self._port.keep_serving(self._agent_server.serve)
         if self._port.problem is None:
             self._egress.keep_listening()
+            if self._egress_port and not self._dialer.stopping:
+                self._egress_port.keep_listening()
 
     def _members_changed(self, members: tuple[Member, ...]) -> None:
         listed = ", ".join(str(member.address) for member in members)
         self._timeline.add(f"The tunnels are now {listed}")
         self._agent_server.push_members()
+
+
+def _token_login(api: Api, settings: Settings) -> "TokenLogin | None":
+    if settings.agent_service_account is None:
+        return None
+    from gateway.tunnel.token_login import TokenLogin  # Here, since it brings a JWT library.
+
+    return TokenLogin(api, settings.agent_service_account, settings.agent_audience)

@@ -17,7 +17,7 @@ from gateway.tunnel.routing import DialPlan, plan_by_links, plan_dial
 from kubegate.cluster.topology import Topology
 from kubegate.cluster.topology_sync import TopologySync
 from kubegate.link.connection import LinkClosedError, StreamRefusedError
-from kubegate.link.dials import ROUTE_HEADER
+from kubegate.link.dials import ROUTE_HEADER, DialRoute
 from kubegate.link.stream import Stream
 from kubegate.runtime import log
 from kubegate.runtime.backoff import Backoff
@@ -38,6 +38,7 @@ POLLS_PER_SECOND = 2000  # By all waiting dials together, or they would starve t
 
 # Failures that a new link may cure, so a dial waits for one.
 _TRANSIENT = (DialFailure.NO_AGENT, DialFailure.DISPUTED, DialFailure.UNAVAILABLE)
+_HEADERS = {route: {ROUTE_HEADER: route.value} for route in DialRoute}
 
 
 @dataclass(slots=True)
@@ -66,6 +67,8 @@ class Dialer:
         self.stopping = False
         self.connect_to_view: Callable[[], End] | None = None
         """Answers a dial to VIEW_PORT, of whichever host, in place of an agent."""
+        self.resolve: Callable[[HostPort], HostPort] = lambda target: target
+        """Turns an in-cluster name into an address. Raises DialError."""
         self.recent_failures: deque[Row] = deque(maxlen=RECENT_FAILURES)
         self._topology, self._sync, self._agents = topology, sync, agents
         self._metrics, self._agent_wait = metrics, agent_wait
@@ -99,6 +102,8 @@ class Dialer:
     def _connect(self, target: HostPort, dial: _Dial) -> Stream:
         if self.pending > MAX_PENDING_DIALS:
             raise failures.overloaded(MAX_PENDING_DIALS)
+        if target.ip is None:
+            target = self.resolve(target)
         while True:
             plan, agent = self._await_agent(target, dial)
             try:
@@ -166,7 +171,7 @@ def _parse_target(authority: str) -> HostPort:
 
 def _open(agent: AgentLink, plan: DialPlan, timeout: float) -> Stream:
     try:
-        return agent.link.open(str(plan.target), max(timeout, 0), {ROUTE_HEADER: plan.route.value})
+        return agent.link.open(str(plan.target), max(timeout, 0), _HEADERS[plan.route])
     except StreamRefusedError as refusal:
         raise failures.denied(str(agent), plan.node, refusal.status, refusal.reason) from None
     except LinkClosedError as error:

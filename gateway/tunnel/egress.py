@@ -33,18 +33,21 @@ def parse_first_bytes(data: bytes) -> tuple[Head | None, int] | None:
 
 
 class EgressSocket:
-    """Listens on the path, and passes each connection to the server of its mode."""
+    """Listens on the path, and passes each connection to the server of its mode.
 
-    def __init__(self, path: Path, dialer: Dialer, traffic: Traffic) -> None:
-        self.problem: str | None = "not listening yet"
-        self._path = path
+    Without a path it does nothing.
+    """
+
+    def __init__(self, path: Path | None, dialer: Dialer, traffic: Traffic) -> None:
+        self.problem: str | None = "not listening yet" if path else None
+        self._path = path or Path()
         self._connect, self._grpc = ConnectServer(dialer, traffic), GrpcServer(dialer, traffic)
         self._listener: Listener | None = None
         self._sock: socket.socket | None = None
         self._inherited: list[Listener] = []
         self._notifier = Notifier(dict(os.environ))
         self._inode: tuple[int, int] | None = None
-        self._closed = False
+        self._closed = path is None
         self._bad_requests = log.RateLimited("bad request on the egress socket")
 
     def take_over(self) -> None:
@@ -86,13 +89,13 @@ class EgressSocket:
         """Stop listening, and remove the path if it is still ours."""
         self._closed = True
         with suppress(OSError):
-            if self._on_disk(self._is_ours):
+            if self._inode and self._on_disk(self._is_ours):
                 self._on_disk(self._path.unlink)
         for listener in filter(None, (self._listener, *self._inherited)):
             listener.close()
 
     def _listen(self) -> None:
-        if self._closed:  # While `keep_listening` waited for the disk.
+        if self._closed:  # Perhaps while `keep_listening` waited for the disk.
             return
         self._sock, inode = self._on_disk(self._bind, timeout=None)
         listener = Listener(self._sock, self._serve)

@@ -64,8 +64,36 @@ def malformed(problem: str) -> DialError:
 def unknown_name(target: HostPort) -> DialError:
     return DialError(
         DialFailure.NOT_ROUTED,
-        f"{target} is refused: no Node has that name, and the tunnel resolves no other;"
-        " give a webhook outside the cluster as a url, not as an ExternalName Service",
+        f"{target} is refused: no Node has that name, and the tunnel resolves no other but"
+        " SERVICE.NAMESPACE.svc; give a webhook outside the cluster as a url, not as an"
+        " ExternalName Service",
+    )
+
+
+def unknown_service(target: HostPort, service: str) -> DialError:
+    return DialError(DialFailure.NOT_ROUTED, f"{target} is refused: there is no Service {service}")
+
+
+def external_name(target: HostPort) -> DialError:
+    return DialError(
+        DialFailure.NOT_ROUTED,
+        f"{target} is refused: it is an ExternalName Service that leads to no other Service",
+    )
+
+
+def not_a_service_port(target: HostPort) -> DialError:
+    return DialError(
+        DialFailure.NOT_ROUTED, f"{target} is refused: the Service has no TCP port {target.port}"
+    )
+
+
+def no_endpoint(target: HostPort) -> DialError:
+    return DialError(DialFailure.NO_ROUTE, f"{target} has no ready endpoint")
+
+
+def service_unreadable(target: HostPort, cause: str) -> DialError:
+    return DialError(
+        DialFailure.UNAVAILABLE, f"the tunnel cannot look up the Service of {target}: {cause}"
     )
 
 

@@ -160,6 +160,11 @@ class TopologySync:
         return self._nodes.synced
 
     @property
+    def refused(self) -> bool:
+        """Whether the API server answers, but will not list the Nodes for us."""
+        return self._nodes.refused
+
+    @property
     def complete(self) -> bool:
         """Whether the Nodes are listed, and each kind of range is listed or is refused to us."""
         cidrs = self._ranges.get("servicecidrs")

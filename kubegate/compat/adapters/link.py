@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
+from agent.connector import Registration
 from agent.guard import HostFacts
-from agent.tunnel_links import HELLO_SECONDS, LinkState, Registration, TunnelLink
+from agent.tunnel_links import HELLO_SECONDS, LinkState, TunnelLink
 from kubegate.link.handshake import await_hello
 from kubegate.link.keepalive import KeepaliveConfig
 from kubegate.link.messages import Role

@@ -4,7 +4,7 @@ MODULES: dict[str, list[str]] = {
     "agent.carrier": ["agent.target_dialer"],
     "agent.host": ["agent.local_address"],
     "agent.uplink": ["agent.tunnel_links"],
-    "agent.uplinks": ["agent.tunnel_links"],
+    "agent.uplinks": ["agent.tunnel_links", "agent.connector"],
     "gateway.tunnel.connect_front": ["gateway.tunnel.connect_mode"],
     "gateway.tunnel.fleet": ["gateway.tunnel.agent_registry"],
     "gateway.tunnel.grpc_front": ["gateway.tunnel.grpc_mode"],

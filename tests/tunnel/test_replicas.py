@@ -1,0 +1,115 @@
+"""Replicas behind one address, which may route by server name or lie beyond a proxy."""
+
+import base64
+from http.client import HTTPConnection
+
+from agent.daemon import MEMBERS_FILE
+from demo.balancer import Backend, Balancer
+from demo.client import TIMEOUT
+from demo.stack import Stack
+from gateway.tunnel import replicas
+from kubegate.wire.address import HostPort
+from kubegate.wire.client_hello import ClientHelloParser
+from tests.support import assert_no_defect, eventually, server
+from tests.tunnel.helpers import await_state
+from tests.tunnel.hosted import NAMESPACE, TOKEN_FLAGS, ConnectProxy, Pods
+from tests.tunnel.test_finding_tunnels import extra_agent
+
+NAME = "tenant.example.com"
+
+
+def probe(address, path):
+    http = HTTPConnection(*address, timeout=TIMEOUT)
+    try:
+        http.request("GET", path)
+        response = http.getresponse()
+        return response.status, response.read().decode()
+    finally:
+        http.close()
+
+
+def test_an_agent_beyond_a_proxy_follows_replicas_that_come_and_go():
+    flags = {"tunnel": [*TOKEN_FLAGS, "--lease-namespace", NAMESPACE, "--await-agents", "1h"]}
+    with Stack(3, 1, parts=["tunnel"], flags=flags, autostart=False) as stack:
+        pods, (worker,), (*first, late) = Pods(stack), stack.workers, stack.control_planes
+        stack.publish_endpoints([])
+        shared = HostPort(stack.plan.balancer.host, stack.workspace.free_port())
+        balancer = Balancer(shared, proxy_protocol=False)
+        for cp in stack.control_planes:
+            stack.store.delete("nodes", cp.name)
+            balancer.add(Backend(cp.tunnel_address))
+        for cp in first:
+            cp.tunnel.start()
+        secret = base64.b64encode(b"me:p@ss").decode()
+        proxy = ConnectProxy(HostPort(shared.host, 0), {f"{NAME}:443": shared}, secret)
+        with balancer, proxy:
+            pod = pods.create("agent", worker.name)
+            agent = pods.run(pod, f"{NAME}:443", f"--http-proxy=me:p%40ss@{proxy.address}")
+            for cp in first:
+                await_state(cp, "linked", worker)
+
+            probes = HostPort(late.ip, stack.workspace.free_port())
+            late.tunnel.command += ["--probe-ip", probes.host, "--probe-port", str(probes.port)]
+            agent.freeze()
+            late.tunnel.start()
+            eventually(lambda: probe(probes, "/readyz") == (503, "failed: agents"))
+            assert probe(probes, "/livez") == probe(probes, "/readyz?exclude=agents") == (200, "ok")
+            assert {probe(probes, path)[0] for path in ("/", "/status", "/metrics")} == {404}
+            agent.thaw()
+            eventually(lambda: probe(probes, "/readyz") == (200, "ok"))
+            await_state(late, "linked", worker)
+
+            first[0].tunnel.stop()
+            expected = {"links": 2, "tunnels_missing": 0}
+            eventually(lambda: agent.status()["figures"].items() >= expected.items())
+            assert set(proxy.asked) == {f"{NAME}:443"}
+            assert not (stack.dir / "agent" / MEMBERS_FILE).exists()
+            assert "p%40ss" not in agent.log() + agent.get("/status").body.decode()
+            assert_no_defect(agent, *stack.daemons)
+
+
+def test_the_server_name_is_the_flags_or_else_the_one_dialled():
+    names = set()
+
+    def note_name(sock):
+        names.add(ClientHelloParser().feed(sock.recv(1 << 16)).server_name.decode())
+
+    with Stack(1, 0, parts=[]) as stack, server(note_name) as ingress:
+        ways = {
+            NAME: ["--server", ingress.address, "--server-name", NAME],
+            "localhost": ["--server", f"localhost:{ingress.address.port}"],
+        }
+        for number, flags in enumerate(ways.values()):
+            extra_agent(stack, stack.authority.node(f"w{number}"), *flags)
+        eventually(lambda: names >= ways.keys())
+
+
+class Leases:
+    """The API, for a `Replicas` whose watch is played by hand."""
+
+    def __init__(self):
+        self.deleted = []
+
+    def patch(self, path, lease):
+        self.own = lease
+
+    def delete(self, path):
+        self.deleted.append(path.rpartition("/")[2])
+
+
+def test_a_replica_that_dies_is_dropped_and_its_lease_deleted(monkeypatch):
+    now, api, told = [1000.0], Leases(), []
+    monkeypatch.setattr(replicas, "monotonic", lambda: now[0])
+    own, other = HostPort("10.0.0.1", 8180), HostPort("10.0.0.2", 8180)
+    found = replicas.Replicas(api, NAMESPACE, own, told.append)
+    metadata = {"name": "other", "annotations": {replicas.ADDRESS_ANNOTATION: str(other)}}
+    found._leases._apply("ADDED", {"metadata": metadata, "spec": {"renewTime": "any clock"}})
+    found._leases._apply("ADDED", {"metadata": {"name": "no address"}})
+    assert [member.address for member in found.members] == [own, other]
+    for _ in range(6):
+        assert not api.deleted
+        now[0] += replicas.RENEW_SECONDS
+        found._renew_if_due()
+        found._leases._apply("MODIFIED", api.own)
+    assert [[member.address for member in members] for members in told] == [[own, other], [own]]
+    assert api.deleted == ["other"]

@@ -1,0 +1,84 @@
+"""Whom a verified ServiceAccount token makes an agent, and for how long."""
+
+import pytest
+
+from gateway.tunnel.token_rules import (
+    Account,
+    LoginError,
+    check_role,
+    holder_of,
+    project_pod,
+    revocation,
+)
+from tests.tunnel.hosted import ACCOUNT, NAMESPACE, agent_pod, claims_of
+
+OURS = Account(NAMESPACE, ACCOUNT)
+NOON = 1_700_000_000
+AT_NOON = "2023-11-14T22:13:20Z"
+
+
+def holder(pod):
+    return holder_of(claims_of(pod, "uid"), OURS)
+
+
+@pytest.mark.parametrize("text", ["agent", "a/b/c", "system:serviceaccount:a:b", "A/b", "a/", ""])
+def test_an_account_is_written_with_its_namespace(text):
+    with pytest.raises(ValueError, match="is not NAMESPACE/NAME"):
+        Account.parse(text)
+
+
+def test_another_workloads_token_is_refused():
+    claims = claims_of(agent_pod("a", "w1"), "uid")
+    for other in (Account(NAMESPACE, "default"), Account("default", ACCOUNT)):
+        with pytest.raises(LoginError, match="not the tunnel's --agent-service-account"):
+            holder_of(claims, other)
+
+
+@pytest.mark.parametrize("bound", [None, "text", {}, {"serviceaccount": {"uid": "uid"}}])
+def test_a_token_that_is_bound_to_no_pod_is_refused(bound):
+    claims = claims_of(agent_pod("a", "w1"), "uid") | {"kubernetes.io": bound}
+    with pytest.raises(LoginError, match="bound to no pod"):
+        holder_of(claims, OURS)
+
+
+@pytest.mark.parametrize("owner", ["ReplicaSet", "Job", "StatefulSet"])
+def test_only_a_daemon_sets_pod_is_a_node_though_every_token_names_one(owner):
+    pod = agent_pod("a", "w1", owner)
+    check_role(holder(pod), project_pod(pod), as_relay=True)
+    with pytest.raises(LoginError, match="start this one with --relay"):
+        check_role(holder(pod), project_pod(pod), as_relay=False)
+
+
+@pytest.mark.parametrize("change", [{"controller": False}, {"apiVersion": "example.com/v1"}])
+def test_a_look_alike_owner_is_no_daemon_set(change):
+    pod = agent_pod("a", "w1")
+    pod["metadata"]["ownerReferences"][0] |= change
+    assert not project_pod(pod).of_daemon_set
+
+
+def test_a_nodes_agent_cannot_become_a_relay_or_another_node():
+    pod = agent_pod("a", "w1")
+    check_role(holder(pod), project_pod(pod), as_relay=False)
+    with pytest.raises(LoginError, match="without --relay"):
+        check_role(holder(pod), project_pod(pod), as_relay=True)
+    for node in ("w2", ""):
+        claimed = holder({**pod, "spec": {"nodeName": node}})
+        with pytest.raises(LoginError, match="does not name its pod's node"):
+            check_role(claimed, project_pod(pod), as_relay=False)
+
+
+def test_a_token_lasts_as_long_as_its_pod_and_account():
+    pod = agent_pod("a", "w1")
+    assert revocation(holder(pod), "uid", project_pod(pod), NOON) is None
+    for account in (None, "made again"):
+        assert "ServiceAccount" in revocation(holder(pod), account, project_pod(pod), NOON)
+    finished = project_pod(pod | {"status": {"phase": "Failed"}})
+    for record in (None, finished, project_pod(agent_pod("a", "w1"))):
+        assert "pod a has ended" in revocation(holder(pod), "uid", record, NOON)
+
+
+def test_a_terminating_pod_counts_until_its_grace_period_ends():
+    pod = agent_pod("a", "w1")
+    pod["metadata"]["deletionTimestamp"] = AT_NOON
+    assert revocation(holder(pod), "uid", project_pod(pod), NOON - 1) is None
+    assert revocation(holder(pod), "uid", project_pod(pod), NOON + 1)
