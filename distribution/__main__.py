@@ -34,7 +34,7 @@ from distribution.tools import REPOSITORY, run
     help="The time of every file.  [default: SOURCE_DATE_EPOCH, or the last commit's]",
 )
 def main(output: Path, formats: tuple[str, ...], quick: bool, timestamp: int) -> None:
-    """Build the self-contained tarball and packages, with their checksums."""
+    """Build the self-contained tarball, the packages and the image, with their checksums."""
     output.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "kubegate")

@@ -1,4 +1,4 @@
-"""Packs the tree as a tarball, a .deb and an .rpm. The same tree and time give the same bytes."""
+"""Packs the tree as a tarball, a .deb, an .rpm and an image, each the same on every build."""
 
 import hashlib
 import os
@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from string import Template
 
-from distribution.inputs import ARCH, GLIBC, PREFIX, sha256
+from distribution import image
+from distribution.inputs import ARCH, GLIBC, PREFIX, Lock, sha256
 from distribution.tools import FILES, run
 from distribution.tree import COMMAND, COMPLETIONS, PROJECT
 
@@ -81,7 +82,19 @@ def rpm(release: Release, folder: Path) -> Path:
     return archive
 
 
-FORMATS: dict[str, Callable[[Release, Path], Path]] = {"tar": tarball, "deb": deb, "rpm": rpm}
+def oci(release: Release, folder: Path) -> Path:
+    archive = folder / f"kubegate-{release.version}-linux-{ARCH}.oci.tar"
+    glibc, level = Lock.read().glibc, 1 if release.quick else 9
+    image.write(archive, release.tree, glibc, release.version, release.timestamp, level)
+    return archive
+
+
+FORMATS: dict[str, Callable[[Release, Path], Path]] = {
+    "tar": tarball,
+    "deb": deb,
+    "rpm": rpm,
+    "oci": oci,
+}
 
 
 def write_checksums(archives: Iterable[Path], target: Path) -> None:

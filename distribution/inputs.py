@@ -22,6 +22,10 @@ from distribution.tools import REPOSITORY, BuildError, run
 ARCH = platform.machine()
 PYTHON = "3.11"  # The version that the tests run on.
 GLIBC = (2, 28)  # RHEL 8's, the oldest of the distributions that kubeadm clusters run on.
+# The image's own glibc: AlmaLinux 9's, as conda-forge repackages it. 2.28 there lacks later fixes,
+# and 2.39 needs a processor with AVX2.
+IMAGE_GLIBC = "2.34"
+SYSROOT = "sysroot_linux-64" if ARCH == "x86_64" else f"sysroot_linux-{ARCH}"
 PREFIX = "/opt/kubegate"
 LOCK_FILE = Path(__file__).with_name(f"lock-{ARCH}.json")
 REQUIREMENTS = REPOSITORY / "requirements.txt"
@@ -41,6 +45,7 @@ SHARED_LIBRARIES = {
     "libstdcxx": ["libstdc++.so.6"],
 }
 
+_OLDEST_GLIBC = ".".join(map(str, GLIBC))
 _PIP = (sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check")
 _GLIBC_OF_MANYLINUX2014 = 17
 _WHEELS_ONLY = (
@@ -66,6 +71,8 @@ class Pin:
 class Lock:
     conda: list[Pin]
     wheels: list[Pin]
+    glibc: Pin
+    """For the image alone."""
 
     @classmethod
     def read(cls, path: Path = LOCK_FILE, requirements: Path = REQUIREMENTS) -> Self:
@@ -73,7 +80,8 @@ class Lock:
         if not path.exists():
             raise BuildError(f"there is no {path.name}; run `make dist-lock`")
         stored = json.loads(path.read_text())
-        lock = cls(*([Pin(**pin) for pin in stored[kind]] for kind in ("conda", "wheels")))
+        conda, wheels = ([Pin(**pin) for pin in stored[kind]] for kind in ("conda", "wheels"))
+        lock = cls(conda, wheels, Pin(**stored["glibc"]))
         locked = {f"{pin.name}=={pin.version}" for pin in lock.wheels}
         if differing := locked ^ (_required(requirements) | _required(LOGIN_REQUIREMENTS)):
             raise BuildError(
@@ -88,11 +96,11 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def install_conda(pins: Iterable[Pin], prefix: Path) -> dict[str, Any]:
+def install_conda(pins: Iterable[Pin], prefix: Path, glibc: str = _OLDEST_GLIBC) -> dict[str, Any]:
     """Install these packages, and return conda's record of each, by name."""
     wanted = set(pins)
     specs = [f"{pin.name}={pin.version}={pin.build}" for pin in sorted(wanted)]
-    records = _create_environment(prefix, "--no-deps", *specs)
+    records = _create_environment(prefix, "--no-deps", *specs, glibc=glibc)
     if differing := {pin.name for pin in wanted - set(map(_pin_of_record, records.values()))}:
         raise BuildError(f"not the locked checksum: {', '.join(sorted(differing))}")
     return records
@@ -111,14 +119,16 @@ def _required(requirements: Path) -> set[str]:
     return {f"{canonicalize_name(r.name)}{r.specifier}" for r in map(Requirement, lines)}
 
 
-def _create_environment(prefix: Path, *arguments: str) -> dict[str, Any]:
+def _create_environment(
+    prefix: Path, *arguments: str, glibc: str = _OLDEST_GLIBC
+) -> dict[str, Any]:
     # OpenSSL reads its settings from below the prefix that is written into it. That must not be
     # a temporary folder, which any user of a node could make.
     run(
         *("micromamba", "create", "--quiet", "--yes", "--no-pyc", f"--prefix={prefix}"),
         *(f"--relocate-prefix={PREFIX}", "--override-channels", "--channel=conda-forge"),
         *arguments,
-        CONDA_OVERRIDE_GLIBC=".".join(map(str, GLIBC)),
+        CONDA_OVERRIDE_GLIBC=glibc,
     )
     records = (json.loads(path.read_text()) for path in prefix.glob("conda-meta/*.json"))
     return {record["name"]: record for record in records}
@@ -136,14 +146,18 @@ def _pin_of_wheel(path: Path) -> Pin:
 
 @click.command()
 def write_lock() -> None:
-    """Pin the newest Python of the chosen series, and the wheels of the requirements."""
+    """Pin the newest Python of the chosen series, the wheels of the requirements, and glibc."""
     with tempfile.TemporaryDirectory() as scratch:
         records = _create_environment(Path(scratch, "conda"), f"python={PYTHON}", *SHARED_LIBRARIES)
         listings = (f"--requirement={each}" for each in (REQUIREMENTS, LOGIN_REQUIREMENTS))
         run(*_PIP, "download", *_WHEELS_ONLY, f"--dest={scratch}", *listings)
+        sysroot = _create_environment(
+            Path(scratch, "glibc"), "--no-deps", f"{SYSROOT}={IMAGE_GLIBC}", glibc=IMAGE_GLIBC
+        )
         lock = Lock(
             conda=[_pin_of_record(records[name]) for name in ("python", *SHARED_LIBRARIES)],
             wheels=sorted(map(_pin_of_wheel, Path(scratch).glob("*.whl"))),
+            glibc=_pin_of_record(sysroot[SYSROOT]),
         )
     LOCK_FILE.write_text(json.dumps(asdict(lock), indent=2) + "\n")
 
