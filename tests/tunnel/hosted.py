@@ -98,3 +98,11 @@ class ConnectProxy(Server):
                 replies = in_thread(pump, server, client, self.wait_awake)
                 pump(client, server, self.wait_awake)
                 replies.join()
+
+
+def log_in(sock, token, kind="node"):
+    """Send a login on a TLS connection, and return the status and reason of the answer."""
+    head = f"CONNECT tunnel:1 HTTP/1.1\r\nAuthorization: Bearer {token}\r\nKubegate-Agent: {kind}"
+    with sock:
+        sock.sendall(f"{head}\r\n\r\n".encode())
+        return sock.recv(4096).decode().partition("\r\n")[0].removeprefix("HTTP/1.1 ")

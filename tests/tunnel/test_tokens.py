@@ -11,6 +11,7 @@ from kubegate.link.connection import ALPN
 from kubegate.wire.http_connect import MAX_HEAD_BYTES
 from tests.oidc.provider import Signer
 from tests.support import assert_echoes, assert_no_defect, echo_server, eventually
+from tests.tunnel import hosted
 from tests.tunnel.helpers import assert_is_kubelet, await_state, refusal, states
 from tests.tunnel.hosted import NAMESPACE, TOKEN_FLAGS, Pods, claims_of
 from tests.tunnel.test_finding_tunnels import extra_agent
@@ -37,11 +38,7 @@ def connect(pods, cp=0):
 
 
 def log_in(pods, token, kind="node"):
-    """The status and reason of the answer."""
-    head = f"CONNECT tunnel:1 HTTP/1.1\r\nAuthorization: Bearer {token}\r\nKubegate-Agent: {kind}"
-    with connect(pods) as sock:
-        sock.sendall(f"{head}\r\n\r\n".encode())
-        return sock.recv(4096).decode().partition("\r\n")[0].removeprefix("HTTP/1.1 ")
+    return hosted.log_in(connect(pods), token, kind)
 
 
 def admitted(pods, pod, kind="node"):
