@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo dist dist-lock docs lint loadtest bench chaos fuzz
 .PHONY: test test-cluster test-dist test-pythons test-released test-shapes test-tarball
-.PHONY: test-ansible test-versions
+.PHONY: test-hosted test-ansible test-versions
 
 demo: $(VENV)/.runtime
 	@$(BIN)/kubegate demo
@@ -21,7 +21,7 @@ dist-lock: $(VENV)/.dev
 
 test: $(VENV)/.dev
 	$(BIN)/pytest --ignore=tests/cluster --ignore=tests/pythons --numprocesses=4 --dist=loadfile \
-		--ignore=tests/packaging/test_tarball.py $(ARGS)
+		--ignore=tests/packaging/test_tarball.py --ignore=tests/packaging/test_image.py $(ARGS)
 
 test-cluster: $(VENV)/.dev
 	tests/lab/setup
@@ -47,8 +47,12 @@ test-ansible: $(VENV)/.dev
 	tests/lab/setup
 	$(BIN)/pytest tests/cluster/test_ansible.py $(ARGS)
 
+test-hosted: $(VENV)/.dev
+	tests/lab/setup
+	$(BIN)/pytest tests/cluster/test_hosted*.py $(ARGS)
+
 test-tarball: $(VENV)/.dev
-	$(BIN)/pytest tests/packaging/test_tarball.py $(ARGS)
+	$(BIN)/pytest tests/packaging/test_tarball.py tests/packaging/test_image.py $(ARGS)
 
 test-dist: $(VENV)/.dev
 	tests/lab/setup

@@ -54,7 +54,7 @@ class Registration:
 class Connector:
     """Dials tunnels with the kubeconfig's client certificate."""
 
-    proof = "certificate"
+    proof, waiting = "certificate", "waiting for a certificate"
 
     def __init__(
         self, credentials: Credentials, server_name: str | None = None, proxy_url: str | None = None
@@ -107,7 +107,7 @@ class Connector:
 class TokenConnector(Connector):
     """Dials tunnels with a ServiceAccount token, which it sends only to a verified tunnel."""
 
-    proof = "token"
+    proof, waiting = "token", "waiting for a token"
 
     def __init__(
         self,

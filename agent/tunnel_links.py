@@ -229,7 +229,7 @@ class TunnelLinks:
         """Dial, and wait for the tunnel's hello. Raises OSError."""
         connector = self._connector
         if problem := connector.problem():
-            raise NoCredentialsError(f"waiting for a {connector.proof}: {problem}")
+            raise NoCredentialsError(f"{connector.waiting}: {problem}")
         registration, is_relay_agent = connector.registration(), connector.relay() is not None
         with connector.connect(address) as tls:
             own_end = parse_ip(tls.sock.getsockname()[0])
