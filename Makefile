@@ -7,6 +7,7 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo dist dist-lock docs lint loadtest bench chaos fuzz
+.PHONY: test-login
 .PHONY: test test-cluster test-dist test-pythons test-released test-shapes test-tarball
 .PHONY: test-hosted test-ansible test-versions
 
@@ -51,6 +52,11 @@ test-hosted: $(VENV)/.dev
 	tests/lab/setup
 	$(BIN)/pytest tests/cluster/test_hosted*.py $(ARGS)
 
+test-login: $(VENV)/.dev
+	tests/lab/setup
+	tests/login/setup
+	$(BIN)/pytest tests/cluster/test_login.py $(ARGS)
+
 test-tarball: $(VENV)/.dev
 	$(BIN)/pytest tests/packaging/test_tarball.py tests/packaging/test_image.py $(ARGS)
 
@@ -93,6 +99,6 @@ $(VENV)/.runtime: pyproject.toml requirements.txt
 	$(PIP) install --requirement requirements.txt --editable .
 	@touch $@
 
-$(VENV)/.dev: $(VENV)/.runtime requirements-dev.txt
+$(VENV)/.dev: $(VENV)/.runtime requirements-dev.txt requirements-login.txt
 	$(PIP) install --requirement requirements-dev.txt
 	@touch $@

@@ -30,6 +30,8 @@ SECTIONS = {
     },
     "Access": {
         "ticket": "Make signing keys; issue, inspect and revoke tickets.",
+        "login": "Log in at your identity provider, so that kubectl gets through the gate.",
+        "logout": "Forget the current context's login and cached ticket.",
         "credential": "Give kubectl a ticket and the user's credential, as its exec plugin.",
         "admit": "Let an address in without a ticket for a while.",
         "join": "Add a node through enforcing gates with one pasted line.",

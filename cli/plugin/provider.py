@@ -69,6 +69,7 @@ class Provider:
         self.issuer, self.client_id = settings["issuer"], settings["client-id"]
         self.reauthenticate = reauthenticate
         """Whether the user must log in again even if the browser still has a session."""
+        self._max_age = str(0 if reauthenticate else MAX_AGE_SECONDS)
         secret = settings.get("client-secret")
         self._session = _Session(self.client_id, secret, code_challenge_method="S256")
         self._session.authorities = _authorities(settings.get("issuer-ca-data"))
@@ -114,7 +115,7 @@ class Provider:
             scope=self.scopes,
             nonce=nonce,
             prompt=" ".join(dict.fromkeys(prompts)) or None,
-            max_age=str(0 if self.reauthenticate else MAX_AGE_SECONDS),
+            max_age=self._max_age,
         )
         return url
 
@@ -125,11 +126,11 @@ class Provider:
 
     def authorize_device(self) -> dict[str, Any]:
         url = self._endpoint("device_authorization")
-        form = {"client_id": self.client_id, "scope": " ".join(self.scopes)}
+        form = {"scope": " ".join(self.scopes), "max_age": self._max_age}
+        if self._session.client_secret:  # Authlib adds the id only for a client that has no secret.
+            form["client_id"] = self.client_id
         auth = self._session.client_auth(self._session.token_endpoint_auth_method)
         with self._explained(url):
-            if not self._session.client_secret:
-                del form["client_id"]  # Authlib adds it for a client that has no secret.
             answer = dict(self._session.post(url, data=form, auth=auth).json())  # type: ignore[arg-type]
         if "error" in answer:
             raise RefusedError(answer["error"], answer.get("error_description"))

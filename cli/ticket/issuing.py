@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import click
 
 from cli import options
+from cli.plugin.entry import plugin_in
 from cli.ticket import inputs
 from gateway.oidc.jwks import KeySet
 from gateway.tickets import configmap
@@ -157,7 +159,8 @@ def inspect(
 
 def _embedded(path: Path | None, context: str | None) -> tuple[UnverifiedToken, Ticket]:
     config = load_kubeconfig(path, context)
-    token = ticket_in(config)
+    plugin = plugin_in(config.user)
+    token = ticket_in(config) or (plugin.ticket(sys.stderr.isatty()) if plugin else None)
     if token is None:
         raise SettingError(f"{config.path} holds no ticket; name one with --ticket-file")
     return inputs.open_ticket(token, str(config.path))

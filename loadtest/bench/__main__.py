@@ -17,6 +17,7 @@ from loadtest.bench import (
     lab_stampede,
     latency,
     links,
+    plugin,
     scale,
     stampede,
     throughput,
@@ -35,6 +36,7 @@ GROUPS: dict[str, list[Section]] = {
         throughput.variants,
         latency.fairness,
         latency.distance,
+        plugin.plugin,
     ],
     "recovery": [
         links.links,

@@ -94,3 +94,8 @@ def test_a_table_is_markdown_with_few_digits():
         "",
         "A note.",
     ]
+
+
+def test_the_plugin_is_timed_with_each_kind_of_source():
+    calls = tables("plugin")["The exec plugin"]
+    assert calls.keys() >= {"plugin, file", "plugin, command", "plugin, login"}
