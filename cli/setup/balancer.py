@@ -20,7 +20,7 @@ from kubegate.runtime.text import short_list
 from kubegate.wire.address import HostPort, IPAddress, parse_ip
 
 # Enough that a round-robin balancer sends several to each control plane.
-CONNECTIONS_PER_CONTROL_PLANE = 6
+SAMPLES_PER_CONTROL_PLANE = 6
 MAX_ENDPOINT_ADDRESSES = 6
 # Fewer of our own connections than this could be mistaken for a passing client's.
 MIN_CONNECTIONS = 3
@@ -107,7 +107,7 @@ def _dial(node: LiveControlPlane, endpoint: HostPort) -> tuple[int, list[IPAddre
     port, arrived, own_ports = node.pod.address.port, 0, set()
     earlier = set(procfs.established())
     with ExitStack() as held:
-        for _ in range(CONNECTIONS_PER_CONTROL_PLANE * (1 + len(node.others))):
+        for _ in range(SAMPLES_PER_CONTROL_PLANE * (1 + len(node.others))):
             try:
                 tls = held.enter_context(closing(connect_control_plane(endpoint, node.credentials)))
             except TimeoutError:
