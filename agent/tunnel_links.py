@@ -52,6 +52,9 @@ class LinkState(StrEnum):
     DRAINING = "draining"  # The tunnel is stopping, or the link has ended.
 
 
+_CURRENT = (LinkState.LINKED, LinkState.DRAINING)
+
+
 @dataclass(eq=False)
 class TunnelLink:
     """One link to one tunnel. Only `TunnelLinks` changes its state."""
@@ -271,13 +274,13 @@ class TunnelLinks:
 
     def _on_message(self, link: TunnelLink, message: Message) -> None:
         match message:
-            case MemberList(members, indirect=True):
-                link.replicas = members
-                self.members.learn(link.via, ())
-                self._wake_diallers()
             # An outdated link may lead to a cluster that this host has left.
-            case MemberList(members) if link.state in (LinkState.LINKED, LinkState.DRAINING):
-                self.members.learn(link.via, members)
+            case MemberList(members, indirect) if link.state in _CURRENT:
+                link.replicas = members if indirect else ()
+                # The shared address is then the one member. Having a name, it retires the others.
+                self.members.learn(
+                    link.via, [Member(link.via, "replicas")] if indirect else members
+                )
                 self._wake_diallers()
             case Draining() if link.state is not LinkState.DRAINING:
                 log.info("tunnel is stopping", tunnel=str(link))

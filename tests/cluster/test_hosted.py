@@ -1,5 +1,7 @@
 """A hosted control plane, with each kind of agent. tests/lab/tenant.py has the layout."""
 
+from contextlib import ExitStack, contextmanager
+
 import pytest
 
 from tests.cluster import hosted
@@ -23,6 +25,21 @@ def kind(tenant, request):
     for at in tenant.replicas().values():
         wait_for("the webhook's Service", lambda at=at: hosted.call_webhook(tenant, at), 120)
     return request.param
+
+
+@contextmanager
+def draining(hosts, container, pods):
+    """Require that these pods' daemons, each a process 1, drain and stop within the block."""
+    folders = [host.path("/var/log/pods") for host in hosts]
+    paths = [path for f in folders for pod in pods for path in f.glob(f"*_{pod}_*/{container}/*")]
+    assert len(paths) == len(pods)  # A container that has restarted has a second log.
+    with ExitStack() as stack:
+        logs = [stack.enter_context(path.open()) for path in paths]
+        yield
+        for text in (log.read() for log in logs):
+            assert " draining\n" in text
+            assert text.endswith(" stopped\n")
+            assert "unexpected error" not in text
 
 
 def test_the_workers_accept_no_connection(tenant):
@@ -50,7 +67,7 @@ def test_every_agent_is_linked_to_each_replica_as_what_it_is(tenant, kind):
 
 def test_no_webhook_call_fails_while_the_agents_restart(tenant, kind):
     before = hosted.agent_pods(tenant)
-    with hosted.no_webhook_call_fails(tenant):
+    with draining(tenant.workers, "agent", before), hosted.no_webhook_call_fails(tenant):
         hosted.restart(tenant.api, hosted.agents_path(kind))
         hosted.await_agents(tenant, kind)
     assert before.keys().isdisjoint(hosted.agent_pods(tenant))
@@ -58,7 +75,8 @@ def test_no_webhook_call_fails_while_the_agents_restart(tenant, kind):
 
 def test_no_webhook_call_fails_while_the_replicas_restart(tenant, kind):
     before = tenant.replicas()
-    with hosted.no_webhook_call_fails(tenant):
+    hosts = [tenant.hosting.host("w1")]
+    with draining(hosts, "tunnel", before), hosted.no_webhook_call_fails(tenant):
         hosted.restart(tenant.hosting.api, REPLICAS)
         tenant.await_replicas()
     assert before.keys().isdisjoint(tenant.replicas())

@@ -1,6 +1,7 @@
 """Replicas behind one address, which may route by server name or lie beyond a proxy."""
 
 import base64
+import json
 from http.client import HTTPConnection
 
 from agent.daemon import MEMBERS_FILE
@@ -10,10 +11,11 @@ from demo.stack import Stack
 from gateway.tunnel import replicas
 from kubegate.wire.address import HostPort
 from kubegate.wire.client_hello import ClientHelloParser
+from tests.gate.test_upgrade import released  # noqa: F401
 from tests.support import assert_no_defect, eventually, server
 from tests.tunnel.helpers import await_state
 from tests.tunnel.hosted import NAMESPACE, TOKEN_FLAGS, ConnectProxy, Pods
-from tests.tunnel.test_finding_tunnels import extra_agent
+from tests.tunnel.test_finding_tunnels import extra_agent, tunnel_states
 
 NAME = "tenant.example.com"
 
@@ -63,16 +65,42 @@ def test_an_agent_beyond_a_proxy_follows_replicas_that_come_and_go():
             expected = {"links": 2, "tunnels_missing": 0}
             eventually(lambda: agent.status()["figures"].items() >= expected.items())
             assert set(proxy.asked) == {f"{NAME}:443"}
-            assert not (stack.dir / "agent" / MEMBERS_FILE).exists()
+            assert late.ip not in (stack.dir / "agent" / MEMBERS_FILE).read_text()
             assert "p%40ss" not in agent.log() + agent.get("/status").body.decode()
             assert_no_defect(agent, *stack.daemons)
+
+
+def test_agents_with_certificates_of_both_releases_find_every_replica(released):  # noqa: F811
+    flags = {"tunnel": [*TOKEN_FLAGS, "--lease-namespace", NAMESPACE]}
+    with Stack(2, 2, parts=["tunnel"], flags=flags, autostart=False) as stack:
+        shared = HostPort(stack.plan.balancer.host, stack.workspace.free_port())
+        balancer = Balancer(shared, proxy_protocol=False)
+        for number, cp in enumerate(stack.control_planes, start=1):
+            hidden = HostPort(stack.workspace.address(3, number), cp.tunnel_address.port)
+            cp.tunnel.command += ["--bind", hidden.host]
+            cp.tunnel.start()
+            balancer.add(Backend(hidden))
+        # What an agent reads in a hosted cluster's Endpoints is no tunnel's address.
+        learned = {"version": 1, "members": [{"address": f"{stack.workers[0].spare_ip}:1"}]}
+        (folder := stack.dir / stack.workers[0].identity.cert.stem).mkdir()
+        (folder / MEMBERS_FILE).write_text(json.dumps(learned))
+        with balancer:
+            new, old = (extra_agent(stack, w.identity, "--server", shared) for w in stack.workers)
+            old.kill()
+            old.command[:1] = ["env", f"PYTHONPATH={released}", old.command[0]]
+            assert old.start().wait_live().status()["version"] == "0.1.0"
+            for cp in stack.control_planes:
+                await_state(cp, "linked", *stack.workers)
+            eventually(lambda: new.status()["figures"]["tunnels_missing"] == 0)
+            assert "retired" in tunnel_states(new).values()
 
 
 def test_the_server_name_is_the_flags_or_else_the_one_dialled():
     names = set()
 
     def note_name(sock):
-        names.add(ClientHelloParser().feed(sock.recv(1 << 16)).server_name.decode())
+        if hello := ClientHelloParser().feed(sock.recv(1 << 16)):
+            names.add(hello.server_name.decode())
 
     with Stack(1, 0, parts=[]) as stack, server(note_name) as ingress:
         ways = {

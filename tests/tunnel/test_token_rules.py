@@ -2,6 +2,8 @@
 
 import pytest
 
+from gateway.tunnel import token_login
+from gateway.tunnel.token_login import MAX_UNWATCHED_SECONDS, TokenAgent, TokenLogin
 from gateway.tunnel.token_rules import (
     Account,
     LoginError,
@@ -82,3 +84,16 @@ def test_a_terminating_pod_counts_until_its_grace_period_ends():
     pod["metadata"]["deletionTimestamp"] = AT_NOON
     assert revocation(holder(pod), "uid", project_pod(pod), NOON - 1) is None
     assert revocation(holder(pod), "uid", project_pod(pod), NOON + 1)
+
+
+def test_no_token_counts_once_the_watches_have_long_been_broken(monkeypatch):
+    now, pod = [0.0], agent_pod("a", "w1")
+    monkeypatch.setattr(token_login, "monotonic", lambda: now[0])
+    login, agents = TokenLogin(None, OURS, "kubegate"), {"a": TokenAgent(holder(pod), False, 0)}
+    login._pods._complete({f"{NAMESPACE}/a": project_pod(pod)})
+    login._accounts._complete({str(OURS): "uid"})
+    assert login.revoked(agents) == []
+    login._pods.problem, now[0] = "the API server answered 403", MAX_UNWATCHED_SECONDS - 1
+    assert login.revoked(agents) == []
+    now[0] += 1
+    assert login.revoked(agents) == [("a", "the tunnel has lost track of the agents' pods")]
