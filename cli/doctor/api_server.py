@@ -11,6 +11,7 @@ from cli.setup.api_server import (
     BIND,
     EGRESS,
     LOOPBACK,
+    LOOPBACKS,
     PROBE_PATCH,
     SHARED_SELECTION_CURE,
     ClusterConfiguration,
@@ -88,11 +89,11 @@ def bind_address(host: LocalHost) -> Iterator[Result]:
     bind = (pod.flag(BIND) or "0.0.0.0") if pod else LOOPBACK
     if exposed:
         yield problem(f"the API server listens on {short_list(exposed)}, around the gate", _SETUP)
-    elif bind not in (LOOPBACK, "::1"):
+    elif bind not in LOOPBACKS:
         yield problem(f"{host.manifest} binds the API server to {bind}, around the gate", _SETUP)
     elif any(sock.serves(own) for sock in host.sockets):
         yield ok("it listens on loopback only")
-    if pod and set(pod.probe_hosts) - {LOOPBACK, "::1"}:
+    if pod and set(pod.probe_hosts) - set(LOOPBACKS):
         yield problem(
             "its probes go through the gate, so a stopped gate would get it killed", _SETUP
         )
@@ -114,7 +115,7 @@ def upgrade(host: LocalHost) -> Iterator[Result]:
         raise SettingError(f"kubeadm-config holds no {_CONFIGURATION} of kubeadm's") from None
     yield from (problem(f"the next one would drop {what}", _SETUP) for what in lost)
     patch = host.manifest.parent.parent / PurePath(PROBE_PATCH).relative_to("/etc/kubernetes")
-    if LOOPBACK in pod.probe_hosts and not patch.exists():
+    if set(LOOPBACKS) & set(pod.probe_hosts) and not patch.exists():
         yield problem(f"the next one would aim the probes at the gate: {patch} is missing", _SETUP)
     elif not lost:
         given = f", if it is given --patches {patch.parent}" if patch.exists() else ""

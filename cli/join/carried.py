@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from cli import config
-from cli.setup import client_ip, control_plane, gate, live, services, settings
+from cli.setup import control_plane, gate, live, services, settings
 from cli.setup.addresses import HostAddresses
 from cli.setup.settings import Config
 from cli.setup.steps import Machine
@@ -25,8 +25,6 @@ def collect(machine: Machine) -> tuple[list[str], Settings]:
         )
     file = Config(machine.read(settings.FILE))
     found = {part: _shared(part, file.effective(part)) for part in parts}
-    if client_ip.is_on(found["gate"]):
-        del found["gate"][client_ip.KEY]  # The new host's own test of the path decides.
     report = live.daemon_report("gate")
     if report is None:
         raise SettingError("this node's gate does not answer, so its mode is not known")

@@ -104,8 +104,9 @@ class ControlPlaneDaemonsChange(NodeChange):
 
     def decide_on_client_ip(self, *, may_try: bool) -> None:
         """Settle whether the gate is to preserve clients' addresses. Call it before `plan`."""
-        asked, current = self.request.preserve_client_ip, self.config.effective("gate")
-        self._client_ip = client_ip.decide(asked, current, self.loopback(), may_try=may_try)
+        asked = client_ip.asked_for(self.request.preserve_client_ip, self.config.effective("gate"))
+        earlier = client_ip.recorded(self.machine)
+        self._client_ip = client_ip.decide(asked, earlier, self.loopback(), may_try=may_try)
         self.request = replace(self.request, preserve_client_ip=self._client_ip.preserve)
 
     def loopback(self) -> str:

@@ -2,7 +2,7 @@
 
 import posixpath
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -123,9 +123,7 @@ def installation(
         )
         config.update("gate", wanted)
         files[PROBE_PATCH] = api_server.probe_patch(loopback)
-        if request.preserve_client_ip is not None:
-            config.update("gate", {client_ip.KEY: request.preserve_client_ip})
-        if client_ip.is_on(config.effective("gate")):
+        if request.preserve_client_ip:
             texts |= client_ip.unit_texts(request.executable, config)
     if "lockdown" in request.parts:
         config.update("lockdown", _lockdown(request, config, pod))
@@ -154,7 +152,7 @@ def _unit(part: str, request: Request, config: Config) -> str:
         *config.paths(part, "state-dir"),
         low_port=part in SERVING_PARTS and min(ports) < _FIRST_FREE_PORT,
         addresses=len(served),
-        preserves_client_ip=part == "gate" and client_ip.is_on(values),
+        preserves_client_ip=request.preserve_client_ip if part == "gate" else None,
     )
 
 
@@ -217,6 +215,8 @@ class ControlPlanePlanner:
     """Plans the steps for this node. Before `kubeadm init` or `join` it has no `pod`."""
 
     def __init__(self, machine: Machine, request: Request) -> None:
+        if request.preserve_client_ip is None:
+            request = replace(request, preserve_client_ip=client_ip.recorded(machine))
         self._machine, self._request = machine, request
         self.pod = api_server.read_pod(machine)
         if self.pod is None and machine.exists(options.KUBELET_KUBECONFIG):
@@ -244,6 +244,11 @@ class ControlPlanePlanner:
             raise UnsafeChangeError(
                 "a balancer that reaches this bare API server sends no PROXY header yet: start "
                 "with `--mode audit --proxy-protocol optional`, and switch the balancer after that"
+            )
+        left_behind = "tunnel" not in parts and services.is_installed(machine, "tunnel")
+        if left_behind and wanted.loopback not in (self.pod.loopback, LOOPBACK):
+            raise SettingError(
+                f"the tunnel must follow the API server to {wanted.loopback}: add --part tunnel"
             )
         cluster = self._cluster()
         yield from cluster.grant()
@@ -285,7 +290,7 @@ class ControlPlanePlanner:
 
     def _install_units(self, wanted: Installation) -> Steps:
         yield from services.install(self._machine, wanted)
-        if "gate" in self._request.parts and not client_ip.is_on(wanted.config.effective("gate")):
+        if "gate" in self._request.parts and not self._request.preserve_client_ip:
             yield from client_ip.uninstall(self._machine, self._request.executable)
 
     def _cluster(self) -> Cluster:

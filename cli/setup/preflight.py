@@ -154,7 +154,8 @@ def _listeners(
         yield from ((HostPort(ip, int(values.get("port", 8180))), "port") for ip in ips)
     if daemon == "gate":
         port = pod.address.port if pod else int(values.get("port", api_server.DEFAULT_PORT))
-        yield from ((HostPort(ip, port), None) for ip in (*ips, LOOPBACK))
+        server = HostPort.parse(str(values.get("api-server", LOOPBACK)), port)
+        yield from ((HostPort(ip, port), None) for ip in (*ips, server.host))
         yield from ((HostPort(ip, int(values.get("probe-port", 9443))), "probe-port") for ip in ips)
 
 

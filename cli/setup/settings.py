@@ -22,7 +22,6 @@ MANAGED = {
         "load-balancer",
         "proxy-protocol",
         "mode",
-        "preserve-client-ip",
     ),
     "tunnel": ("node-ip", "api-server", "pod-cidr", "socket"),
     "proxy": ("balancer", "ca-file", "ticket-file"),

@@ -100,7 +100,12 @@ class NodeSnapshot:
                 if unit in _CLEANUP and self.files[_unit_file(unit)] is None:
                     cleanup = partial(machine.run, executable, *_CLEANUP[unit])
                     yield Step(f"run `kubegate {' '.join(_CLEANUP[unit])}`", cleanup)
-        texts = {unit: (self.content(_unit_file(unit)) or b"").decode() for unit in self.running}
+        # systemd starts no timer or path unit whose service is missing.
+        triggered = [unit for unit in units.TRIGGERED if self.files[_unit_file(unit)]]
+        texts = {
+            unit: (self.content(_unit_file(unit)) or b"").decode()
+            for unit in (*triggered, *self.running)
+        }
         config = Config(self.content(settings.FILE))
         yield from list(services.install(machine, Installation(texts, config, {})))
         yield from self._rewrite(machine, read_by_units)

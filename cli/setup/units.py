@@ -149,7 +149,7 @@ def daemon(
     *writes_to: str,
     low_port: bool = False,
     addresses: int = 0,
-    preserves_client_ip: bool = False,
+    preserves_client_ip: bool | None = None,
 ) -> str:
     """The text of a daemon's unit.
 
@@ -160,9 +160,11 @@ def daemon(
     needs = {
         "CAP_NET_ADMIN": name == "lockdown",
         "CAP_NET_BIND_SERVICE": low_port,
-        "CAP_NET_RAW": preserves_client_ip,
+        "CAP_NET_RAW": bool(preserves_client_ip),
     }
     ordering = "Before=kubelet.service\n" if name in ("gate", "proxy") else ""
+    if preserves_client_ip is not None:
+        own += client_ip_setting(preserves_client_ip)
     if preserves_client_ip:
         ordering += f"Wants={CLIENT_IP}.service\nAfter={CLIENT_IP}.service\n"
     for folder in map(_word, writes_to):
@@ -187,6 +189,11 @@ def renewal(executable: str) -> dict[str, str]:
         f"{RENEWAL}.timer": _RENEWAL_TIMER,
     }
     return _headed(texts)
+
+
+def client_ip_setting(preserve: bool) -> str:
+    """The line of the gate's unit that turns --preserve-client-ip on or off."""
+    return f"Environment=KUBEGATE_PRESERVE_CLIENT_IP={str(preserve).lower()}\n"
 
 
 def client_ip(executable: str, server: HostPort, repair_file: str) -> dict[str, str]:

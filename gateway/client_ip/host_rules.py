@@ -16,6 +16,7 @@ from kubegate.wire.sockets import dial_plain, listen_tcp
 IP_SECONDS = 30
 TRIAL_SECONDS = 2.0
 _PREFERENCE = "5"  # Before the rules of CNI plugins and VPNs.
+_NO_FAMILY = ("not supported",)  # On a host without IPv6.
 _PLACEHOLDER = "192.0.0.8"  # The dummy address of RFC 7600.
 
 # The kubelet's chain KUBE-FIREWALL, at priority 0 of both hooks, drops a first packet to
@@ -57,17 +58,16 @@ class HostRules:
         replies = ("from", server.host, "iif", "lo", "ipproto", "tcp", "sport", str(server.port))
         # systemd-networkd deletes every rule that it did not make, unless it is the kernel's.
         rule = ("preference", _PREFERENCE, *replies, "table", table, "protocol", "kernel")
-        _ip(family, "rule", "add", *rule, done_if="File exists")
+        _ip(family, "rule", "add", *rule, done_if=("File exists",))
         nft.load(self.script(server))
 
     def remove(self) -> None:
         table = str(self.routing_table)
         for family in ("-4", "-6"):
-            listed = _ip(family, "rule", "list", "table", table, done_if="not supported")
+            listed = _ip(family, "rule", "list", "table", table, done_if=_NO_FAMILY)
             for _ in listed.splitlines():
                 _ip(family, "rule", "delete", "table", table)
-            if listed:
-                _ip(family, "route", "flush", "table", table)
+            _ip(family, "route", "flush", "table", table, done_if=(*_NO_FAMILY, "does not exist"))
         nft.load(self._removal())
 
     def script(self, server: HostPort) -> str:
@@ -114,14 +114,14 @@ def _seen_by(listener: socket.socket, client: str) -> str:
     return str(peer[0])
 
 
-def _ip(*arguments: str, done_if: str | None = None) -> str:
-    """Run iproute2. A failure whose message holds `done_if` leaves nothing to do."""
+def _ip(*arguments: str, done_if: tuple[str, ...] = ()) -> str:
+    """Run iproute2. A failure whose message holds any of `done_if` leaves nothing to do."""
     try:
         done = subprocess.run(["ip", *arguments], capture_output=True, timeout=IP_SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise FirewallError(f"cannot run ip: {describe(error)}") from None
     complaint = done.stderr.decode(errors="replace").strip().partition("\n")[0]
-    if done.returncode and not (done_if and done_if in complaint):
+    if done.returncode and not any(words in complaint for words in done_if):
         hint = "; run this as root" if "not permitted" in complaint else ""
         raise FirewallError(f"`ip {' '.join(arguments[:3])}` failed: {complaint}{hint}")
     return str(done.stdout.decode())

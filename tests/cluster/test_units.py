@@ -4,7 +4,6 @@ import re
 import socket
 
 import pytest
-import yaml
 
 from tests.lab import Network, wait_for
 
@@ -97,16 +96,14 @@ def api_server(host):
 
 
 def rules(host):
-    listing = "nft list tables | grep kubegate; ip rule list | grep 'lookup 644'"
+    listing = (
+        "nft list tables | grep kubegate; (ip rule; ip route show table 0) | grep ' 644[34]'"
+    )
     return host.run(["sh", "-c", listing], check=False).stdout
 
 
 def has_rules(host):
     return "kubegate_client_ip\n" in (found := rules(host)) and "lookup 6443" in found
-
-
-def gate_settings(host):
-    return yaml.safe_load(host.path("/etc/kubegate/config.yaml").read_text())["gate"]
 
 
 @pytest.mark.usefixtures("api_server")
@@ -116,6 +113,17 @@ def test_the_rules_for_clients_addresses_come_back_by_themselves(host, loss):
     host.run(loss.split())
     host.run(["nft", "-f-"], input=KUBELETS_CHAIN)  # The kubelet puts it back too.
     wait_for("rules", lambda: has_rules(host))
+
+
+def test_an_undo_that_fails_at_its_last_step_is_put_back_with_every_trigger(host):
+    config = "/etc/kubegate/config.yaml"
+    host.run(["mount", "--bind", config, config])  # A mount point cannot be removed.
+    undone = host.run([*SETUP, "--undo", "--apply"], check=False, timeout=240)
+    host.run(["umount", config])
+    assert undone.stderr.endswith("Everything was put back\n"), undone.stderr
+    for unit in (GATE, "kubegate-renew.timer", "kubegate-client-ip.path"):
+        assert show(host, unit, "ActiveState") == "active"
+    assert has_rules(host)
 
 
 def test_preserving_addresses_can_be_turned_off_and_stays_so(host):
@@ -131,8 +139,8 @@ def test_setup_says_so_and_leaves_it_off_where_a_firewall_blocks_the_path(host):
     assert asked.returncode == 2
     assert "--preserve-client-ip cannot work here: a dial to loopback" in asked.stderr
 
-    host.run(["sed", "-i", "/preserve-client-ip/d", "/etc/kubegate/config.yaml"])
+    host.run(["sed", "-i", "/PRESERVE_CLIENT_IP/d", f"/etc/systemd/system/{GATE}"])
     by_default = host.run([*SETUP, "--apply"], timeout=180)
     assert "audit log will show 127.0.0.1 for every client" in by_default.stderr
-    assert gate_settings(host)["preserve-client-ip"] is False
+    assert "PRESERVE_CLIENT_IP=false" in show(host, GATE, "Environment")
     assert rules(host) == ""

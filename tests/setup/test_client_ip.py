@@ -12,29 +12,43 @@ from tests.setup.test_control_plane import pod_of, settings_of
 
 GATE = f"{units.FOLDER}/kubegate-gate.service"
 RULES = f"{units.FOLDER}/kubegate-client-ip.service"
-ON, OFF = {client_ip.KEY: True}, {client_ip.KEY: "false"}
 
 
 @pytest.mark.parametrize(
-    ("asked", "current", "obstacle", "preserve", "refuses"),
+    ("asked", "earlier", "obstacle", "preserve", "refuses"),
     [
-        (None, {}, None, True, []),
-        (None, {}, "no nft", False, [False]),
-        (None, OFF, None, None, []),
-        (None, ON, "a passing fault", None, []),
-        (False, {}, None, False, []),
-        (True, OFF, None, True, []),
-        (True, OFF, "no nft", True, [True]),
+        (None, None, None, True, []),
+        (None, None, "no nft", False, [False]),
+        (None, False, None, False, []),
+        (None, True, "a passing fault", True, []),
+        (False, True, None, False, []),
+        (True, False, None, True, []),
+        (True, False, "no nft", True, [True]),
     ],
 )
 def test_the_path_decides_only_what_nobody_has(
-    monkeypatch, asked, current, obstacle, preserve, refuses
+    monkeypatch, asked, earlier, obstacle, preserve, refuses
 ):
     monkeypatch.setattr(host_rules, "find_obstacle", lambda _: obstacle)
-    decision = client_ip.decide(asked, current, "127.0.0.1", may_try=True)
+    decision = client_ip.decide(asked, earlier, "127.0.0.1", may_try=True)
     assert decision.preserve is preserve
     assert [finding.refuses for finding in decision.findings] == refuses
     assert all(obstacle in finding.text for finding in decision.findings)
+
+
+def test_the_operators_key_counts_as_the_flag_and_no_flag_overrules_it():
+    assert client_ip.asked_for(None, {client_ip.KEY: "no"}) is False
+    with pytest.raises(SettingError, match="change it there"):
+        client_ip.asked_for(True, {client_ip.KEY: False})
+
+
+@pytest.mark.parametrize("preserve", [True, False])
+def test_the_config_file_gets_no_key_that_the_last_release_would_refuse(
+    control_plane, machine, preserve
+):
+    carry_out(control_plane(preserve_client_ip=preserve).install())
+    assert client_ip.recorded(machine) is preserve
+    assert client_ip.KEY not in settings_of(machine)["gate"]
 
 
 def test_only_the_short_lived_unit_may_change_the_hosts_rules(control_plane, machine):
@@ -82,3 +96,9 @@ def test_the_loopback_cannot_change_under_a_running_gate(control_plane):
     carry_out(control_plane().install())
     with pytest.raises(SettingError, match=r"listen on 127\.0\.0\.1; take every gate away"):
         list(control_plane(loopback="::1").install())
+
+
+def test_a_tunnel_is_not_left_behind_on_the_other_loopback(control_plane):
+    carry_out(control_plane(parts=("tunnel",)).install())
+    with pytest.raises(SettingError, match="add --part tunnel"):
+        list(control_plane(parts=("gate",), loopback="::1").install())
