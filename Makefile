@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo dist dist-lock docs lint loadtest bench chaos fuzz
 .PHONY: test-login
 .PHONY: test test-cluster test-dist test-pythons test-released test-shapes test-tarball
-.PHONY: test-hosted test-ansible test-versions
+.PHONY: test-view test-hosted test-ansible test-versions
 
 demo: $(VENV)/.runtime
 	@$(BIN)/kubegate demo
@@ -28,6 +28,10 @@ test-cluster: $(VENV)/.dev
 	tests/lab/setup
 	$(BIN)/pytest tests/cluster --numprocesses=3 --dist=loadfile --no-loadscope-reorder \
 		--ignore-glob='*/test_package_*' -m "not slow" $(ARGS)
+
+test-view: $(VENV)/.dev
+	KUBE_LAB_DISCOVERY=1 tests/lab/setup
+	$(BIN)/pytest tests/cluster/test_view.py $(ARGS)
 
 test-shapes: $(VENV)/.dev
 	tests/lab/setup

@@ -1,4 +1,4 @@
-# For `promtool test rules`. In each case the instance "bad" must fire, and no other may.
+# For `promtool test rules`. In each case the instance "bad" must fire or be counted, and no other may.
 rule_files: [alerts.yaml]
 evaluation_interval: 5m
 tests:
@@ -21,15 +21,15 @@ tests:
   - name: KubeGateNotReady
     interval: 1m
     input_series:
-      - {series: 'kubegate_check_ok{instance="bad",daemon="agent",check="link"}', values: '0x10'}
-      - {series: 'kubegate_check_ok{instance="good",daemon="agent",check="link"}', values: '1x7 0 0 0'}
+      - {series: 'kubegate_check_ok{instance="bad",daemon="agent",check="certificate"}', values: '0x10'}
+      - {series: 'kubegate_check_ok{instance="good",daemon="agent",check="certificate"}', values: '1x7 0 0 0'}
     alert_rule_test:
       - alertname: KubeGateNotReady
         eval_time: 10m
         exp_alerts:
-          - exp_labels: {instance: bad, daemon: agent, check: link, severity: critical}
+          - exp_labels: {instance: bad, daemon: agent, check: certificate, severity: critical}
             exp_annotations:
-              summary: The agent at bad fails its link check.
+              summary: The agent at bad fails its certificate check.
               action: Run `kubegate doctor` on that host.
   - name: KubeGateRestarting
     interval: 1m
@@ -216,10 +216,10 @@ tests:
       - alertname: KubeGateNodesWithoutAgent
         eval_time: 15m
         exp_alerts:
-          - exp_labels: {instance: bad, severity: warning}
+          - exp_labels: {severity: warning}
             exp_annotations:
-              summary: The tunnel at bad cannot reach 2 of the nodes.
-              action: Its page lists them first. Run `kubegate doctor` on one of them.
+              summary: The tunnels cannot reach 2 of the nodes.
+              action: Run `kubegate status --cluster`, which names the nodes and the cause.
   - name: KubeGateNoAgents
     interval: 1m
     input_series:
@@ -256,15 +256,16 @@ tests:
     interval: 1m
     input_series:
       - {series: 'kubegate_agent_tunnels_missing{instance="bad"}', values: '1x20'}
+      - {series: 'kubegate_agent_tunnels_missing{instance="bad too"}', values: '1x20'}
       - {series: 'kubegate_agent_tunnels_missing{instance="good"}', values: '0x20'}
     alert_rule_test:
       - alertname: KubeGateAgentMissesTunnel
         eval_time: 20m
         exp_alerts:
-          - exp_labels: {instance: bad, severity: warning}
+          - exp_labels: {severity: warning}
             exp_annotations:
-              summary: The agent at bad has no link to 1 of the tunnels.
-              action: Its page says which, and why. If that control plane is gone for good, delete its Node.
+              summary: The agent on 2 of the nodes has no link to one of the tunnels.
+              action: Run `kubegate status --cluster`. If that control plane is gone for good, delete its Node.
   - name: KubeGateProxyHasNoSpare
     interval: 1m
     input_series:
@@ -276,10 +277,10 @@ tests:
       - alertname: KubeGateProxyHasNoSpare
         eval_time: 10m
         exp_alerts:
-          - exp_labels: {instance: bad, severity: warning}
+          - exp_labels: {severity: warning}
             exp_annotations:
-              summary: The proxy at bad is down to 1 of its control planes.
-              action: Its page gives each control plane's state and the cause.
+              summary: The proxy on 1 of the nodes is down to one control plane, or none.
+              action: Run `kubegate status --cluster`, which names the nodes and the cause.
   - name: KubeGateProxyFailsClients
     interval: 1m
     input_series:
@@ -291,7 +292,91 @@ tests:
       - alertname: KubeGateProxyFailsClients
         eval_time: 20m
         exp_alerts:
-          - exp_labels: {instance: bad, severity: critical}
+          - exp_labels: {severity: critical}
             exp_annotations:
-              summary: The proxy at bad keeps finding no API server for its clients.
-              action: Run `kubegate doctor` on that node.
+              summary: The proxy on 1 of the nodes keeps finding no API server for its clients.
+              action: Run `kubegate status --cluster`, which names the nodes and the cause.
+  - name: KubeGateNodesCutOff
+    interval: 1m
+    input_series:
+      - {series: 'kubegate_check_ok{instance="bad",daemon="agent",check="link"}', values: '0x10'}
+      - {series: 'kubegate_check_ok{instance="bad too",daemon="agent",check="link"}', values: '0x10'}
+      - {series: 'kubegate_check_ok{instance="good",daemon="agent",check="link"}', values: '1x10'}
+    alert_rule_test:
+      - {alertname: KubeGateNotReady, eval_time: 10m}
+      - alertname: KubeGateNodesCutOff
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {daemon: agent, check: link, severity: critical}
+            exp_annotations:
+              summary: The agent fails its link check on 2 of the nodes.
+              action: Run `kubegate status --cluster`, which names the nodes and the cause.
+  - name: KubeGateModesDiffer
+    interval: 1m
+    input_series:
+      - {series: 'kubegate_gate_enforcing{job="bad",instance="a"}', values: '0x40'}
+      - {series: 'kubegate_gate_enforcing{job="bad",instance="b"}', values: '1x40'}
+      - {series: 'kubegate_gate_enforcing{job="good",instance="a"}', values: '0x40'}
+      - {series: 'kubegate_gate_enforcing{job="good",instance="b"}', values: '0x40'}
+    alert_rule_test:
+      - alertname: KubeGateModesDiffer
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {job: bad, severity: critical}
+            exp_annotations:
+              summary: Some gates enforce and others let everyone in, so a client needs no ticket.
+              action: Run `kubegate status --cluster`, and set `mode` to `enforce` where it names.
+  - name: KubeGateScrapeIncomplete
+    interval: 1m
+    input_series:
+      - {series: 'kubegate_scrape_nodes{job="bad",instance="cp1",result="failed"}', values: '3x20'}
+      - {series: 'kubegate_scrape_nodes{job="good",instance="cp1",result="failed"}', values: '0x20'}
+    alert_rule_test:
+      - alertname: KubeGateScrapeIncomplete
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: bad, severity: warning}
+            exp_annotations:
+              summary: Some linked nodes give no metrics in time, so their alerts cannot fire.
+              action: Raise `scrape_timeout`, and look for overloaded nodes or control planes.
+  - name: A control plane without power raises one alert, and hides no dead daemon of a worker
+    interval: 1m
+    input_series:
+      - {series: 'up{job="k",instance="cp1",kubegate_control_plane="cp1"}', values: '1x50'}
+      - {series: 'up{job="k",instance="cp2",kubegate_control_plane="cp2"}', values: '0x50'}
+      - {series: 'kubegate_scrape_nodes{job="k",instance="cp1",result="collected"}', values: '3x50'}
+      - {series: 'kubegate_scrape_agent_missing{job="k",instance="cp1",node="cp2"}', values: '1x50'}
+      - {series: 'kubegate_scrape_agent_missing{job="k",instance="cp1",node="w3"}', values: '_x30 1x20'}
+      - {series: 'kubegate_scrape_nodes{job="k",instance="cp1",result="failed"}', values: '1x50'}
+      - {series: 'kubegate_tunnel_nodes_without_agent{job="k",instance="cp1/tunnel",node="cp1"}', values: '1x50'}
+      - {series: 'kubegate_agent_tunnels_missing{job="k",instance="w1/agent",node="w1"}', values: '1x50'}
+      - {series: 'kubegate_proxy_control_planes{job="k",instance="w1/proxy",node="w1"}', values: '2x50'}
+      - {series: 'kubegate_proxy_control_planes_serving{job="k",instance="w1/proxy",node="w1"}', values: '1x50'}
+      - {series: 'kubegate_up{job="k",instance="w2/proxy",node="w2",daemon="proxy"}', values: '1x30 0x20'}
+    promql_expr_test:
+      - expr: count by (alertname, node) (ALERTS)
+        eval_time: 25m
+        exp_samples:
+          - {labels: '{alertname="KubeGateControlPlaneBroken",node="cp2"}', value: 1}
+    alert_rule_test:
+      - alertname: KubeGateControlPlaneBroken
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {job: k, node: cp2, severity: critical}
+            exp_annotations:
+              summary: The gate, the tunnel or the API server on cp2 is down or not ready.
+              action: Run `kubegate status --cluster`, which names the part and the cure.
+      - alertname: KubeGateDown
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {job: k, instance: w2/proxy, node: w2, daemon: proxy, severity: critical}
+            exp_annotations:
+              summary: The proxy at w2/proxy does not answer.
+              action: Run `kubegate status` on that host, and read the unit's journal.
+      - alertname: KubeGateNodesWithoutAgent
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {job: k, severity: warning}
+            exp_annotations:
+              summary: The tunnels cannot reach 1 of the nodes.
+              action: Run `kubegate status --cluster`, which names the nodes and the cause.

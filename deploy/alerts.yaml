@@ -1,23 +1,61 @@
-# Prometheus alert rules. They need an `instance` label that differs between hosts; see scrape.yaml.
+# Prometheus alert rules, for scrape-cluster.yaml and for scrape.yaml. They need an `instance` label
+# that differs between daemons. What all nodes would say at once is counted, and raises one alert.
 groups:
   - name: kubegate
     rules:
+      # Only scrape-cluster.yaml gives these series. The alerts for its consequences yield to it.
+      - record: kubegate:control_plane_broken
+        expr: >
+          group without (instance, kubegate_control_plane, daemon, check) (
+          label_replace(up{kubegate_control_plane!=""} == 0,
+          "node", "$1", "kubegate_control_plane", "(.*)")
+          or kubegate_up{daemon=~"gate|tunnel"} == 0
+          or kubegate_check_ok{daemon=~"gate|tunnel", node!=""} == 0)
+      - alert: KubeGateControlPlaneBroken
+        expr: kubegate:control_plane_broken
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The gate, the tunnel or the API server on {{ $labels.node }} is down or not ready."
+          action: Run `kubegate status --cluster`, which names the part and the cure.
       - alert: KubeGateDown
         expr: >
           (up == 0) * on (job, instance) group_left (daemon)
           max by (job, instance, daemon) (last_over_time(kubegate_build_info[1d]))
+          or (kubegate_up{daemon!="agent"} == 0 unless on (job, node) kubegate:control_plane_broken)
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "The {{ $labels.daemon }} at {{ $labels.instance }} does not answer."
           action: Run `kubegate status` on that host, and read the unit's journal.
       - alert: KubeGateNotReady
-        expr: kubegate_check_ok == 0
+        expr: >
+          kubegate_check_ok{check!~"link|control-plane|kubelet-path"} == 0
+          unless on (job, node) kubegate:control_plane_broken
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: "The {{ $labels.daemon }} at {{ $labels.instance }} fails its {{ $labels.check }} check."
           action: Run `kubegate doctor` on that host.
+      - alert: KubeGateNodesCutOff
+        expr: >
+          count without (instance, node)
+          (kubegate_check_ok{check=~"link|control-plane|kubelet-path"} == 0
+          unless on (job, node) kubegate:control_plane_broken)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The {{ $labels.daemon }} fails its {{ $labels.check }} check on {{ $value }} of the nodes."
+          action: &which Run `kubegate status --cluster`, which names the nodes and the cause.
+      - alert: KubeGateScrapeIncomplete
+        expr: >
+          sum without (instance, result) (kubegate_scrape_nodes{result="failed"}) > 0
+          unless on (job) kubegate:control_plane_broken
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Some linked nodes give no metrics in time, so their alerts cannot fire."
+          action: Raise `scrape_timeout`, and look for overloaded nodes or control planes.
       - alert: KubeGateRestarting
         expr: changes(kubegate_process_start_time_seconds{process="main"}[30m]) > 3
         labels: {severity: warning}
@@ -83,7 +121,9 @@ groups:
           summary: "The gate at {{ $labels.instance }} keeps refusing a ticket as {{ $labels.reason }}."
           action: Its log names the subject and the source.
       - alert: KubeGateProbeDegraded
-        expr: kubegate_gate_probe_method{method!="credential"} == 1
+        expr: >
+          kubegate_gate_probe_method{method!="credential"} == 1
+          unless on (job, node) kubegate:control_plane_broken
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -96,6 +136,15 @@ groups:
         annotations:
           summary: "The gate at {{ $labels.instance }} has let everyone in for a day."
           action: Read the audit list on its page, then set `mode` to `enforce`.
+      - alert: KubeGateModesDiffer
+        expr: >
+          min without (instance, node) (kubegate_gate_enforcing)
+          < max without (instance, node) (kubegate_gate_enforcing)
+        for: 30m
+        labels: {severity: critical}
+        annotations:
+          summary: "Some gates enforce and others let everyone in, so a client needs no ticket."
+          action: Run `kubegate status --cluster`, and set `mode` to `enforce` where it names.
       - alert: KubeGateFlooded
         expr: >-
           rate(kubegate_gate_evictions_total[5m]) > 1
@@ -116,14 +165,23 @@ groups:
   - name: kubegate-tunnel
     rules:
       - alert: KubeGateNodesWithoutAgent
-        expr: kubegate_tunnel_nodes_without_agent > 0
+        # A node that only some tunnels lack is KubeGateAgentMissesTunnel's.
+        expr: >
+          count without (node) (
+          (count without (instance) (kubegate_scrape_agent_missing)
+          == on (job) group_left count by (job) (kubegate_scrape_nodes{result="collected"}))
+          unless on (job, node) kubegate:control_plane_broken)
+          or (max without (instance, node) (kubegate_tunnel_nodes_without_agent) > 0
+          unless on (job) up{kubegate_control_plane!=""})
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "The tunnel at {{ $labels.instance }} cannot reach {{ $value }} of the nodes."
-          action: Its page lists them first. Run `kubegate doctor` on one of them.
+          summary: "The tunnels cannot reach {{ $value }} of the nodes."
+          action: *which
       - alert: KubeGateNoAgents
-        expr: kubegate_tunnel_links == 0 and kubegate_tunnel_nodes > 0
+        expr: >
+          kubegate_tunnel_links == 0 and kubegate_tunnel_nodes > 0
+          unless on (job, node) kubegate:control_plane_broken
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -135,36 +193,40 @@ groups:
           sum without (mode, route, result)
           (rate(kubegate_tunnel_dials_total{result!~"ok|not_listening|abandoned"}[5m]))
           / sum without (mode, route, result) (rate(kubegate_tunnel_dials_total[5m])) > 0.1
+          unless on (job, node) kubegate:control_plane_broken
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: "{{ $value | humanizePercentage }} of the dials at {{ $labels.instance }} fail."
           action: The tunnel's page gives the latest failures and their causes.
       - alert: KubeGateAgentMissesTunnel
-        expr: kubegate_agent_tunnels_missing > 0
+        expr: >
+          count without (instance, node) (kubegate_agent_tunnels_missing > 0)
+          unless on (job) (kubegate:control_plane_broken or kubegate_tunnel_links == 0)
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "The agent at {{ $labels.instance }} has no link to {{ $value }} of the tunnels."
-          action: Its page says which, and why. If that control plane is gone for good, delete its Node.
+          summary: "The agent on {{ $value }} of the nodes has no link to one of the tunnels."
+          action: Run `kubegate status --cluster`. If that control plane is gone for good, delete its Node.
 
   - name: kubegate-proxy
     rules:
       - alert: KubeGateProxyHasNoSpare
         expr: >
-          kubegate_proxy_control_planes_serving < 2
-          and kubegate_proxy_control_planes_serving < kubegate_proxy_control_planes
+          count without (instance, node) (kubegate_proxy_control_planes_serving < 2
+          and kubegate_proxy_control_planes_serving < kubegate_proxy_control_planes)
+          unless on (job) kubegate:control_plane_broken
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "The proxy at {{ $labels.instance }} is down to {{ $value }} of its control planes."
-          action: Its page gives each control plane's state and the cause.
+          summary: "The proxy on {{ $value }} of the nodes is down to one control plane, or none."
+          action: *which
       - alert: KubeGateProxyFailsClients
         expr: >
-          sum without (outcome)
-          (rate(kubegate_proxy_clients_total{outcome=~"unreachable|timeout|overloaded"}[5m])) > 0
+          count without (instance, node) (sum without (outcome)
+          (rate(kubegate_proxy_clients_total{outcome=~"unreachable|timeout|overloaded"}[5m])) > 0)
         for: 10m
         labels: {severity: critical}
         annotations:
-          summary: "The proxy at {{ $labels.instance }} keeps finding no API server for its clients."
-          action: Run `kubegate doctor` on that node.
+          summary: "The proxy on {{ $value }} of the nodes keeps finding no API server for its clients."
+          action: *which

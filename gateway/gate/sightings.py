@@ -25,6 +25,7 @@ def observe(
         "source-cidr": _listed(settings.source_cidrs),
         "cluster-name": settings.cluster_name,
         "trusted keys": _listed(policy.keys),
+        "trusted issuers": _listed(f"{k} ({each.digest})" for k, each in policy.issuers.items()),
     }
     state = State.READY if api_server.ready else State.NOT_READY
     sightings = [Sighting(API_SERVER, state, "" if api_server.ready else api_server.detail)]

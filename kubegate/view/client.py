@@ -41,6 +41,8 @@ MAX_CAUSES = 3
 
 _GRANT = "have an administrator apply `kubegate status --print-rbac`, and bind you to kubegate:view"
 _DENIED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+# The API server's answers for a Node that the right lacks, that is gone, or that has no address.
+_ABOUT_THE_NAME = (400, 403, 404, 500)
 Route = HostPort | None  # None is the kubeconfig's server.
 Failures = dict[Route, list[ViewError]]
 T = TypeVar("T")
@@ -175,7 +177,7 @@ class ClusterReader:
                 try:
                     return self._get(route, _view_path(node, path))
                 except ViewError as error:
-                    if error.status not in (400, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
+                    if error.status not in _ABOUT_THE_NAME:
                         raise
             return self._get(route, _view_path(last, path))
 

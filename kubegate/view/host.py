@@ -117,7 +117,7 @@ class HostDaemons:
     def metrics(self) -> dict[str, str | None]:
         """Each daemon's samples, or None for one that is down."""
         return {
-            part: _samples(answer) if isinstance(answer, bytes) else None
+            part: samples_in(answer) if isinstance(answer, bytes) else None
             for part, answer in self.ask_all(Question.METRICS).items()
             if isinstance(answer, bytes) or answer.state is State.DOWN
         }
@@ -248,6 +248,7 @@ def _read_to_end(sock: Socket) -> bytes:
     return bytes(answer)
 
 
-def _samples(exposition: bytes) -> str:
+def samples_in(exposition: bytes) -> str:
+    """A daemon's metrics without their comments."""
     lines = exposition.decode(errors="replace").split("\n")
     return "\n".join(line for line in lines if line and not line.startswith("#"))

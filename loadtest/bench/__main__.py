@@ -21,6 +21,7 @@ from loadtest.bench import (
     scale,
     stampede,
     throughput,
+    view,
 )
 from loadtest.bench.peers import KONNECTIVITY_PROGRAMS, find_haproxy
 from loadtest.bench.report import Settings, Table
@@ -46,7 +47,7 @@ GROUPS: dict[str, list[Section]] = {
         gate.gate,
         flood.flood,
     ],
-    "scale": [scale.fleet, scale.idle, scale.rest],
+    "scale": [scale.fleet, scale.idle, scale.rest, view.view],
     "lab": [lab.blackhole, lab.kubelet, lab_stampede.stress],
 }
 SECTIONS = {section.__name__: section for group in GROUPS.values() for section in group}

@@ -25,6 +25,7 @@ from gevent.lock import Semaphore
 
 import cli.agent
 import cli.proxy
+from agent.reporter import Reporter
 from agent.tunnel_links import TunnelLinks
 from kubegate.cluster import connect
 from kubegate.cluster.identity import Credentials
@@ -35,6 +36,9 @@ from kubegate.link.messages import Member
 from kubegate.runtime import log
 from kubegate.runtime.daemon import raise_descriptor_limit
 from kubegate.runtime.tasks import Tasks
+from kubegate.view.host import HostDaemons
+from kubegate.view.model import PartName
+from kubegate.view.reports import HostReport, parse_report
 from kubegate.wire.address import HostPort
 from kubegate.wire.certificates import client_context
 from kubegate.wire.sockets import Socket, dial
@@ -48,6 +52,7 @@ from proxy.settings import ProxySettings
 FIRST_ADDRESS = IPv4Address("127.0.128.1")
 POD_CIDR = "127.255.0.0/16"
 REPORT_SECONDS = 0.25
+HOST_FILE = "host.json"  # If FOLDER has it, each agent reports what it holds.
 
 # Gives the link that a node holds now, or None.
 LinkOf = Callable[[], object]
@@ -97,6 +102,22 @@ class _OneServer(Members):
         self._tally.count_members(members)
 
 
+class _RecordedHost(HostDaemons):
+    """Gives the report and the metrics that a real worker once gave."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path.parent, PartName.AGENT)
+        recorded = json.loads(path.read_text())
+        self._report = parse_report(recorded["report"])
+        self._metrics: dict[str, str | None] = recorded["metrics"]
+
+    def report(self) -> HostReport:
+        return self._report
+
+    def metrics(self) -> dict[str, str | None]:
+        return self._metrics
+
+
 class _Dialler:
     """Dials from the nodes' many addresses, whenever the simulator has nothing else to do.
 
@@ -123,6 +144,9 @@ def _agents(server: HostPort, kubeconfigs: list[Path], tasks: Tasks, tally: Tall
     members = _OneServer(server, kubeconfigs[0].parent, tally)
     keepalive = agent_keepalive(_defaults(cli.agent.command)["silence_timeout"])
 
+    host_file = kubeconfigs[0].with_name(HOST_FILE)
+    recorded = _RecordedHost(host_file) if host_file.exists() else None
+
     def start(credentials: Credentials) -> LinkOf:
         links = TunnelLinks(
             credentials,
@@ -131,6 +155,10 @@ def _agents(server: HostPort, kubeconfigs: list[Path], tasks: Tasks, tally: Tall
             serve=lambda stream, host: stream.refuse(503, "this node is simulated"),
             declares_port=lambda port: False,
         )
+        if recorded is not None:
+            reporter = Reporter(kubeconfigs[0].parent, links)
+            reporter.host = recorded
+            tasks.spawn("report", reporter.run)
         links.start(tasks)
         return lambda: next(iter(links.open), None)
 

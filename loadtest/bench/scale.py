@@ -44,8 +44,8 @@ def _fleet(part: str, size: int, settings: Settings) -> Row:
     daemon, address = host.daemons[part], host.address if part == "gate" else host.tunnel_address
     with stack:
         stack.balancer.stop()
-        empty, health = memory([daemon]), _Health(daemon)
-        simulator = _simulate(stack, part, address, size)
+        empty, health = memory([daemon]), HealthWatch(daemon)
+        simulator = simulate(stack, part, address, size)
         with health.watched():
             first = time_until(lambda: _tally(simulator)["linked"] == size, FLEET_DEADLINE_SECONDS)
             share = _core_share([[daemon]], settings.quiet_seconds)[0]
@@ -67,7 +67,7 @@ def _fleet(part: str, size: int, settings: Settings) -> Row:
     return [part, size, first, cost, share, *back, health.slowest, health.failures, *harm, messages]
 
 
-def _simulate(stack: Stack, part: str, address: HostPort, size: int) -> Process:
+def simulate(stack: Stack, part: str, address: HostPort, size: int) -> Process:
     for node in map(SimulatedNode, range(size)):
         stack.authority.kubeconfig(node.name, stack.authority.node(node.name), f"https://{address}")
         stack.store.put(objects.node(node.name, node.address, pod_cidrs=[node.pod_cidr]))
@@ -95,7 +95,7 @@ def _messages_for_a_change(stack: Stack, simulator: Process, size: int) -> int:
     return int(after - before)
 
 
-class _Health:
+class HealthWatch:
     """What a daemon's /healthz did while it was watched."""
 
     def __init__(self, daemon: DaemonProcess) -> None:

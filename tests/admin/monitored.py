@@ -47,7 +47,7 @@ def repoint_daemon(stack, *flags):
 
 def alert_rules():
     groups = yaml.safe_load((DEPLOY / "alerts.yaml").read_text())["groups"]
-    return [rule for group in groups for rule in group["rules"]]
+    return [rule for group in groups for rule in group["rules"] if "alert" in rule]
 
 
 def dashboard_queries():

@@ -12,6 +12,7 @@ from tests.admin.monitored import DEPLOY, alert_rules, dashboard_queries, exerci
 from tests.support import REPOSITORY
 
 MANUAL = (REPOSITORY / "docs/monitoring.md").read_text()
+SCRAPE_METRICS = ("kubegate_up", "kubegate_scrape_nodes", "kubegate_scrape_agent_missing")
 
 
 @pytest.fixture(scope="module")
@@ -55,12 +56,14 @@ def test_layouts_name_real_tables_and_series(daemons, samples, name):
 
 
 def test_queries_name_only_metrics_and_labels_that_exist(samples):
-    labels = {}
+    # These come only by the cluster's scrape, which adds `node` and `daemon` to the others.
+    labels = {name: {"instance", "daemon", "result"} for name in SCRAPE_METRICS}
     for sample in samples:
-        labels.setdefault(sample.name, {"instance"}).update(sample.labels)
+        labels.setdefault(sample.name, {"instance", "node"}).update(sample.labels)
     for query in [*dashboard_queries(), *(rule["expr"] for rule in alert_rules())]:
+        query = query.replace("kubegate_control_plane", "a_label")
         selectors = re.findall(r"(kubegate_\w+)(\{[^}]*\})?", query)
-        assert selectors, query
+        assert selectors or query == "kubegate:control_plane_broken", query
         for name, matchers in selectors:
             assert set(re.findall(r"(\w+)[=!][=~]?\"", matchers)) <= labels[name], query
 

@@ -40,6 +40,14 @@ def test_a_healthy_cluster_has_no_problem_from_anywhere(lab):
     assert "> the ticket door >" in healthy(lab, "client", f"--kubeconfig={lab.kubeconfig}")
 
 
+def test_the_cluster_view_comes_by_the_nodes_proxy_and_by_no_other(lab):
+    command = ["kubegate", "status", "--cluster", f"--kubeconfig={lab.kubeconfig}"]
+    client = lab.cluster.host("client")
+    wait_for("a clean view", lambda: client.run(command, check=False).returncode == 0)
+    by_pod = "--raw=/api/v1/namespaces/default/pods/web:0/proxy/cluster"
+    assert "served only as nodes/" in lab.kubectl("get", by_pod, check=False).stderr
+
+
 def test_a_dark_balancer_is_the_only_broken_hop(lab):
     lab.cluster.blackhole("lb")
     try:

@@ -19,6 +19,7 @@ KUBERNETES = RELEASES[VERSION]
 HELM = CACHE / "helm/bin/helm"
 BUSYBOX = CACHE / "debian/bin/busybox"
 PROMETHEUS = CACHE / "monitoring/usr/bin/prometheus"
+PROMETHEUS_WITH_DISCOVERY = CACHE / "prometheus/bin/prometheus"
 PROMTOOL = CACHE / "monitoring/usr/bin/promtool"
 KEEPALIVED = CACHE / "vrrp/usr/sbin/keepalived"
 ETCD = CACHE / "debian/usr/bin/etcd"
