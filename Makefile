@@ -61,6 +61,11 @@ test-login: $(VENV)/.dev
 	tests/login/setup
 	$(BIN)/pytest tests/cluster/test_login.py $(ARGS)
 
+.PHONY: test-issuers
+test-issuers: $(VENV)/.dev
+	tests/lab/setup
+	$(BIN)/pytest tests/cluster/test_issuers.py $(ARGS)
+
 test-tarball: $(VENV)/.dev
 	$(BIN)/pytest tests/packaging/test_tarball.py tests/packaging/test_image.py $(ARGS)
 

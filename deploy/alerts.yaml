@@ -114,7 +114,7 @@ groups:
         # Only a trusted key's tickets get these reasons, so no scanner can raise this alert.
         expr: >
           sum without (path, verdict) (rate(kubegate_gate_connections_total{verdict="refused",
-          reason=~"expired|not_yet_valid|wrong_cluster|wrong_source|key_limit|revoked"}[5m])) > 0
+          reason=~"expired|not_yet_valid|wrong_cluster|wrong_source|wrong_client_key|key_limit|revoked"}[5m])) > 0
         for: 15m
         labels: {severity: warning}
         annotations:

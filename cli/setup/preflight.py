@@ -21,7 +21,7 @@ from cli.setup.gate import AccessSettings
 from cli.setup.live import ANSWER_SECONDS, LiveControlPlane
 from cli.setup.steps import Machine, poll_until_clear
 from gateway.tickets import configmap
-from gateway.tickets.policy import PolicyError
+from gateway.tickets.policy import Policy, PolicyError
 from kubegate.cluster import objects
 from kubegate.cluster.api import Api, ApiError
 from kubegate.cluster.readyz import ReadyzState, read_readyz
@@ -245,15 +245,22 @@ def nodes_without_agent(node: LiveControlPlane, seconds: float) -> Iterator[Find
 def enforcing_is_safe(node: LiveControlPlane, wanted: AccessSettings) -> Iterator[Finding]:
     """Check whom the gate would refuse once it enforces."""
     try:
-        trusted = wanted.has_own_keys or configmap.read(node.cluster.api).trusts_anyone
+        policy = Policy() if wanted.has_own_keys else configmap.read(node.cluster.api)
     except PolicyError as error:
         raise SettingError(str(error)) from None
-    if not trusted:
+    report, has_keys = live.daemon_report("gate"), wanted.has_own_keys or policy.keys
+    if not has_keys and not policy.issuers:
         yield refusal(
             "no ticket key is trusted, so `enforce` would shut out every client outside the "
-            "cluster, you included: run `kubegate ticket trust` and hand out tickets first"
+            "cluster, you included: run `kubegate ticket trust` and hand out tickets first, or "
+            "`kubegate ticket trust-issuer`"
         )
-    rows = _recently_audited(live.daemon_report("gate"))
+    elif not has_keys and report and not any(row["keys"] for row in live.table(report, "issuers")):
+        yield refusal(
+            "only issuers are trusted and this gate has the keys of none, so `enforce` would shut "
+            "out every client outside the cluster: `kubegate status` says why"
+        )
+    rows = _recently_audited(report)
     sources = objects.addresses(row["source"].split()[0] for row in rows)
     nodes = {ip for each in node.nodes for ip in live.addresses_of(each)}
     outside = [ip for ip in sources if ip not in nodes and not wanted.is_inside(ip)]

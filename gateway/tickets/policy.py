@@ -59,11 +59,6 @@ class Policy:
     issuers: Mapping[str, TrustedIssuer] = field(default_factory=dict)
     """By name."""
 
-    @property
-    def trusts_anyone(self) -> bool:
-        """Whether there is a key or an issuer whose tickets could open the door."""
-        return bool(self.keys or self.issuers)
-
     def admits(self, address: IPAddress, now: float) -> bool:
         admission = self.admitted.get(address)
         return admission is not None and now < admission.until

@@ -20,8 +20,11 @@ import h2.connection
 
 from cli.setup.replaced import Replaced
 from gateway.lockdown import peers
-from gateway.tickets.policy import Policy
+from gateway.oidc.jwks import KeySet, KeySetError
+from gateway.tickets import configmap
+from gateway.tickets.policy import Policy, PolicyError
 from gateway.tickets.ticket import BadTicketError, UnverifiedToken
+from gateway.tickets.verify import TicketRefusedError
 from gateway.tunnel import egress, packets
 from kubegate.cluster import members, topology_sync
 from kubegate.cluster.events import EventParser
@@ -40,6 +43,7 @@ from kubegate.wire.proxy_header import V2_SIGNATURE, ProxyHeaderError, parse_opt
 from proxy import balancer
 from proxy.repoint.edit import EditError, ServerConfig, point_at
 from proxy.repoint.record import Record
+from tests.fuzz import door
 
 SAMPLES = Path(__file__).parent.parent / "samples"
 _ODD_VALUES = [None, True, 0, -1, 0.5, 10**400, float("inf"), float("nan"), "", "\ud800", [], {}]
@@ -250,6 +254,14 @@ TARGETS = {
     "ticket-claims": Target(
         _claims, BadTicketError, [base64.urlsafe_b64decode(_TICKET.split(b".")[1] + b"==")]
     ),
+    "carrier": Target(door.carrier, (), [door.CARRIER]),
+    "token": Target(door.token, TicketRefusedError, [door.signed(door.HEADER, door.CLAIMS)]),
+    "token-header": Target(door.token_header, TicketRefusedError, [door.HEADER]),
+    "token-claims": Target(door.token_claims, TicketRefusedError, [door.CLAIMS]),
+    "link-proof": Target(door.link_proof, (), [door.HEADER]),
+    "renewal": Target(door.renewal, ValueError, [door.RENEWAL]),
+    "jwks": Target(KeySet.parse, KeySetError, [door.JWKS]),
+    "issuers": Target(_text(configmap.decode_issuers), PolicyError, [door.ISSUERS]),
     "kubeconfig": Target(
         partial(Kubeconfig.parse, path=Path("kubelet.conf")),
         SettingError,

@@ -10,10 +10,12 @@ import pytest
 from demo.stack import OUTSIDER
 from gateway.tickets import configmap
 from gateway.tickets.policy import Policy
+from kubegate.link.messages import Hello, Renewal, Role, encode
 from tests.gate.rig import rig, status
 from tests.gate.test_restart import await_workers, steady_traffic
 from tests.gate.wire import client_hello
 from tests.support import REPOSITORY, eventually, gone, is_closed
+from tests.tickets.test_issued import URL, issuer
 
 RELEASE = "7d25795"
 
@@ -40,6 +42,7 @@ def replace_the_worker(r):
     try:
         assert status(r.direct()) == status(r.client(OUTSIDER)) == 200
         assert is_closed(r.from_balancer(client_hello()))
+        r.door(r.ticket(client_key="k" * 43)).close()  # For a reason that the release lacks.
         held = r.door(r.ticket("holder"))
     finally:
         os.kill(main, signal.SIGCONT)
@@ -77,8 +80,12 @@ def test_workers_and_reloads_cross_an_upgrade_and_a_rollback(released, tmp_path)
     with rig("--workers=2", "--mode=audit", autostart=False) as r:
         install(released)
         r.gate.env["PYTHONPATH"] = str(installed)
+        r.change_policy(
+            lambda policy: policy.trust_issuer(issuer()).revoke_subject(f"{URL}#a", 2**32)
+        )
         r.gate.start().wait_ready()
         await_workers(r, 2)
+        eventually(lambda: r.events("ticket policy changed", revocations=1), "the policy")
 
         install(REPOSITORY)
         replace_the_worker(r)
@@ -104,3 +111,14 @@ def test_the_release_reads_a_policy_that_is_larger_than_it_would_write(released)
         [sys.executable, "-c", program], cwd=released, input=text, text=True
     )
     assert said.split() == [str(released / "gateway/tickets/configmap.py"), "17500"]
+
+
+def test_the_release_ignores_a_proof_and_a_renewal_on_a_link(released):
+    lines = map(encode, (Hello("w1", Role.PROXY, ticket="t", proof="p"), Renewal("newer")))
+    program = (
+        "import sys; from kubegate.cluster import messages as m;"
+        "hello, renewal = map(m.decode, sys.stdin.buffer); print(m.__file__, hello.ticket, renewal)"
+    )
+    command = [sys.executable, "-c", program]
+    said = subprocess.check_output(command, cwd=released, input=b"\n".join(lines)).decode()
+    assert said.split() == [str(released / "kubegate/cluster/messages.py"), "t", "None"]
