@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from agent import report
 from agent.connector import Connector, TokenConnector
 from agent.node_ports import NodePorts, in_cluster_api, unknown_without_api
 from agent.reporter import Reporter
@@ -96,19 +97,23 @@ class Agent(Collector):
         retired = [
             self._retired_row(m) for m in self._unlinked() if links.members.is_retired(m.address)
         ]
-        warnings = [f"no link to {row['tunnel']}: {row['detail']}" for row in missing]
+        node = self._connector.node()
+        warnings = report.warnings(node, links, missing, self._dialer.failure_runs)
+        linked = [_link_row(each, links.control_plane_of(each)) for each in links.open]
+        linked.sort(key=lambda row: str(row["tunnel"]))
         problems = (self._credentials.problem, links.members.problem)
         relay = self._connector.relay()
         return Status(
+            node=node,
             warnings=[*warnings, *filter(None, problems)],
             figures={
-                **({"relay": relay} if relay else {"node": self._connector.node()}),
+                **({"relay": relay} if relay else {"node": node}),
                 "links": len(links.linked()),
                 "tunnels_missing": len(missing),
                 "streams": len(self._dialer.traffic),
                 "pending_dials": self._dialer.pending,
             },
-            tables={"tunnels": [*missing, *map(_link_row, sorted(links.open, key=str)), *retired]},
+            tables={"tunnels": [*missing, *linked, *retired]},
             certificates=self._credentials.certificates("client"),
             timeline=list(links.timeline),
         )
@@ -170,6 +175,7 @@ class Agent(Collector):
         via = self._links.missing_replicas().get(member, member.address)
         dial = self._links.dial_states.get(via) or DialState()
         return {
+            "control_plane": member.name or None,
             "tunnel": str(member.address),
             "ok": False,
             "state": "unreachable" if dial.problem else "dialling",
@@ -191,9 +197,10 @@ def _connector(settings: Settings, credentials: Credentials) -> Connector:
     return TokenConnector(*way, token_file=settings.token_file, is_relay_agent=settings.relay)
 
 
-def _link_row(link: TunnelLink) -> Row:
+def _link_row(link: TunnelLink, control_plane: str) -> Row:
     peer = link.peer
     return {
+        "control_plane": control_plane,
         "tunnel": str(link),
         "ok": link.state is LinkState.LINKED,
         "state": link.state.value,

@@ -2,6 +2,7 @@
 
 import errno
 import socket
+import time
 from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
@@ -11,6 +12,7 @@ from agent.settings import Settings
 from kubegate.link.dials import ROUTE_HEADER, Denial, DeniedError, DialRoute
 from kubegate.link.stream import Stream
 from kubegate.runtime import log
+from kubegate.runtime.dial_failures import FailureRuns
 from kubegate.runtime.errors import describe
 from kubegate.wire.address import HostPort
 from kubegate.wire.socket_end import SocketEnd
@@ -19,6 +21,7 @@ from kubegate.wire.traffic import Traffic
 
 PREFIX = "kubegate_agent"
 
+_HERE = "this node"
 _ROUTES = {route.value: route for route in DialRoute}
 _UNREACHABLE = (errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EACCES, errno.EPERM)
 
@@ -47,6 +50,7 @@ class TargetDialer:
         self.pending = 0
         self.stopping = False
         self.traffic = Traffic(PREFIX)
+        self.failure_runs = FailureRuns()
         self._rules, self._timeout = settings.rules, settings.dial_timeout
         self._failures = log.RateLimited("dial failed")
         dials = Counter(
@@ -70,9 +74,12 @@ class TargetDialer:
         except DeniedError as error:
             result = error.denial.name.lower()
             self._failures.add(result, target=stream.authority, error=str(error))
+            if route:
+                self.failure_runs.failed(_HERE, route, str(error), time.monotonic())
             stream.refuse(error.denial.value, str(error))
         else:
             result = "ok"
+            self.failure_runs.succeeded(_HERE, route or "")
             stream.accept()
             self.traffic.carry(stream, SocketEnd(sock))
         finally:

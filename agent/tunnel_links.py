@@ -21,7 +21,7 @@ from kubegate.cluster.members import Members
 from kubegate.link.dials import ROUTE_HEADER
 from kubegate.link.handshake import WaitingPeer, await_hello
 from kubegate.link.keepalive import KeepaliveConfig
-from kubegate.link.messages import Draining, Hello, Member, MemberList, Message, Role
+from kubegate.link.messages import Draining, Hello, Member, MemberList, Message, NodeExists, Role
 from kubegate.link.stream import Stream
 from kubegate.runtime import log
 from kubegate.runtime.backoff import Backoff
@@ -67,6 +67,8 @@ class TunnelLink:
     since: float = field(default_factory=time.time)
     replicas: tuple[Member, ...] = ()
     """The tunnels that it lists behind `via`, which are neither dialled nor remembered."""
+    node_exists: bool = True
+    """What the tunnel last said of this agent's Node."""
 
     def __str__(self) -> str:
         address = self.peer.hello.address or self.via
@@ -145,6 +147,11 @@ class TunnelLinks:
     def coverage(self) -> Coverage:
         linked = {tunnel: link.addresses for tunnel, link in self.linked().items()}
         return Coverage(linked, self._last_reached)
+
+    def control_plane_of(self, link: TunnelLink) -> str:
+        """The name of the tunnel's Node, or else of its machine."""
+        named = (m.name for m in self.members.all() if m.name and m.address in link.addresses)
+        return next(named, link.peer.hello.name)
 
     def maintain(self) -> None:
         self.age_members()
@@ -249,20 +256,21 @@ class TunnelLinks:
         self.results["failed"] += 1
         if problem != dial.problem and self.coverage().tunnel_at(address) is None:
             log.warning("cannot link", address=str(address), error=problem)
-            self.timeline.add(f"Cannot link to {address}: {problem}")
+            name = next((m.name for m in self.members.all() if m.address == address), "")
+            self.timeline.add(f"Cannot link to {address}{f' ({name})' * bool(name)}: {problem}")
         dial.problem = problem
 
     # The life of a link
 
     def _run(self, link: TunnelLink) -> None:
         log.info("linked", tunnel=str(link))
-        self.timeline.add(f"Linked to {link}")
+        self.timeline.add(f"Linked to {self._title(link)}")
         try:
             link.peer.receive_until_closed(partial(self._on_message, link))
         finally:
             self.open.discard(link)
             cause, was_replaced = link.peer.link.cause, link.state is LinkState.REPLACED
-            self._set_state(link, LinkState.DRAINING, f"The link to {link} ended: {cause}")
+            self._set_state(link, LinkState.DRAINING, f"ended: {cause}")
             report = log.info if was_replaced or self._is_retired(link) else log.warning
             report("link ended", tunnel=str(link), cause=cause)
 
@@ -284,7 +292,10 @@ class TunnelLinks:
                 self._wake_diallers()
             case Draining() if link.state is not LinkState.DRAINING:
                 log.info("tunnel is stopping", tunnel=str(link))
-                self._set_state(link, LinkState.DRAINING, f"{link} is stopping")
+                self._set_state(link, LinkState.DRAINING, "is draining: the tunnel is stopping")
+            case NodeExists(exists) if exists != link.node_exists:
+                link.node_exists = exists
+                self.timeline.add(f"{self._title(link)} {'has' if exists else 'lacks'} this Node")
 
     def _replace_outdated(self, registration: Registration) -> None:
         """Take each link of an earlier registration one step on. No open stream is cut."""
@@ -292,22 +303,25 @@ class TunnelLinks:
         for link in list(self.open):
             if link.state is LinkState.LINKED and registration.replaces(link.registration):
                 log.info("linking again under a new name or CA", tunnel=str(link))
-                self._set_state(link, LinkState.OUTDATED, f"The link to {link} is outdated")
+                self._set_state(link, LinkState.OUTDATED, "is outdated")
             elif link.state is LinkState.OUTDATED:
                 if link.tunnel in linked or self._is_retired(link):
                     link.peer.control.send(Draining())
-                    self._set_state(link, LinkState.REPLACED, f"The link to {link} is replaced")
+                    self._set_state(link, LinkState.REPLACED, "is replaced")
             elif link.state is LinkState.REPLACED and not link.peer.link.stream_count:
                 link.peer.link.close("the agent has new credentials")
 
     def _set_state(self, link: TunnelLink, state: LinkState, news: str) -> None:
-        self.timeline.add(news)
+        self.timeline.add(f"The link to {self._title(link)} {news}")
         earlier, link.state = link.state, state
         if earlier is LinkState.LINKED:
             for address in self.dial_states.keys() & {link.via, *link.addresses}:
                 self.dial_states[address].since = time.time()
             self.age_members()
             self._wake_diallers()
+
+    def _title(self, link: TunnelLink) -> str:
+        return f"{link} ({self.control_plane_of(link)})"
 
     def _is_retired(self, link: TunnelLink) -> bool:
         return self.members.is_retired(link.peer.hello.address or link.via)

@@ -153,13 +153,20 @@ def _table(reports: Sequence[Report]) -> Iterator[str]:
         cells[1] = click.style(cells[1], fg=_COLOURS.get(report["verdict"], "red"))
         yield "  ".join(cells).rstrip()
     lines = [
-        f"{report['daemon'] or report['admin']}: {problem}"
+        line
         for report in reports
-        for problem in problems(report)
+        for line in _with_cures(report, report["daemon"] or report["admin"])
     ]
     if lines:
         yield ""
         yield from map(formatting.escaped, lines)
+
+
+def _with_cures(report: Report, name: str) -> Iterator[str]:
+    if "problems" not in report:  # No answer, or release 0.1.0.
+        yield from (f"{name}: {problem}" for problem in problems(report))
+    for problem in report.get("problems", ()):
+        yield from (f"{name}: {problem['text']}", f"  {problem['cure']}")
 
 
 def _row(report: Report) -> list[str]:
@@ -175,8 +182,10 @@ def _row(report: Report) -> list[str]:
 
 
 def problems(report: Report) -> list[str]:
-    """A report's failing checks and warnings, as sentences."""
+    """A report's failing checks and warnings, as sentences. A notice is no fault."""
     if "error" in report:
         return [report["error"]]
     failing = [check for check in report["checks"] if not check["ok"]]
-    return [*(f"{check['name']}: {check['detail']}" for check in failing), *report["warnings"]]
+    notices = {each["text"] for each in report.get("problems", ()) if each["severity"] == "notice"}
+    warnings = [text for text in report["warnings"] if text not in notices]
+    return [*(f"{check['name']}: {check['detail']}" for check in failing), *warnings]

@@ -5,14 +5,17 @@ from collections import Counter
 
 from prometheus_client import CollectorRegistry
 
+from kubegate.cluster.identity import node_name
 from kubegate.runtime import log
 from kubegate.runtime.errors import SettingError, describe
+from kubegate.runtime.problem import Problem
 from kubegate.runtime.status import Check, Row, Status, Timeline
 from kubegate.runtime.tasks import Tasks
 from kubegate.view.host import HostDaemons
 from kubegate.view.model import PartName
 from kubegate.wire.sockets import Acceptor, listen_tcp
 from proxy.backend import Backend, BackendPath
+from proxy.balancer_check import BalancerCheck
 from proxy.choice import is_suspect
 from proxy.clients import ClientTable
 from proxy.credentials import ProxyCredentials
@@ -21,6 +24,16 @@ from proxy.metrics import ProxyCollector
 from proxy.pool import BackendPool
 from proxy.settings import ProxySettings
 from proxy.sightings import observe
+
+_BALANCER_CURE = (
+    "Restore the load balancer, which outsiders and joining nodes need. If it has moved, give the "
+    "proxy --balancer."
+)
+_CURES = {
+    BackendState.UNVERIFIED: "Check that this node's certificate is valid, and the server's load.",
+    BackendState.REFUSED: "Check that this Node exists, or give the proxy a --ticket-file.",
+    BackendState.STOPPING: "Wait for it to restart.",
+}
 
 
 class ProxyDaemon:
@@ -35,9 +48,12 @@ class ProxyDaemon:
         self._credentials = ProxyCredentials(settings)
         self._pool = BackendPool(settings, self._credentials, self._on_change)
         self._clients = ClientTable(self._pool, settings.move_within, self._timeline)
+        self._balancer_check = BalancerCheck(self._pool, self._timeline)
         self._listener: Acceptor | None = None
         self.host = HostDaemons(
-            settings.state_dir, PartName.PROXY, lambda: observe(self._pool.backends)
+            settings.state_dir,
+            PartName.PROXY,
+            lambda: observe(self._pool.backends, self._balancer_check),
         )
         self.registry = CollectorRegistry()
         self.registry.register(ProxyCollector(self._clients, self._changes))
@@ -51,6 +67,7 @@ class ProxyDaemon:
         log.info("listening", address=listen)
         self._pool.start(tasks)
         tasks.spawn("sweep", self._clients.keep_sweeping)
+        tasks.spawn_for_peer("check the balancer", self._balancer_check.run)
 
     def drain(self) -> None:
         if self._listener is not None:
@@ -69,6 +86,7 @@ class ProxyDaemon:
         backends = sorted(self._pool.backends, key=lambda b: (b.is_balancer, b.address))
         direct = [backend for backend in backends if not (backend.is_balancer or backend.retired)]
         return Status(
+            node=node_name(self._credentials.node.certificate()),
             warnings=self._warnings(direct),
             figures={
                 "listening_on": str(self._settings.listen),
@@ -79,7 +97,7 @@ class ProxyDaemon:
                 "clients_moved": clients.moved.total(),
                 "relayed_bytes": clients.bytes_up + clients.bytes_down,
             },
-            tables={"control_planes": [_row(backend) for backend in backends]},
+            tables={"control_planes": [_row(b, self._balancer_check) for b in backends]},
             certificates=self._credentials.node.certificates("client"),
             timeline=list(self._timeline),
         )
@@ -111,9 +129,17 @@ class ProxyDaemon:
         unwell = [
             b for b in direct if is_suspect(b.health) or b.health.state is BackendState.UNVERIFIED
         ]
-        warnings = [*filter(None, problems), *self._pool.problems, *map(_describe_state, unwell)]
+        warnings = [*filter(None, problems), *self._pool.problems, *map(_unwell, unwell)]
         if [b.is_balancer for b in self._pool.backends if b.health.state in SERVING] == [True]:
-            warnings.append("Only the balancer serves, so this node would not outlast its failure")
+            text = "Only the balancer serves, so this node would not outlast its failure"
+            warnings.append(Problem(text, "Open each control plane's own address to this node."))
+        for balancer in (backend for backend in self._pool.backends if backend.is_balancer):
+            health = balancer.health
+            failure = self._balancer_check.failure_of(balancer)
+            if failure or is_suspect(health):
+                state = f"unreachable: {failure}" if failure else f"{health.state}: {health.detail}"
+                text = f"the balancer ({balancer.address}) is {state}"
+                warnings.append(Problem(text, _BALANCER_CURE))
         return warnings
 
 
@@ -122,7 +148,24 @@ def _describe_state(backend: Backend) -> str:
     return f"{backend} is {health.state}" + (f": {health.detail}" if health.detail else "")
 
 
-def _row(backend: Backend) -> Row:
+def _unwell(backend: Backend) -> Problem:
+    where = backend.name or backend.address.host
+    usual = f"Run `kubegate doctor` on {where}. If it is gone for good, delete its Node."
+    return Problem(_describe_state(backend), _CURES.get(backend.health.state, usual))
+
+
+def _row(backend: Backend, check: BalancerCheck) -> Row:
+    row = _health_row(backend)
+    if failure := check.failure_of(backend):
+        state = BackendState.UNREACHABLE
+        return {**row, "ok": False, "state": state, "since": check.changed_at, "detail": failure}
+    if backend.health.state is BackendState.STANDBY:
+        checked = check.has_checked(backend)
+        return {**row, "detail": "it accepts connections" if checked else "not checked yet"}
+    return row
+
+
+def _health_row(backend: Backend) -> Row:
     health, path = backend.health, backend.path
     well = not is_suspect(health) and health.state is not BackendState.CONNECTING
     return {

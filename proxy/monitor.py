@@ -62,6 +62,11 @@ class BackendMonitor:
         self._fleet_size = 0
         self._last_gate: GateSession | None = None
 
+    @property
+    def fleet_size(self) -> int:
+        """How many proxies the gate last said that it serves."""
+        return (self._last_gate.fleet_size if self._last_gate else 0) or self._fleet_size
+
     def reconnect(self) -> None:
         """Connect again with new credentials. Clients on the old link stay there."""
         self._reconnect, self._anonymous_until = True, 0.0

@@ -42,6 +42,10 @@ class BackendPool:
     def problems(self) -> list[str]:
         return list(filter(None, (self._members.problem, self._saved_balancer.file.problem)))
 
+    @property
+    def fleet_size(self) -> int:
+        return max((monitor.fleet_size for monitor, _ in self._monitors.values()), default=0)
+
     def start(self, tasks: Tasks) -> None:
         self._tasks = tasks
         tasks.every("members", REFRESH_INTERVAL, self._refresh)

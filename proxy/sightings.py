@@ -5,15 +5,19 @@ from collections.abc import Iterable
 from kubegate.view.model import State
 from kubegate.view.reports import BALANCER, Observations, Sighting
 from proxy.backend import Backend
+from proxy.balancer_check import BalancerCheck
 from proxy.health import ANSWERING, SERVING, UNKNOWN, BackendState
 
 
-def observe(backends: Iterable[Backend]) -> Observations:
+def observe(backends: Iterable[Backend], check: BalancerCheck) -> Observations:
     current = sorted((b for b in backends if not b.retired), key=lambda backend: backend.address)
-    return Observations(sightings=tuple(map(_sighting, current)))
+    return Observations(sightings=tuple(_sighting(backend, check) for backend in current))
 
 
-def _sighting(backend: Backend) -> Sighting:
+def _sighting(backend: Backend, check: BalancerCheck) -> Sighting:
+    if check.has_checked(backend):
+        failure = check.failure_of(backend)
+        return Sighting(BALANCER, State.DOWN if failure else State.READY, failure or "")
     health, state = backend.health, _state(backend.health.state)
     return Sighting(
         BALANCER if backend.is_balancer else str(backend.address),

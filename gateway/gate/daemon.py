@@ -22,6 +22,7 @@ from gateway.gate.upstream import is_listening
 from gateway.gate.worker import WorkerPool
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
+from kubegate.runtime.problem import with_cure
 from kubegate.runtime.status import Check, Status
 from kubegate.runtime.systemd import Notifier, inherited_sockets
 from kubegate.runtime.tasks import Greenlet, Tasks, spawn_job
@@ -177,8 +178,10 @@ class Gate:
         server = self._server
         others = self._pool.reports()
         own = server.report()
-        own.warnings += [*self._bind_problems(), *warnings(self._settings)]
+        own.warnings += with_cure(self._bind_problems(), "`ss -ltnp` shows what holds the port.")
+        own.warnings += with_cure(warnings(self._settings), "Correct --load-balancer.")
         return GateSnapshot(
+            node=server.node,
             mode=self._settings.mode,
             balancers=self._settings.balancers,
             report=combine([own, *others]),

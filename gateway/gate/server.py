@@ -20,10 +20,11 @@ from gateway.tickets.issuer_keys import IssuerKeys
 from gateway.tickets.store import PolicyStore
 from kubegate.cluster.api import Api
 from kubegate.cluster.identity import Credentials
-from kubegate.cluster.member_watcher import MemberWatcher
+from kubegate.cluster.member_watcher import MemberWatcher, own_name
 from kubegate.cluster.topology import Topology
 from kubegate.cluster.topology_sync import TopologySync
 from kubegate.runtime import log
+from kubegate.runtime.problem import with_cure
 from kubegate.runtime.status import Timeline, process_warnings
 from kubegate.runtime.tasks import Tasks, running_greenlets, wait_until
 from kubegate.wire.address import HostPort
@@ -67,7 +68,7 @@ class GateServer:
         self._topology_sync = TopologySync(self._api, self.topology, saved, services=False)
         self.policies = PolicyStore(settings.ticket_keys, settings.state_dir, self._policy_changed)
         self.monitor = ReadinessMonitor(settings.api_server, self.credential, self._health_changed)
-        own = HostPort(str(settings.node_ips[0]), settings.port)
+        own = self._own = HostPort(str(settings.node_ips[0]), settings.port)
         self._members = MemberWatcher(
             self._api, self.topology, own, on_change=lambda _: self._links.push_members()
         )
@@ -157,6 +158,10 @@ class GateServer:
         table.flush()
         self._topology_sync.save()
 
+    @property
+    def node(self) -> str | None:
+        return own_name(self.topology, self._members.members, self._own)
+
     def report(self) -> ProcessReport:
         """Gather this process's counts and warnings."""
         report = self._table.report()
@@ -166,12 +171,14 @@ class GateServer:
         report.proxies = tuple(self._links.proxies.values())
         report.issuers = self._issuer_keys.rows()
         report.dropped_log_lines = log.dropped_lines()
-        found = [self.monitor.alarm, self.serving.problem, self.credential.problem]
+        renew = "`kubegate setup control-plane` shows how to issue it again."
+        found = [*with_cure([self.monitor.alarm], renew), self.serving.problem]
+        found += [self.credential.problem]
         found += [
-            self.monitor.inconclusive,
+            *with_cure([self.monitor.inconclusive], "Check the API server's load, and etcd."),
             self._preserving.problem if self._preserving else None,
             *self._topology_sync.warnings(),
-            *self.policies.warnings(),
+            *with_cure(self.policies.warnings(), "See `kubegate ticket list`, and --ticket-key."),
             *self._issuer_keys.warnings(),
             *self._renewals.warnings(),
             *process_warnings(),

@@ -17,6 +17,7 @@ from gateway.gate.upstream import ReadinessMethod
 from gateway.tickets.fields import show_time
 from gateway.tickets.ticket import Ticket
 from gateway.tickets.verify import Reason
+from kubegate.runtime.problem import Problem, Severity
 from kubegate.runtime.status import CertificateInfo, Change, Row, Status
 
 # A ticket for a day or less is meant to run out, and its holder knows how to get the next.
@@ -77,6 +78,7 @@ class GateSnapshot:
     certificates: Sequence[CertificateInfo]
     timeline: Sequence[Change]
     balancers: Balancers = field(default_factory=Balancers)
+    node: str | None = None
 
 
 def expires_soon(ticket: Ticket, now: float) -> bool:
@@ -105,6 +107,7 @@ def status_of(snapshot: GateSnapshot) -> Status:
         "workers": snapshot.workers,
     }
     return Status(
+        node=snapshot.node,
         warnings=[*report.warnings, *_warnings(snapshot, now)],
         figures={
             "mode": snapshot.mode,
@@ -132,24 +135,31 @@ def status_of(snapshot: GateSnapshot) -> Status:
     )
 
 
-def _warnings(snapshot: GateSnapshot, now: float) -> list[str]:
+def _warnings(snapshot: GateSnapshot, now: float) -> Iterator[Problem]:
     report = snapshot.report
+    if snapshot.mode is Mode.AUDIT:
+        yield Problem(
+            "the gate is in audit mode, so anyone gets in without a ticket",
+            "Give tickets to the sources on its audit list, then run "
+            "`kubegate setup control-plane --mode enforce --apply`.",
+            Severity.NOTICE,
+        )
     problems = header_problems(report.totals.peers, report.connected, snapshot.balancers, now)
-    found = [problem.explanation for problem in problems if not problem.certain][:MAX_NAMED_PEERS]
+    for problem in [problem for problem in problems if not problem.certain][:MAX_NAMED_PEERS]:
+        yield Problem(problem.explanation, "The gate's table of peers shows what each one sends.")
     if snapshot.mode is Mode.ENFORCE and not snapshot.ticket_keys and not report.issuers:
-        found.append(
-            "no ticket key is trusted, so no outsider gets in; see `kubegate ticket trust`"
-        )
-    if expiring := expiring_tickets(snapshot.report, now):
+        text = "no ticket key is trusted, so no outsider gets in; see `kubegate ticket trust`"
+        yield Problem(text, "Make a key with `kubegate ticket keygen`, and trust its public half.")
+    if expiring := expiring_tickets(report, now):
         first, more = expiring[0], f", and {len(expiring) - 1} more soon" * (len(expiring) > 1)
-        found.append(
-            f"the ticket of {first.subject} expires on {show_time(first.expires_at)}{more}"
-        )
-    if len(snapshot.report.totals.audit) >= MAX_AUDITED_SOURCES:
-        found.append(f"the audit list holds only the latest {MAX_AUDITED_SOURCES} sources")
+        text = f"the ticket of {first.subject} expires on {show_time(first.expires_at)}{more}"
+        yield Problem(text, "Give its holder a new one from `kubegate ticket issue`.")
+    if len(report.totals.audit) >= MAX_AUDITED_SOURCES:
+        text = f"the audit list holds only the latest {MAX_AUDITED_SOURCES} sources"
+        yield Problem(text, "`journalctl -u kubegate-gate` has earlier ones.")
     if missing := sum(not row["ok"] for row in snapshot.workers):
-        found.append(f"{missing} of {len(snapshot.workers)} workers are not serving")
-    return found
+        text = f"{missing} of {len(snapshot.workers)} workers are not serving"
+        yield Problem(text, "The gate replaces them. `journalctl -u kubegate-gate` says why.")
 
 
 def _total(report: ProcessReport, wanted: GateVerdict) -> int:

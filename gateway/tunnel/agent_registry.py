@@ -2,7 +2,7 @@
 
 import time
 from bisect import insort
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -61,6 +61,8 @@ class AgentRegistry:
     def __init__(self, topology: Topology, sync: TopologySync) -> None:
         self.sources: dict[str, IPAddress] = {}
         """Where each node's link comes from, or came from while it is away."""
+        self.on_change: Callable[[AgentLink, str | None], None] = lambda agent, cause: None
+        """Called when a link is added, and with the cause when it is withdrawn."""
         self._topology, self._sync = topology, sync
         self._nodes: dict[str, list[AgentLink]] = {}
         self._relay_agents: dict[str, list[AgentLink]] = {}
@@ -107,13 +109,16 @@ class AgentRegistry:
             oldest.link.close(f"{agent} has more than {limit} links")
         if not agent.is_relay_agent:
             self._note_source(agents[-1])
+        self.on_change(agent, None)
 
     def withdraw(self, agent: AgentLink, cause: str) -> None:
         """Give the agent no more dials. Its open streams carry on."""
         if not (agent.draining or agent.is_relay_agent):
             self._absences[agent.name] = Absence(time.time(), cause)
-        agent.draining = True
+        was_draining, agent.draining = agent.draining, True
         self._stopping.add(agent)
+        if not was_draining:
+            self.on_change(agent, cause)
 
     def remove(self, agent: AgentLink, cause: str) -> None:
         self.withdraw(agent, cause)

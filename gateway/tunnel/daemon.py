@@ -11,6 +11,7 @@ from gateway.tunnel.dialer import Dialer
 from gateway.tunnel.egress import EgressSocket
 from gateway.tunnel.egress_port import EgressPort
 from gateway.tunnel.metrics import PREFIX, Metrics
+from gateway.tunnel.node_events import PUBLISH_SECONDS, NodeEvents
 from gateway.tunnel.replicas import Replicas
 from gateway.tunnel.service_names import ServiceNames
 from gateway.tunnel.settings import Settings
@@ -19,7 +20,7 @@ from gateway.tunnel.view_server import ViewServer
 from gateway.tunnel.warm_up import WarmUp
 from kubegate.cluster.api import Api
 from kubegate.cluster.identity import Credentials
-from kubegate.cluster.member_watcher import MemberWatcher
+from kubegate.cluster.member_watcher import MemberWatcher, own_name
 from kubegate.cluster.topology import Topology
 from kubegate.cluster.topology_sync import TopologySync
 from kubegate.link.connection import close_links
@@ -76,6 +77,7 @@ class Tunnel:
             lambda: report.unserved_nodes(self._topology, self._agents),
         )
         self._timeline = Timeline()
+        self._events = NodeEvents(self._topology, self._sync, self._agents, self._timeline)
         self._register_gauges()
 
     def start(self, tasks: Tasks) -> None:
@@ -86,6 +88,7 @@ class Tunnel:
         self._keep_listening()
         tasks.every("listeners", SWEEP_SECONDS, self._keep_listening)
         tasks.every("egress sweep", SWEEP_SECONDS, self._egress.sweep)
+        tasks.every("node events", PUBLISH_SECONDS, self._events.publish)
         if self._tokens:
             self._tokens.start(tasks)
             tasks.every("revoke tokens", REVOCATION_SECONDS, self._agent_server.close_revoked)
@@ -128,11 +131,13 @@ class Tunnel:
             self._tokens.problem if self._tokens else None,
             self._member_watcher.problem if self._settings.lease_namespace else None,
         )
+        runs = self._dialer.failure_runs
         return Status(
+            node=own_name(topology, self._member_watcher.members, self._settings.address),
             warnings=[
                 *dict.fromkeys(filter(None, problems)),
                 *self._sync.warnings(),
-                *report.warnings(topology, agents),
+                *report.warnings(topology, agents, runs, nodes_known=self._sync.known),
             ],
             figures={
                 "nodes": len(topology.nodes),
@@ -140,11 +145,12 @@ class Tunnel:
                 "links": len(agents),
                 "streams": len(self._traffic),
                 "pending_dials": self._dialer.pending,
+                "failed_dials": self._dialer.failed,
                 "pod_ranges": len(topology.pod_ranges()),
                 "service_ranges": len(topology.service_ranges()),
             },
             tables={
-                "nodes": report.node_rows(topology, agents),
+                "nodes": report.node_rows(topology, agents, runs),
                 **(
                     {"relays": report.relay_agent_rows(agents)}
                     if self._settings.accept_relays
@@ -192,7 +198,7 @@ class Tunnel:
                 self._egress_port.keep_listening()
 
     def _members_changed(self, members: tuple[Member, ...]) -> None:
-        listed = ", ".join(str(member.address) for member in members)
+        listed = ", ".join(f"{m.name} ({m.address})" if m.name else str(m.address) for m in members)
         self._timeline.add(f"The tunnels are now {listed}")
         self._agent_server.push_members()
 

@@ -21,6 +21,7 @@ from kubegate.link.dials import ROUTE_HEADER, DialRoute
 from kubegate.link.stream import Stream
 from kubegate.runtime import log
 from kubegate.runtime.backoff import Backoff
+from kubegate.runtime.dial_failures import FailureRuns
 from kubegate.runtime.status import Row
 from kubegate.view.snapshot import VIEW_PORT
 from kubegate.wire.address import HostPort
@@ -70,6 +71,7 @@ class Dialer:
         self.resolve: Callable[[HostPort], HostPort] = lambda target: target
         """Turns an in-cluster name into an address. Raises DialError."""
         self.recent_failures: deque[Row] = deque(maxlen=RECENT_FAILURES)
+        self.failed, self.failure_runs = 0, FailureRuns()
         self._topology, self._sync, self._agents = topology, sync, agents
         self._metrics, self._agent_wait = metrics, agent_wait
         self._dials = cache(metrics.dials.labels)
@@ -90,9 +92,14 @@ class Dialer:
         except DialError as error:
             result = error.cause
             self._record(authority, error)
+            if dial.plan and dial.tried:  # A node without an agent has a warning of its own.
+                why = str(error).removeprefix("kubegate: ")
+                self.failure_runs.failed(dial.plan.node, dial.plan.route, why, monotonic())
             raise
         else:
             result = "ok"
+            if dial.plan:
+                self.failure_runs.succeeded(dial.plan.node, dial.plan.route)
             self._metrics.dial_seconds.observe(monotonic() - dial.began)
             return stream
         finally:
@@ -156,6 +163,7 @@ class Dialer:
 
     def _record(self, authority: str, error: DialError) -> None:
         target = printable(authority)
+        self.failed += 1
         self._failures.add(error.cause, target=target, error=str(error))
         self.recent_failures.appendleft(
             {"target": target, "node": error.node, "failed_at": time.time(), "error": str(error)}

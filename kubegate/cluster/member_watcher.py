@@ -27,6 +27,13 @@ def list_members(
     return tuple(sorted(members, key=lambda member: str(member.address)))
 
 
+def own_name(topology: Topology, members: Iterable[Member], own: HostPort) -> str | None:
+    """The name of the Node at this control plane's address, if there is one."""
+    named = (member.name for member in members if member.address == own)
+    claimants = topology.claimants(ip) if (ip := own.ip) else ()
+    return next(filter(None, named), None) or min(claimants, default=None)
+
+
 class MemberWatcher:
     """Builds the member list from the Endpoints and the control-plane Nodes, and keeps it current.
 

@@ -10,6 +10,7 @@ from kubegate.cluster.api import Api
 from kubegate.cluster.informer import Informer
 from kubegate.cluster.objects import Object
 from kubegate.cluster.topology import DEFAULT_KUBELET_PORT, Node, Topology
+from kubegate.runtime.problem import Problem
 from kubegate.runtime.state import StateFile
 from kubegate.runtime.tasks import Tasks
 from kubegate.wire.address import IPNetwork
@@ -180,8 +181,9 @@ class TopologySync:
 
     def warnings(self) -> list[str]:
         """Sentences for the status page."""
-        found = [
-            f"cannot follow {resource}: {informer.problem}"
+        cure = "Check that the API server is up, and that --kubeconfig may list and watch them."
+        found: list[str] = [
+            Problem(f"cannot follow {resource}: {informer.problem}", cure)
             for resource, informer in {"nodes": self._nodes, **self._ranges}.items()
             if informer.problem and (informer is self._nodes or not self._nodes.problem)
         ]
@@ -189,10 +191,11 @@ class TopologySync:
             found.append(self._state.problem)
         if ignored := self._topology.ignored:
             name = next(iter(ignored))
-            found.append(
+            text = (
                 f"{len(ignored)} nodes claim addresses or ranges that do not count, such as "
                 f"{ignored[name][0]} on {name}; see --pod-cidr and --node-cidr"
             )
+            found.append(Problem(text, "Add the range to that option, or correct the Node."))
         return found
 
     def start(self, tasks: Tasks) -> None:

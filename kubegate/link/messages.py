@@ -130,7 +130,14 @@ class Renewal:
     ticket: str = field(repr=False)
 
 
-Message = Renewal | Hello | MemberList | Readiness | Draining | Refusal | Report
+@dataclass(frozen=True)
+class NodeExists:
+    """Whether the agent's Node is in the tunnel's list. Until it is told, it assumes so."""
+
+    exists: bool
+
+
+Message = Renewal | NodeExists | Hello | MemberList | Readiness | Draining | Refusal | Report
 
 
 def encode(message: Message) -> bytes:
@@ -183,6 +190,8 @@ def _fields(message: Message) -> dict[str, Any]:
             return {"type": "draining", "replaced": replaced, "within_ms": milliseconds}
         case Renewal(ticket):
             return {"type": "renewal", "ticket": ticket}
+        case NodeExists(exists):
+            return {"type": "node", "exists": exists}
         case Refusal(reason):
             return {"type": "refusal", "reason": reason}
         case Report(parts):
@@ -212,6 +221,8 @@ def _message(fields: object) -> Message | None:
             return Draining(replaced if isinstance(replaced, bool) else None, within)
         case "renewal":
             return Renewal(_text(fields, "ticket"))
+        case "node":
+            return NodeExists(_field(fields, "exists") is not False)
         case "refusal":
             return Refusal(_printable(fields, "reason"))
         case "report":

@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 
 from kubegate.runtime import log
 from kubegate.runtime.errors import SettingError, describe
+from kubegate.runtime.problem import Problem
 from kubegate.runtime.threads import DISK
 
 T = TypeVar("T")
@@ -121,7 +122,8 @@ class Reloading(Generic[T]):
             if _is_transient(error):
                 self._stamps = None
             if describe(error) != self.problem:
-                self.problem = describe(error)
+                cure = "Put the file in place, or correct it. It is read again without a restart."
+                self.problem = Problem(describe(error), cure)
                 kept = self._value is not None
                 log.warning("cannot load a file", cause=self.problem, keeping_last_good=kept)
 

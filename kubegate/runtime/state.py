@@ -12,6 +12,7 @@ from gevent.lock import Semaphore
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
 from kubegate.runtime.files import write_atomically
+from kubegate.runtime.problem import Problem
 from kubegate.runtime.tasks import Greenlet, spawn_job
 from kubegate.runtime.threads import DISK
 
@@ -110,7 +111,7 @@ class StateFile:
     def _report(self, verb: str, error: Exception) -> None:
         problem = f"cannot {verb} {self.path}: {describe(error)}"
         if problem != self.problem:
-            self.problem = problem
+            self.problem = Problem(problem, "Make room in --state-dir, and make it writable.")
             log.warning(f"cannot {verb} saved state", path=self.path, cause=describe(error))
 
 

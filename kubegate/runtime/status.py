@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from kubegate.runtime import log, threads
+from kubegate.runtime.problem import with_cure
 from kubegate.runtime.tasks import running_greenlets
 
 Value: TypeAlias = str | int | float | bool | None
@@ -64,8 +65,10 @@ class Timeline:
 class Status:
     """What a daemon shows on its status page, beside its checks."""
 
+    node: str | None = None
+    """The name of this host's Node, if the daemon knows it."""
     warnings: Sequence[str] = ()
-    """Sentences about what needs attention although the daemon may be ready."""
+    """What needs attention although the daemon may be ready. A `Problem` also has its cure."""
     figures: Row = field(default_factory=dict)
     tables: Mapping[str, Sequence[Row]] = field(default_factory=dict)
     certificates: Sequence[CertificateInfo] = ()
@@ -84,4 +87,7 @@ def process_warnings() -> list[str]:
         f"{label} has taken more than {threads.STALLED_SECONDS:g} s"
         for label in threads.stalled_calls()
     ]
-    return list(filter(None, [log.drop_warning(), *stalled]))
+    return [
+        *with_cure([log.drop_warning()], "Check `systemctl status systemd-journald` and its disk."),
+        *with_cure(stalled, "Check that disk or the name server. `dmesg` shows a hung disk."),
+    ]

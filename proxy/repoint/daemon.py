@@ -5,6 +5,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from kubegate.runtime import log
 from kubegate.runtime.errors import SettingError
+from kubegate.runtime.problem import Problem
 from kubegate.runtime.status import Check, Status, Timeline
 from kubegate.runtime.tasks import Tasks
 from proxy.repoint.decision import RoundOutcome
@@ -49,6 +50,7 @@ class RepointDaemon:
 
     def status(self) -> Status:
         return Status(
+            node=self._repointer.node,
             figures={"kubelet": self._check.detail},
             warnings=self._warnings,
             timeline=list(self._timeline),
@@ -64,10 +66,15 @@ class RepointDaemon:
             return
         self._rounds.labels(result.outcome.name.lower()).inc()
         if result.outcome is RoundOutcome.SERVER_BUSY:  # What the last round found still stands.
-            self._warnings = [f"cannot check the kubelet's path: {'; '.join(result.failures)}"]
+            text = f"cannot check the kubelet's path: {'; '.join(result.failures)}"
+            self._warnings = [Problem(text, "Check the API servers' load. The next round retries.")]
             return
         self._on_proxy.set(result.outcome in (RoundOutcome.ON_PROXY, RoundOutcome.TO_PROXY))
         self._note(result.outcome.ok, result.outcome, "; ".join(result.failures) or None)
+        if result.outcome in (RoundOutcome.ON_ORIGINAL, RoundOutcome.TO_ORIGINAL):
+            text = f"the kubelet is {RoundOutcome.ON_ORIGINAL}"
+            cure = "Run `systemctl status kubegate-proxy`. The kubelet returns to it by itself."
+            self._warnings = [Problem(text, cure)]
 
     def _note(self, ok: bool, detail: str, cause: str | None = None) -> None:
         self._warnings = []

@@ -11,7 +11,7 @@ from typing import TypeVar, TypeVarTuple
 
 import gevent
 
-from kubegate.cluster.identity import Credentials
+from kubegate.cluster.identity import Credentials, node_name
 from kubegate.cluster.kubeconfig import Kubeconfig
 from kubegate.runtime import log
 from kubegate.runtime.documents import read_bytes
@@ -87,6 +87,10 @@ class Repointer:
         self._records = RecordFile(settings.kubeconfig)
         self._balancer = SavedBalancer(settings.state_dir)
         self._proxy = ServerConfig(f"https://{settings.proxy}", SERVER_NAME)
+
+    @property
+    def node(self) -> str | None:
+        return node_name(self._credentials.certificate())
 
     def reconcile(self) -> RoundResult:
         """Run one round. Raises RepointError, or SettingError for an unreadable kubeconfig."""
