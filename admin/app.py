@@ -41,19 +41,14 @@ def create_app(daemon: DaemonView, names: Collection[str], tasks: Tasks) -> Flas
     tasks.every(
         "charts", SAMPLE_SECONDS, lambda: spawn_job("charts", history.sample, time.monotonic())
     )
-    _add_request_hooks(app, names)
+    add_request_hooks(app, names)
 
     @app.get("/")
     def index() -> str:
         document = report(daemon, platform.node(), time.time())
         return page.render(document, layout, history.draw(time.monotonic()), request.args.to_dict())
 
-    @app.get("/static/<name>")
-    def static(name: str) -> Response:
-        if name not in STATIC_FILES:
-            raise NotFound
-        content, media_type = STATIC_FILES[name]
-        return Response(content, mimetype=media_type)
+    app.add_url_rule("/static/<name>", "static", static_file)
 
     @app.get("/healthz")
     @app.get("/livez")
@@ -92,7 +87,16 @@ def is_own_host(header: str, names: Collection[str]) -> bool:
     return asked.ip is not None or asked.host.lower().removesuffix(".") in ("localhost", *names)
 
 
-def _add_request_hooks(app: Flask, names: Collection[str]) -> None:
+def static_file(name: str) -> Response:
+    if name not in STATIC_FILES:
+        raise NotFound
+    content, media_type = STATIC_FILES[name]
+    return Response(content, mimetype=media_type)
+
+
+def add_request_hooks(app: Flask, names: Collection[str]) -> None:
+    """Refuse a foreign Host, add the security headers, and answer errors in plain text."""
+
     @app.before_request
     def refuse_foreign_host() -> None:
         host = request.headers.get("Host")  # Balancers' probes may send none; browsers always do.

@@ -3,7 +3,29 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from admin import formatting
 from admin.history import Chart, Series
+from kubegate.runtime.status import Row
+
+
+@dataclass(frozen=True)
+class Count:
+    """What the badge beside a table's heading counts. By default, its rows."""
+
+    unit: str = ""
+    column: str | None = None
+    """Add this column up, where one row stands for many events."""
+    figure: str | None = None
+    """The figure with the number of all events, where the table keeps only the latest."""
+
+    def of(self, rows: Sequence[Row], figures: Row) -> str:
+        amounts = (row.get(self.column) if self.column else 1 for row in rows)
+        listed = sum(amount for amount in amounts if isinstance(amount, int))
+        total = figures.get(self.figure or "")
+        if isinstance(total, int) and total > listed:
+            return f"latest {formatting.number(listed)} of {formatting.number(total)}"
+        plural = "s" if self.unit and listed != 1 else ""
+        return f"{formatting.number(listed)} {self.unit}{plural}".strip()
 
 
 @dataclass(frozen=True)
@@ -16,6 +38,15 @@ class Layout:
     """A line under a table's heading, by the table's name."""
     narrow: Collection[str] = ()
     """Tables that fit side by side."""
+    counts: Mapping[str, Count] = field(default_factory=dict)
+    first: Sequence[str] = ()
+    """Tables that come before the others."""
+    optional: Collection[str] = ()
+    """Tables that are left out while they are empty."""
+
+    def in_order(self, tables: Mapping[str, Sequence[Row]]) -> list[str]:
+        names = dict.fromkeys((*self.first, *tables))
+        return [n for n in names if n in tables and (tables[n] or n not in self.optional)]
 
 
 def _traffic(metric: str, **directions: str) -> Chart:
@@ -52,15 +83,27 @@ _GATE = Layout(
     notes={
         "admissions": "Connections let in since the start, by reason.",
         "refusals": "Connections turned away since the start, by reason.",
+        "recent_refusals": "Repeats share a row. Only a validly signed ticket has a subject.",
+        "ticket_connections": "The open connections that a ticket let in, newest first.",
         "subjects": "Who holds the open connections.",
         "tickets": "In use now, or within the last day.",
         "audit": "Sources that audit mode let in, and that enforce would refuse.",
         "peers": "Addresses that --load-balancer covers, that probe, or that send a PROXY header.",
     },
     narrow=("admissions", "refusals"),
+    counts={
+        "admissions": Count("connection", "connections"),
+        "refusals": Count("connection", "connections"),
+        "recent_refusals": Count("connection", "count", "refused"),
+        "ticket_connections": Count("connection", figure="ticket_connections"),
+        "subjects": Count("connection", "open_connections"),
+        "audit": Count("connection", "connections"),
+    },
+    first=("recent_refusals", "ticket_connections"),
+    optional=("issuers",),
 )
 _TUNNEL = Layout(
-    when_ready="The API server can reach every node.",
+    when_ready="No Node lacks an agent, and no dials keep failing.",
     charts=[
         Chart(
             "Agents",
@@ -73,9 +116,10 @@ _TUNNEL = Layout(
         _traffic("kubegate_tunnel_bytes_total", received="from_target", sent="to_target"),
     ],
     notes={"failed_dials": "The latest, with the words that the API server was given."},
+    counts={"failed_dials": Count(figure="failed_dials")},
 )
 _AGENT = Layout(
-    when_ready="Every control plane can reach this node.",
+    when_ready="It is linked to every control plane, and no dials keep failing.",
     charts=[
         Chart(
             "Tunnels",

@@ -85,7 +85,6 @@ def certificate_warnings(certificates: Sequence[CertificateInfo], now: float) ->
             f"{'expires' if certificate.not_after > now else 'expired'} "
             f"{formatting.relative(certificate.not_after, now)}.",
             "`kubegate doctor` on that host says how to renew it. No restart is needed.",
-            Severity.WARNING if certificate.not_after > now else Severity.CRITICAL,
         )
         for certificate in certificates
         if expires_soon(certificate.not_before, certificate.not_after, now)

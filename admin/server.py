@@ -44,18 +44,20 @@ class AdminServer:
     def start(self, app: Callable[..., Any], tasks: Tasks) -> None:
         """Serve `app`. An address in use is waited for, since a draining daemon may hold it."""
         for address in self.addresses:
-            # Never started: the Listener accepts, and this only holds the app and its environment.
-            wsgi = pywsgi.WSGIServer(address, app, log=None)
-            wsgi.environ.update(SERVER_NAME=address.host, SERVER_PORT=str(address.port))
             binder = Binder(address, partial(_log_waiting, address), wait_for=IN_USE)
             try:
                 sock = binder.attempt()
             except SettingError as error:
                 raise SettingError(f"{self._flag}: {error}") from None
             if sock is not None:
-                self._listen(sock, wsgi)
+                self._listen(sock, app)
             else:
-                self._binding.append(tasks.spawn("admin address", self._listen_later, binder, wsgi))
+                self._binding.append(tasks.spawn("admin address", self._listen_later, binder, app))
+
+    def serve_on(self, sock: socket.socket, app: Callable[..., Any]) -> None:
+        """Serve `app` on a socket that already listens, and own that socket."""
+        wsgi = _wsgi(HostPort(*sock.getsockname()[:2]), app)
+        self._listeners.append(Listener(sock, lambda client, peer: self._serve(client, peer, wsgi)))
 
     def close(self) -> None:
         """Give the addresses up, as to a successor. Requests already accepted are answered."""
@@ -63,12 +65,12 @@ class AdminServer:
         while self._listeners:
             self._listeners.pop().close()
 
-    def _listen(self, sock: socket.socket, wsgi: pywsgi.WSGIServer) -> None:
-        self._listeners.append(Listener(sock, lambda client, peer: self._serve(client, peer, wsgi)))
+    def _listen(self, sock: socket.socket, app: Callable[..., Any]) -> None:
+        self.serve_on(sock, app)
         log.info("admin listening", address=HostPort(*sock.getsockname()[:2]))
 
-    def _listen_later(self, binder: Binder, wsgi: pywsgi.WSGIServer) -> None:
-        self._listen(binder.wait(), wsgi)
+    def _listen_later(self, binder: Binder, app: Callable[..., Any]) -> None:
+        self._listen(binder.wait(), app)
 
     def _serve(self, sock: Socket, peer: Any, wsgi: pywsgi.WSGIServer) -> None:
         source = source_key(parse_ip(peer[0]))
@@ -91,6 +93,13 @@ def split_head(received: bytes) -> tuple[bytes, int] | None:
     if len(received) >= MAX_HEAD_BYTES:
         raise ValueError("the request head is too long")
     return None
+
+
+def _wsgi(address: HostPort, app: Callable[..., Any]) -> pywsgi.WSGIServer:
+    """A server that is never started, and only holds the app and its environment."""
+    wsgi = pywsgi.WSGIServer(address, app, log=None)
+    wsgi.environ.update(SERVER_NAME=address.host, SERVER_PORT=str(address.port))
+    return wsgi
 
 
 def _log_waiting(address: HostPort, cause: str) -> None:

@@ -9,6 +9,7 @@ from admin import formatting
 from kubegate.runtime.status import Row, Value
 
 PAGE_ROWS = 25
+SEARCHABLE_FROM = 4  # Rows.
 
 
 @dataclass(frozen=True)
@@ -32,28 +33,30 @@ class Table:
     """A column's key, after a minus sign for falling order. Without one, trouble comes first."""
     page: int
     pages: int
+    page_rows: int = PAGE_ROWS
 
     @property
     def first_row(self) -> int:
-        return (self.page - 1) * PAGE_ROWS + 1
+        return (self.page - 1) * self.page_rows + 1
 
     @property
     def searchable(self) -> bool:
-        return bool(self.find) or self.total > PAGE_ROWS
+        return bool(self.find) or self.total >= SEARCHABLE_FROM
 
 
-def arrange(name: str, rows: Sequence[Row], query: Mapping[str, str]) -> Table:
+def arrange(
+    name: str, rows: Sequence[Row], query: Mapping[str, str], page_rows: int = PAGE_ROWS
+) -> Table:
     """The part of `rows` that the query's NAME.find, NAME.sort and NAME.page ask for."""
     find, sort = query.get(f"{name}.find", "").strip(), query.get(f"{name}.sort", "")
-    matching = _sorted(_matching(rows, find), sort)
-    pages = max(1, math.ceil(len(matching) / PAGE_ROWS))
+    matching = _exact_first(_sorted(_matching(rows, find), sort), find)
+    pages = max(1, math.ceil(len(matching) / page_rows))
     asked = query.get(f"{name}.page", "")
     page = min(max(int(asked), 1), pages) if re.fullmatch("[0-9]{1,9}", asked) else 1
-    shown = matching[(page - 1) * PAGE_ROWS : page * PAGE_ROWS]
+    shown = matching[(page - 1) * page_rows : page * page_rows]
     failing = sum(row.get("ok") is False for row in rows)
-    return Table(
-        name, _columns(shown), shown, len(rows), failing, len(matching), find, sort, page, pages
-    )
+    counts = len(rows), failing, len(matching)
+    return Table(name, _columns(shown), shown, *counts, find, sort, page, pages, page_rows)
 
 
 def _columns(rows: Sequence[Row]) -> list[Column]:
@@ -74,10 +77,30 @@ def _matching(rows: Sequence[Row], find: str) -> Sequence[Row]:
         return rows
 
     def matches(row: Row) -> bool:
-        text = " ".join(value for value in row.values() if isinstance(value, str)).casefold()
+        text = _text(row)
         return all(term in text for term in terms)
 
     return list(filter(matches, rows))
+
+
+def _exact_first(rows: list[Row], find: str) -> list[Row]:
+    """The row of that name first, then those that have it as a whole word or address."""
+    if not find:
+        return rows
+    wanted = find.casefold()
+    whole = re.compile(rf"(?<![\w.-]){re.escape(wanted)}(?![\w.-])")
+
+    def distance(row: Row) -> tuple[bool, bool]:
+        name = str(next(iter(row.values()), "")).casefold()
+        return name != wanted, not whole.search(_text(row))
+
+    return sorted(rows, key=distance)
+
+
+def _text(row: Row) -> str:
+    """What a search looks through: the words, and the numbers that name something."""
+    named = (v for key, v in row.items() if isinstance(v, str) or key.endswith(("port", "pid")))
+    return " ".join(str(value) for value in named if value is not None).casefold()
 
 
 def _sorted(rows: Sequence[Row], sort: str) -> list[Row]:

@@ -11,6 +11,7 @@ from cli.daemon import serve
 from demo.daemon import DaemonProcess
 from kubegate.runtime import log
 from kubegate.runtime.files import write_atomically
+from kubegate.runtime.problem import Problem
 from kubegate.runtime.status import CertificateInfo, Change, Check, Status
 from kubegate.wire.address import HostPort
 from tests.support import REPOSITORY
@@ -72,7 +73,11 @@ class _Scripted:
     def status(self):
         script = self._read()
         return Status(
-            warnings=script.get("warnings", []),
+            node=script.get("node"),
+            warnings=[
+                each if isinstance(each, str) else Problem(*each)
+                for each in script.get("warnings", [])
+            ],
             figures=script.get("figures", {}),
             tables=script.get("tables", {}),
             certificates=[CertificateInfo(*each) for each in script.get("certificates", [])],

@@ -6,6 +6,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from admin.cures import cure_of_check, general_cure
 from admin.layout import LAYOUTS
 from cli.options import ADMIN_ADDRESSES
 from tests.admin.monitored import DEPLOY, alert_rules, dashboard_queries, exercised_daemons
@@ -45,6 +46,14 @@ def samples(families):
 def test_each_page_shows_what_matters_there(daemons, name, shown):
     page = daemons[name].get("/").body.decode()
     assert [words for words in shown if words not in page] == []
+
+
+def test_each_page_names_its_node_and_each_check_has_a_cure_of_its_own(daemons):
+    for name, daemon in daemons.items():
+        node = "cp1" if name in ("gate", "tunnel") else "worker1"
+        assert f"{name} on {node} · KubeGate</title>" in daemon.get("/").body.decode()
+        for check in daemon.status()["checks"]:
+            assert cure_of_check(name, check["name"]) != general_cure(name)
 
 
 @pytest.mark.parametrize("name", LAYOUTS)

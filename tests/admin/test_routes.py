@@ -60,6 +60,29 @@ def test_page_and_json_give_one_verdict(daemon, script, verdict):
     assert f"<h1>{verdict.capitalize()}</h1>" in daemon.get("/").body.decode()
 
 
+def test_every_problem_has_a_cure_and_the_worst_comes_first(daemon):
+    warnings = [
+        ["In audit.", "Enforce.", "notice"],
+        "Plain.",
+        ["No agent.", "Run `a`.", "critical"],
+    ]
+    daemon.says(warnings=warnings, checks=[["nodes", False, "not listed"]])
+    problems = daemon.status()["problems"]
+    texts = ["nodes: not listed", "No agent.", "Plain.", "In audit."]
+    assert [problem["text"] for problem in problems] == texts
+    assert all(problem["cure"] for problem in problems)
+    assert "Run <code>a</code>." in daemon.get("/").body.decode()
+
+
+def test_a_daemon_that_does_not_do_its_job_is_red_and_still_passes_its_probes(daemon):
+    daemon.says(warnings=[["No agent.", "Start one.", "critical"]])
+    page = daemon.get("/").body.decode()
+    assert "<h1>Failing</h1>" in page
+    assert 'id="verdict" class="verdict bad"' in page
+    assert (daemon.status()["ready"], daemon.status()["verdict"]) == (True, "needs attention")
+    assert daemon.get("/readyz").status == 200
+
+
 def test_common_metrics(daemon):
     daemon.says(
         checks=[["socket", True], ["nodes", False]],

@@ -1,5 +1,8 @@
 """The pure parts of the page: wording, tables and charts."""
 
+import pickle
+from html import unescape
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -7,7 +10,16 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from admin import formatting
 from admin.history import HEIGHT, LONGEST_SPAN, WIDTH, Chart, History, Series
+from admin.layout import Count
+from admin.markup import words
 from admin.tables import PAGE_ROWS, arrange
+from kubegate.runtime.dial_failures import (
+    KUBELET_MEMORY_SECONDS,
+    MEMORY_SECONDS,
+    MIN_FAILURES,
+    FailureRuns,
+)
+from kubegate.runtime.problem import Problem
 from tests.admin.specimen import fleet
 
 NOW = 1_000_000
@@ -50,6 +62,57 @@ def test_tables_are_searched_sorted_and_paged():
     assert names({"nodes.sort": "-round_trip_seconds"})[0] == "worker60"
     assert names({"nodes.sort": "round_trip_seconds", "nodes.page": "99"})[-1] == "worker50"
     assert names({"other.find": "nothing", "nodes.page": "2"})[0] == f"worker{PAGE_ROWS}"
+
+
+@pytest.mark.parametrize("sort", ["", "node", "-node", "-round_trip_seconds"])
+def test_an_exact_match_comes_first_in_any_order(sort):
+    assert names({"nodes.find": "Worker5", "nodes.sort": sort})[0] == "worker5"
+
+
+def test_an_address_or_a_port_is_found_and_the_whole_one_first():
+    rows = [
+        {"node": f"n{n}", "addresses": f"10.0.0.{n} fd00::{n}", "source_port": 4000 + n}
+        for n in (12, 100, 1)
+    ]
+    for find in ("10.0.0.1", "fd00::1", "4001"):
+        assert arrange("nodes", rows, {"nodes.find": find}).rows[0]["node"] == "n1"
+
+
+def test_a_badge_counts_events_and_says_when_the_table_holds_only_the_latest():
+    rows = [{"connections": 1200}, {"connections": 34}]
+    assert Count().of(rows, {}) == "2"
+    assert Count("connection", "connections").of(rows, {}) == "1,234 connections"
+    assert Count(figure="failed").of(rows, {"failed": 312}) == "latest 2 of 312"
+
+
+@given(st.text())
+def test_wrapping_words_changes_no_text_and_lets_no_markup_in(text):
+    html = str(words(text)).replace('<span class="word">', "").replace("</span>", "")
+    assert "<" not in html
+    assert unescape(html) == formatting.escaped(text)
+
+
+def test_failed_dials_are_a_problem_only_while_they_keep_failing():
+    runs = FailureRuns()
+
+    def fail(route, times):
+        for _ in range(times):
+            runs.failed("w1", route, "no", NOW)
+
+    fail("kubelet", MIN_FAILURES - 1)
+    runs.succeeded("w1", "kubelet")
+    fail("kubelet", MIN_FAILURES - 1)
+    assert not list(runs.current(NOW))
+    fail("kubelet", 1)
+    fail("pod", 30)
+    runs.succeeded("w2", "pod")
+    assert [run.count for run in runs.current(NOW)] == [30, MIN_FAILURES]
+    assert [run.route for run in runs.current(NOW + MEMORY_SECONDS)] == ["kubelet"]
+    assert not list(runs.current(NOW + KUBELET_MEMORY_SECONDS))
+
+
+def test_a_problem_travels_to_a_gate_of_any_release_as_a_plain_string():
+    assert type(pickle.loads(pickle.dumps(Problem("text", "cure")))) is str
 
 
 @given(st.dictionaries(st.sampled_from(["nodes.sort", "nodes.page"]), st.text()))

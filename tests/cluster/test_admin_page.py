@@ -1,46 +1,37 @@
 """The status page in headless Chromium."""
 
-import shutil
+import re
 import time
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from demo.workspace import Workspace
 from tests.admin.specimen import ODD_NAME, Specimen, fleet
-
-expect.set_options(timeout=60_000)
+from tests.cluster.browser import assert_fits, chromium, watched_page
 
 
 @pytest.fixture(scope="module")
 def browser():
-    chromium = shutil.which("chromium")
-    assert chromium, "run tests/lab/setup"
-    with (
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=chromium) as it,
-    ):
+    with chromium() as it:
         yield it
 
 
-@pytest.fixture
-def daemon():
+@pytest.fixture(scope="module")
+def _running():
     with Workspace() as workspace:
         yield Specimen(workspace).start().wait_live()
 
 
 @pytest.fixture
+def daemon(_running):
+    return _running.says()
+
+
+@pytest.fixture
 def page(browser, daemon):
-    """Afterwards: the page asked only its daemon for anything, and no script or policy failed."""
-    requests, errors = [], []
-    with browser.new_page() as page:
-        page.on("request", lambda request: requests.append(request.url))
-        page.on("pageerror", errors.append)
-        page.on("console", lambda line: "Security Policy" in line.text and errors.append(line))
+    with watched_page(browser, daemon.url) as page:
         yield page
-    assert requests
-    assert all(url.startswith(daemon.url) for url in requests)
-    assert not errors
 
 
 def test_the_page_follows_its_daemon_through_trouble_and_a_restart(page, daemon):
@@ -98,3 +89,66 @@ def test_the_page_is_light_or_dark_and_fits_a_phone(page, daemon):
         return sum(map(int, colour.strip("rgb()").split(","))) / 3
 
     assert brightness("dark") < 50 < 200 < brightness("light")
+
+
+def test_an_old_page_shows_its_age_in_the_tab_and_when_scrolled(page, daemon):
+    daemon.says(tables={"nodes": fleet(25), "relays": fleet(25)})
+    page.clock.install()
+    page.goto(daemon.url)
+    age = page.locator("#age")
+    page.locator("footer").scroll_into_view_if_needed()
+    expect(page.locator("#verdict")).not_to_be_in_viewport()
+    expect(age).to_contain_text("Live")
+
+    page.get_by_role("button", name="Pause").press("Enter")
+    page.clock.fast_forward("10:00")
+    expect(age).to_have_text(re.compile(r"Paused, 1\d min old"))
+    expect(age).to_be_in_viewport()
+    expect(page).to_have_title(re.compile(r"^Paused, 1\d min old · tunnel on "))
+    page.get_by_role("button", name="Resume").press("Enter")
+    expect(page).to_have_title(re.compile("^Ready"))
+
+    daemon.kill()
+    expect(age).to_contain_text("No answer")
+    page.clock.fast_forward("03:00:00")
+    expect(page).to_have_title(re.compile("^No answer, 3 h old"))
+    expect(age).to_be_in_viewport()
+    daemon.start().wait_live()
+
+
+def test_sorting_just_after_typing_keeps_the_filter(page, daemon):
+    daemon.says(tables={"nodes": fleet(300)})
+    page.goto(daemon.url)
+    page.keyboard.press("/")
+    expect(page.get_by_role("searchbox")).to_be_focused()
+    # In one turn of the browser's loop, so that no answer can come between the two.
+    page.evaluate("""() => {
+        document.execCommand("insertText", false, "worker29");
+        document.querySelector("th:last-child a").click();
+    }""")
+    expect(page.locator("th:last-child")).to_have_attribute("aria-sort", "ascending")
+    expect(page.locator("td:first-child")).to_have_count(11)
+    page.get_by_role("link", name="Round trip").press("Enter")
+    expect(page.locator("td:first-child").nth(1)).to_have_text("worker299")
+    expect(page.locator("td:first-child").first).to_have_text("worker29")
+
+    daemon.says(tables={"relays": fleet(1), "nodes": fleet(300)})
+    expect(page.locator("#table-relays")).to_be_visible()
+    expect(page.locator("#table-nodes").get_by_role("link", name="Round trip")).to_be_focused()
+    expect(page.get_by_role("searchbox")).to_have_value("worker29")
+
+
+def test_on_a_phone_the_cause_is_on_the_screen_and_no_word_or_port_is_broken(page, daemon):
+    cause = (
+        "kube-apiserver on ip-10-0-0-11 at 10.200.0.11:10250 is outside --pod-cidr 10.0.0.0/8 " * 3
+    )
+    daemon.says(
+        node="ip-10-0-0-11.eu-central-1.compute.internal",
+        checks=[["nodes", False, cause]],
+        warnings=[[cause, f"Run `{cause}`."]],
+        figures={"listening_on": "127.100.100.100:17443", "mode": "enforce", "links": 1},
+        tables={"nodes": [{**row, "source": "10.200.0.11", "detail": cause} for row in fleet(2)]},
+        timeline=[[0, cause]],
+    )
+    page.goto(daemon.url)
+    assert_fits(page, "specimen")
