@@ -94,7 +94,7 @@ _GATE = Layout(
     counts={
         "admissions": Count("connection", "connections"),
         "refusals": Count("connection", "connections"),
-        "recent_refusals": Count("connection", "count", "refused"),
+        "recent_refusals": Count("connection", "connections", "refused"),
         "ticket_connections": Count("connection", figure="ticket_connections"),
         "subjects": Count("connection", "open_connections"),
         "audit": Count("connection", "connections"),

@@ -99,6 +99,8 @@ def status_of(snapshot: GateSnapshot) -> Status:
     tables: dict[str, Sequence[Row]] = {
         "admissions": _verdict_rows(report, GateVerdict.ADMITTED, GateVerdict.AUDITED),
         "refusals": _verdict_rows(report, GateVerdict.REFUSED),
+        "recent_refusals": _recent_refusal_rows(report),
+        "ticket_connections": _ticket_connection_rows(report),
         "subjects": _subject_rows(report),
         "tickets": _ticket_rows(report, now),
         "issuers": report.issuers,
@@ -114,6 +116,7 @@ def status_of(snapshot: GateSnapshot) -> Status:
             "proxy_protocol": snapshot.balancers.proxy_protocol,
             "load_balancer": str(snapshot.balancers),
             "open_connections": report.open_by_route.total(),
+            "ticket_connections": sum(n for (_, by), n in report.open_by_subject.items() if by),
             "links": report.open_by_route[GateRoute.LINK],
             "admitted": _total(report, GateVerdict.ADMITTED) + _total(report, GateVerdict.AUDITED),
             "refused": _total(report, GateVerdict.REFUSED),
@@ -172,6 +175,39 @@ def _verdict_rows(report: ProcessReport, *wanted: GateVerdict) -> list[Row]:
         {"reason": reason, "path": route, "verdict": verdict, "connections": count}
         for (route, verdict, reason), count in report.totals.connections.most_common()
         if verdict in wanted
+    ]
+
+
+def _recent_refusal_rows(report: ProcessReport) -> list[Row]:
+    return [
+        {
+            "source": row["source"],
+            "last_at": row["at"],
+            "reason": row["reason"],
+            "subject": row["subject"],
+            "ticket_id": row["ticket_id"],
+            "connections": row["count"],
+            "first_at": row["first_at"],
+            "explanation": row["explanation"],
+        }
+        for row in report.recent_refusals()
+    ]
+
+
+def _ticket_connection_rows(report: ProcessReport) -> list[Row]:
+    return [
+        {
+            "subject": row["subject"],
+            "ticket_id": row["ticket_id"],
+            "source": row["source"],
+            "source_port": row["source_port"],
+            "path": row["path"],
+            "opened_at": row["opened_at"],
+            "ends_at": row["ends_at"],
+            "received_bytes": row["bytes_in"],
+            "sent_bytes": row["bytes_out"],
+        }
+        for row in report.ticket_connections
     ]
 
 

@@ -1,5 +1,8 @@
 """Real daemons in real trouble: each page says so, with a cure, and says when it is over."""
 
+import re
+
+import jwt
 import pytest
 
 from demo.client import ConnectRefusedError
@@ -126,6 +129,24 @@ def test_repoint_is_not_green_while_the_kubelet_is_off_the_proxy(stack, worker):
     repoint = repoint_daemon(stack).start().wait_ready()
     await_verdict(repoint, "Needs attention", "the proxy does not work", "kubegate-proxy")
     repoint.kill()
+
+
+def test_the_gate_shows_who_was_refused_and_whose_connections_are_open(stack, cp):
+    good, elsewhere = stack.ticket("alice"), stack.ticket("bob", "--source-cidr", "192.0.2.0/24")
+    for ticket, source in [(elsewhere, "203.0.113.8"), *[(None, "203.0.113.9")] * 3]:
+        with pytest.raises(ConnectRefusedError):
+            stack.ticket_client(ticket, source).get("/version")
+    with stack.ticket_client(good, "203.0.113.10") as client:
+        client.get("/version")
+        ticket_id = jwt.decode(good, options={"verify_signature": False})["jti"]
+        assert f"alice {ticket_id} 203.0.113.10" in shown(cp.gate, "table-ticket_connections")
+    rows = cp.gate.status()["tables"]["recent_refusals"]
+    assert [(row["source"], row["subject"], row["connections"]) for row in rows] == [
+        ("203.0.113.9", None, 3),
+        ("203.0.113.8", "bob", 1),
+    ]
+    assert re.search(r"203.0.113.9 (now|.* ago) no_ticket", shown(cp.gate, "table-recent_refusals"))
+    assert "Refusals 4 connections" in shown(cp.gate, "table-refusals")
 
 
 def test_a_gate_in_audit_is_not_green(cp):
