@@ -8,6 +8,7 @@ from http.client import HTTPException
 
 import click
 
+from demo.cluster_page import UiProcess
 from demo.stack import OUTSIDER, Stack
 from demo.waiting import WaitError
 from demo.walkthrough import DemoError, Walkthrough
@@ -18,7 +19,8 @@ INDENT = "   "
 
 @click.command()
 @click.option("--keep", is_flag=True, help="Leave it running, and print the admin pages' URLs.")
-def command(keep: bool) -> None:
+@click.option("--ui", is_flag=True, help="As --keep, and open the cluster's page in your browser.")
+def command(keep: bool, ui: bool) -> None:
     """Run the real daemons around a stand-in cluster, without root.
 
     Starts 3 control planes and 2 workers on loopback addresses, with a throwaway CA, and then
@@ -29,6 +31,7 @@ def command(keep: bool) -> None:
     Examples:
       kubegate demo
       kubegate demo --keep
+      kubegate demo --ui
     """
     # Set outright, because a shell starts its background jobs with SIGINT ignored.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -36,8 +39,10 @@ def command(keep: bool) -> None:
     with ExitStack() as cleanup:
         stack = Stack(control_planes=3, workers=2)
         _run_steps(Walkthrough(stack, cleanup))
-        if keep:
+        if keep or ui:
             with suppress(KeyboardInterrupt):
+                if ui:
+                    _open_cluster_page(stack)
                 _print_addresses(stack)
                 signal.pause()
 
@@ -56,6 +61,20 @@ def _run_steps(walkthrough: Walkthrough) -> None:
     click.secho(
         f"All {len(walkthrough.steps)} steps passed in {seconds:.1f} s.", fg="green", bold=True
     )
+
+
+def _open_cluster_page(stack: Stack) -> None:
+    server = f"https://{stack.plan.balancer}"
+    kubeconfig = stack.authority.kubeconfig("viewer", stack.operator, server)
+    try:
+        url = UiProcess(stack.workspace, kubeconfig, "--browser").start().wait_url()
+    except WaitError as error:
+        raise click.ClickException(str(error)) from None
+    click.secho("\nThe cluster's page, and daemons to kill while you watch it", bold=True)
+    click.echo(f"{INDENT}{url}")
+    first, second, _ = stack.control_planes
+    for daemon in (first.gate, second.tunnel, stack.workers[0].proxy):
+        click.echo(f"{INDENT}kill {daemon.pid:<9} # {daemon.name}")
 
 
 def _print_addresses(stack: Stack) -> None:
