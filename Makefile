@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: test-view test-hosted test-ansible test-versions
 
 demo: $(VENV)/.runtime
-	@$(BIN)/kubegate demo
+	@$(BIN)/kubegate demo $(ARGS)
 
 dist: $(VENV)/.dev
 	$(BIN)/python -m distribution $(ARGS)

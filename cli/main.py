@@ -42,6 +42,7 @@ SECTIONS = {
         "client-ip": "Load the rules with which the API server sees clients' addresses.",
         "restart": "Take this node's running daemons to the installed version.",
         "status": "Show the daemons on this host.",
+        "ui": "Open the whole cluster as a live page.",
         "doctor": "Prove each path from this host and name the broken hop.",
         "demo": "Run the real daemons around a stand-in cluster, without root.",
         "completion": "Print the script that completes kubegate in a shell.",
