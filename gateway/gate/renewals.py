@@ -97,8 +97,8 @@ class Renewals:
     def take(self, source: ClientSource, head: Head, token: str) -> None:
         """Check a request to renew, apply it, and pass it on. Raises NotAdmittedError."""
         forwarded_for = head.headers.get(SOURCE_HEADER)
-        if forwarded_for is not None and not self._rules.inside(source, time.time()):
-            explanation = "only a gate inside the cluster may pass a renewal on"
+        if forwarded_for is not None and not self._may_forward(source):
+            explanation = "only another control plane may pass a renewal on"
             raise not_admitted(RefusalReason.BAD_REQUEST, explanation)
         address = str(source.address or _UNKNOWN) if forwarded_for is None else forwarded_for
         try:
@@ -114,6 +114,11 @@ class Renewals:
         if forwarded_for is None:
             self._forward_to_gates(renewal)
         self._send_to_siblings(renewal)
+
+    def _may_forward(self, source: ClientSource) -> bool:
+        """A control plane need not be a Node, and one that is may dial from another address."""
+        is_member = any(member.address.ip == source.address for member in self._members.members)
+        return bool((source.address and is_member) or self._rules.inside(source, time.time()))
 
     def _apply(self, renewal: DoorRenewal) -> None:
         if connections := self._table.proved(renewal.client_key, renewal.address):

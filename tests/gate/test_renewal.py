@@ -11,6 +11,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from demo import objects
 from demo.client import DOOR_NAME, Client, ConnectRefusedError, dial
 from demo.stack import OUTSIDER
 from gateway.tickets.client_key import generate_client_key, pem_thumbprint
@@ -146,12 +147,22 @@ def test_a_renewal_is_checked_like_any_ticket(r):
             renew(r, token)
 
 
-def test_only_an_inside_source_may_name_the_holders_address(r):
+def test_only_a_member_or_an_inside_source_may_name_the_holders_address(r):
     request = (
         f"POST /kubegate/renewal HTTP/1.1\r\nProxy-Authorization: Bearer {r.ticket()}\r\n"
         f"Kubegate-Client-Key: {pem_thumbprint(KEY)}\r\nKubegate-Source: 198.51.100.9\r\n\r\n"
     ).encode()
-    for source, expected in [(OUTSIDER, 403), (r.worker.ip, 202)]:
-        sock, answer = knock(r, r.host, r.context, request, source)
+
+    def answer(source):
+        sock, code = knock(r, r.host, r.context, request, source)
         sock.close()
-        assert answer == expected
+        return code
+
+    no_node = r.stack.workspace.address(0, 200)
+    assert [answer(source) for source in (OUTSIDER, no_node, r.worker.ip)] == [403, 403, 202]
+    addresses = [*(host.ip for host in r.stack.control_planes), no_node]
+    r.stack.store.put(objects.endpoints(addresses, r.stack.plan.api_port))
+    try:
+        eventually(lambda: answer(no_node) == 202, "a control plane that is no Node to count")
+    finally:
+        r.stack.publish_endpoints(r.stack.control_planes)
