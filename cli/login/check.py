@@ -2,6 +2,7 @@
 
 import base64
 import json
+import sys
 from contextlib import closing
 from http import HTTPStatus
 
@@ -30,7 +31,7 @@ def user_name(config: Kubeconfig, plugin: Plugin) -> str:
         return ""  # Only kubectl knows which of the system's CAs it would trust.
     ca = config.ca if isinstance(config.ca, bytes) else read_bytes(config.ca)
     cluster = {"server": config.server, "certificate-authority-data": base64.b64encode(ca).decode()}
-    answer = plugin.answer({"cluster": cluster})
+    answer = plugin.answer({"cluster": cluster, "interactive": sys.stdin.isatty()})
     try:
         bundle = TlsBundle.parse(ca, answer.chain.encode(), answer.key.encode())
     except ValueError as error:

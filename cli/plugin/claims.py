@@ -47,6 +47,14 @@ def renewal_time(ticket: str) -> float:
     return expiry(ticket) - min(RENEWAL_MARGIN_SECONDS, lifetime / 3)
 
 
+def last_use_time(ticket: str) -> float:
+    """Until when a running client may keep the ticket.
+
+    That is well after `renewal_time`, so that no short command sees its ticket change under it.
+    """
+    return (renewal_time(ticket) + expiry(ticket)) / 2
+
+
 def _time(ticket: str, claim: str) -> float:
     value = claims_of(ticket).get(claim)
     return value if isinstance(value, int | float) and 0 < value < _YEAR_9999 else 0

@@ -58,7 +58,7 @@ class Plugin:
         # A login needs a person to read standard error, and works while kubectl reads a pipe.
         interactive = bool(request.get("interactive")) or sys.stderr.isatty()
         ticket = self.source.ticket(interactive) if self.source else _own_ticket(own)
-        due = max(claims.renewal_time(ticket), time.time() + RETRY_SECONDS)
+        due = max(claims.last_use_time(ticket), time.time() + RETRY_SECONDS)
         if self.settings.get(TOKEN_ONLY_FLAG) == "true":
             return Answer(ticket, token=ticket, chain="", key="", thumbprint="", expires_at=due)
         key = own.key if own.certificate else self._client_key()

@@ -23,7 +23,8 @@ from kubegate.runtime.errors import SettingError, describe
 # The pause between attempts is a quarter of the time that is left, within these bounds. Once none
 # is left it is the longest, since a provider's token leaves a session that can still be renewed.
 RETRY_SECONDS = (0.5, 30.0)
-# A renewal is sent twice, for a connection that was still opening the first time.
+# The client may still connect with the older ticket until `claims.last_use_time`, so a renewal is
+# sent again after that.
 SENDS = 2
 LAST_FAILURE = "renewal-failure.txt"
 
@@ -43,6 +44,8 @@ class Schedule:
         if shown is not None and (self.sent >= SENDS or left <= 0):
             self.expires_at, self.sent = claims.expiry(shown), 0
             self.due = claims.renewal_time(shown)
+        elif shown is not None:
+            self.due = self.expires_at - left / 3
         else:
             shortest, longest = RETRY_SECONDS
             self.due = now + (min(max(left / 4, shortest), longest) if left > 0 else longest)

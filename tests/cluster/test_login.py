@@ -41,7 +41,9 @@ def lab(tmp_path_factory):
     trust = {"issuer-url": ISSUER, "client-id": "kubernetes", "ca-file": authority.cert}
     trust |= {"username-claim": "email", "groups-claim": "groups"}
     flags = {"kube-apiserver": [f"--oidc-{flag}={value}" for flag, value in trust.items()]}
-    with deploy(parts=["gate"], control_planes=2, workers=1, extra_args=flags) as lab:
+    # These control planes are no Nodes, and their gates pass renewals to each other.
+    inside = {"gate": ["--inside=10.77.0.8/29"]}
+    with deploy(["gate"], inside, control_planes=2, workers=1, extra_args=flags) as lab:
         script, lb = Path(browser.__file__).with_name("provider.mjs"), lab.cluster.host("lb")
         arguments = (PROGRAMS / "node_modules", ISSUER, identity.cert, identity.key, TOKEN_SECONDS)
         lb.spawn([PROGRAMS / "bin/node", script, *map(str, arguments)], name="provider")
@@ -206,7 +208,8 @@ def test_ten_kubectl_calls_open_one_tab_and_a_revocation_needs_a_new_login(lab):
     bob.in_terminal(shlex.join(lab.line))
     bob.run("kubegate", "logout")
     ten = "for n in $(seq 10); do kubectl get pods --no-headers & done; wait"
-    assert bob.in_terminal(ten).count("ticker") == 10
+    said = bob.in_terminal(ten)
+    assert said.count("ticker") == 10, said
     assert bob.tabs() == 2
 
     operate(lab, "ticket", "revoke", f"--subject={ISSUER}#bob")

@@ -1,5 +1,6 @@
 // The certified oidc-provider, with its own login pages: node provider.mjs MODULES URL CERT KEY TTL
-// Every name is an account in the group "developers", but for "guest". Each grant is logged.
+// Every name is an account in the group "developers", but for "guest". The ID tokens of
+// "alice" last TTL seconds. Each grant is logged.
 import { generateKeyPairSync } from "node:crypto";
 import { readFileSync } from "node:fs";
 import { createServer } from "node:https";
@@ -27,7 +28,7 @@ const provider = new Provider(issuer, {
   conformIdTokenClaims: false,
   features: { deviceFlow: { enabled: true }, revocation: { enabled: true } },
   rotateRefreshToken: true,
-  ttl: { IdToken: Number(seconds) },
+  ttl: { IdToken: (ctx) => (ctx.oidc.account.accountId === "alice" ? Number(seconds) : 3600) },
   findAccount: (_, name) => ({
     accountId: name,
     claims: () => ({

@@ -20,7 +20,7 @@ from kubegate.runtime.errors import SettingError
 from tests.gate.rig import rig, status
 from tests.login.laptop import finish
 from tests.login.stand_in import CLIENT_ID, StandInProvider
-from tests.support import eventually
+from tests.support import REPOSITORY, eventually
 
 # It follows the provider's redirect and talks on standard output, as browsers do.
 BROWSER = """#!{python} -I
@@ -254,6 +254,17 @@ def test_the_operators_line_is_all_that_a_newcomer_needs(laptop, gate, provider,
     assert (laptop.kubeconfig.read_text(), tabs()) == (written, 1)
     kubegate("login", "--force")
     assert provider.authorizations[-1]["prompt"] == "login consent"
+
+
+@pytest.mark.parametrize("system", ["darwin", "win32"])
+def test_a_login_needs_nothing_that_only_linux_has(laptop, gate, provider, tabs, system):
+    laptop.env |= {"PYTHONPATH": str(REPOSITORY / "tests/laptop/hooks"), "PRETEND_TO_BE": system}
+    screen, terminal = pty.openpty()
+    with closing(os.fdopen(screen)), closing(os.fdopen(terminal)):
+        laptop.run("kubegate", *gate.line, stdin=terminal)
+    assert laptop.credential()["token"]
+    laptop.run("kubegate", "logout")
+    assert (tabs(), provider.refresh_tokens) == (1, set())
 
 
 def test_another_cluster_gets_no_token(laptop, gate, provider, kubegate, tabs):

@@ -126,7 +126,7 @@ def test_the_carrier_changes_only_with_the_ticket_and_its_key_never(
     first = laptop.credential()
     assert laptop.credential() == first
     assert first["token"] == "own-token"
-    assert 3000 < seconds_left(first) <= 3540
+    assert 3000 < seconds_left(first) <= 3570
     ticket_file.write_text(a_ticket(7200))
     second = laptop.credential()
     assert ticket_of(second) == ticket_file.read_text()

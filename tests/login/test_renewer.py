@@ -6,6 +6,7 @@ import json
 import psutil
 import pytest
 
+from cli.plugin.claims import last_use_time
 from cli.plugin.renewing import LAST_FAILURE, Schedule
 from demo.serving import RequestHandler, Server
 from gateway.tickets.client_key import certificate_thumbprint
@@ -31,7 +32,8 @@ def test_a_renewal_is_repeated_and_then_the_next_one_awaited(first_at, sends):
     schedule, newer = Schedule(due=first_at, expires_at=1000), a_ticket(iat=900, exp=5000)
     for _ in range(sends):
         assert schedule.expires_at == 1000
-        schedule.attempted(newer, schedule.due)
+        schedule.attempted(newer, last_at := schedule.due)
+    assert last_at > last_use_time(a_ticket(iat=1, exp=1000))
     assert schedule == Schedule(due=4940, expires_at=5000)
 
 

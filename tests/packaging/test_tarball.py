@@ -17,6 +17,8 @@ from distribution.tools import BuildError
 from kubegate import __version__
 from tests.gate.rig import rig
 from tests.gate.test_restart import await_workers, steady_traffic
+from tests.login.laptop import Laptop, finish
+from tests.login.stand_in import StandInProvider
 from tests.packaging.builds import NEXT_VERSION, built, built_tree
 from tests.packaging.test_install import PROJECT, assert_demo_works, run
 from tests.pythons.test_conda_forge import SCANNER
@@ -160,3 +162,20 @@ def test_an_input_with_another_checksum_stops_the_build(tmp_path):
         inputs.install_conda([replace(lock.conda[1], sha256="0" * 64)], tmp_path / "conda")
     with pytest.raises(BuildError, match="DO NOT MATCH THE HASHES"):
         inputs.install_wheels([replace(lock.wheels[0], sha256="0" * 64)], tmp_path / "site")
+
+
+def test_it_brings_the_login_and_its_plugin_loads_no_library(root, tmp_path, authority):
+    laptop = Laptop(tmp_path / "home")
+    laptop.program("kubegate", f"exec '{root / tree.COMMAND}' \"$@\"")
+    laptop.write_kubeconfig({})
+    with StandInProvider(authority) as provider:
+        flags = ("--plugin", "--in-place", "--flow=device", *provider.flags)
+        laptop.run("kubegate", "ticket", "kubeconfig", *flags)
+        token = laptop.credential(interactive=True)["token"]
+    start = f"'{root / tree.INTERPRETER}' -I -B -X importtime '{root}/libexec/start.py'"
+    laptop.program("kubegate", f'exec {start} "$@"')
+    cached = finish(laptop.start_plugin())
+    assert token in cached.stdout
+    loaded = {line.split()[-1] for line in cached.stderr.splitlines()}
+    assert "json" in loaded
+    assert not loaded & {"click", "gevent", "cryptography", "requests"}
