@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import sys
 
 import pytest
 import yaml
@@ -74,3 +75,51 @@ def test_a_private_key_is_refused_and_not_logged(tmp_path, given):
     run = install(tmp_path, {"kubegate_public_key": given}).ends(2)
     assert run.says("The private key stays on your machine")
     assert SECRET not in run.output
+
+
+def test_a_slip_in_one_hosts_variables_is_named_too(tmp_path):
+    workers = {"w1": {"kubegate_lockdwon": True}}
+    (tmp_path / "key.pub").write_text(PUBLIC)
+    run = Run("install.yml", write_inventory(tmp_path, {"cp1": None}, workers, GOOD)).ends(2)
+    assert run.says("There is no variable kubegate_lockdwon")
+    assert not run.says("Reach the nodes")
+
+
+SHARED_HAPROXY = """\
+backend api-staging
+    server s1 198.51.100.1:6443 check
+backend api
+    server cp1 192.0.2.11:6443 check inter 2s weight 3{0}
+  # server old 192.0.2.10:6443 check
+\tserver cp2 192.0.2.12:6443 check backup{0}  # In the other zone.
+
+listen other
+    server o1 198.51.100.2:6443 check
+"""
+
+
+def test_the_haproxy_example_edits_one_backend_and_takes_that_back(tmp_path):
+    edit, _reload = yaml.safe_load((FOLDER / "example/haproxy.yml").read_text())
+    file = tmp_path / "haproxy.cfg"
+    file.write_text(SHARED_HAPROXY.format(""))
+    edit["ansible.builtin.replace"] |= {"path": str(file), "validate": "test -s %s"}
+
+    def task(backend, to_gates):
+        settings = {"haproxy_backend": backend, "kubegate_to_gates": to_gates}
+        return edit | {"vars": edit["vars"] | settings}
+
+    keep = {"ansible.builtin.copy": {"src": str(file), "dest": str(tmp_path / "switched")}}
+    tasks = [task("api", True), task("api", True), keep, task("api", False), task("apj", True)]
+    playbook = tmp_path / "playbook.yml"
+    playbook.write_text(yaml.safe_dump([{"hosts": "lb", "gather_facts": False, "tasks": tasks}]))
+    here = {
+        "ansible_connection": "local",
+        "ansible_python_interpreter": sys.executable,
+        "ansible_remote_tmp": str(tmp_path),
+    }
+    run = Run(playbook, write_inventory(tmp_path, {}, {}, {}, balancers={"lb": here})).ends(2)
+
+    assert run.says("ok=4"), run.output
+    switched = SHARED_HAPROXY.format(" send-proxy-v2 port 9443")
+    assert (tmp_path / "switched").read_text() == switched
+    assert file.read_text() == SHARED_HAPROXY.format("")

@@ -38,7 +38,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(2 * RUN_SECONDS)]
 
 CONTROL_PLANES, NODES = ("cp1", "cp2"), ("cp1", "cp2", "w1")
 HAPROXY = "/etc/haproxy/haproxy.cfg"
-BARE, GATED = "check port 6443 check-ssl verify none", "check send-proxy-v2 port 9443"
+BARE = "check port 6443 check-ssl verify none"
+GATED = f"{BARE} send-proxy-v2 port 9443"
 ANSWER_SECONDS = 30
 CLEAN_DOCTOR = "if kubegate doctor >/dev/null; then echo clean; fi"
 
@@ -85,6 +86,7 @@ def start(cluster, playbook, *flags, down=(), version=__version__, **variables):
 
     settings = {
         "lab_path": packages.without_checkout()["PATH"],
+        "haproxy_backend": "api",
         "kubegate_deb": str(built("deb", version)),
         "kubegate_rpm": str(built("rpm", version)),
         "kubegate_load_balancers": cluster.host("lb").ip,

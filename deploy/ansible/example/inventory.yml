@@ -7,6 +7,7 @@ all:
     kubegate_pod_cidrs: [10.244.0.0/16]
     kubegate_public_key: signing.key.pub
     kubegate_balancer_tasks: haproxy.yml
+    haproxy_backend: kube-apiserver
   children:
     kubegate_control_planes:
       hosts:

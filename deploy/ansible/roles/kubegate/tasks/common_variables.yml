@@ -26,4 +26,3 @@
   ansible.builtin.fail:
     msg: "{{ problems | trim }}"
   when: problems | default('', true) | trim != ''
-  run_once: true
