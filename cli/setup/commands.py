@@ -190,58 +190,58 @@ def set_up_control_plane(
       kubegate setup control-plane --load-balancer 192.0.2.10 --render files
       kubegate setup control-plane --undo --apply
     """
-    balancers = tuple(map(str, options.balancer_ranges(load_balancers)))
-    machine = Machine()
-    usual = control_plane.USUAL_PARTS if render_to else control_plane.default_parts(machine)
-    request = control_plane.Request(
-        parts=_chosen(parts, control_plane.PARTS, usual, undo),
-        executable=_executable(executable, render_to),
-        node_ip=str(node_ip[0]) if node_ip else None,
-        more_node_ips=tuple(map(str, node_ip[1:])),
-        floating_ips=tuple(map(str, floating_ips)),
-        force=force,
-        pod_cidrs=tuple(map(str, pod_cidrs)),
-        load_balancers=("none",) if () in load_balancers else balancers,
-        proxy_protocol=proxy_protocol,
-        mode=mode,
-        admin_kubeconfig=admin_kubeconfig,
-        timeout=timeout,
-        preserve_client_ip=preserve_client_ip,
-        loopback=loopback,
-    )
-    if (mode or proxy_protocol) and (undo or "gate" not in request.parts):
-        raise SettingError("--mode and --proxy-protocol are for a run that sets up the gate")
-    for_gate = {
-        "--floating-ip": floating_ips or None,
-        "--preserve-client-ip": preserve_client_ip,
-        "--loopback": loopback,
-    }
-    for flag, value in for_gate.items():
-        if value is not None and (undo or "gate" not in request.parts):
-            raise SettingError(f"{flag} is for a run that sets up the gate")
-    if render_to:
-        wanted = control_plane.installation(request, Config(None))
-        files = render.control_plane(
-            wanted,
-            request.parts,
-            request.executable,
-            request.node_ip,
-            kubeadm_api,
-            loopback or api_server.LOOPBACK,
+    with run.reporting(as_json) as outcome:
+        balancers = tuple(map(str, options.balancer_ranges(load_balancers)))
+        machine = Machine()
+        usual = control_plane.USUAL_PARTS if render_to else control_plane.default_parts(machine)
+        request = control_plane.Request(
+            parts=_chosen(parts, control_plane.PARTS, usual, undo),
+            executable=_executable(executable, render_to),
+            node_ip=str(node_ip[0]) if node_ip else None,
+            more_node_ips=tuple(map(str, node_ip[1:])),
+            floating_ips=tuple(map(str, floating_ips)),
+            force=force,
+            pod_cidrs=tuple(map(str, pod_cidrs)),
+            load_balancers=("none",) if () in load_balancers else balancers,
+            proxy_protocol=proxy_protocol,
+            mode=mode,
+            admin_kubeconfig=admin_kubeconfig,
+            timeout=timeout,
+            preserve_client_ip=preserve_client_ip,
+            loopback=loopback,
         )
-        _render(files, render_to, apply or undo or check or as_json)
-        return
-    if not undo:
-        services.check_settings(machine, request.parts)
-    change = partial(changes.for_control_plane, machine, request, undo, apply=apply)
-    safety = Safety(force, not no_rollback, timeout)
-    run.carry_out(machine, change, safety, apply=apply, check=check, as_json=as_json)
-    if not machine.exists(api_server.MANIFEST) and request.serving and not undo:
-        click.echo(
-            "This node has no API server yet. Run kubeadm with the settings that --render writes, "
-            "then run this again.",
-            err=as_json,
-        )
+        if (mode or proxy_protocol) and (undo or "gate" not in request.parts):
+            raise SettingError("--mode and --proxy-protocol are for a run that sets up the gate")
+        for_gate = {
+            "--floating-ip": floating_ips or None,
+            "--preserve-client-ip": preserve_client_ip,
+            "--loopback": loopback,
+        }
+        for flag, value in for_gate.items():
+            if value is not None and (undo or "gate" not in request.parts):
+                raise SettingError(f"{flag} is for a run that sets up the gate")
+        if render_to:
+            wanted = control_plane.installation(request, Config(None))
+            files = render.control_plane(
+                wanted,
+                request.parts,
+                request.executable,
+                request.node_ip,
+                kubeadm_api,
+                loopback or api_server.LOOPBACK,
+            )
+            _render(files, render_to, apply or undo or check or as_json)
+            return
+        if not undo:
+            services.check_settings(machine, request.parts)
+        change = partial(changes.for_control_plane, machine, request, undo, apply=apply)
+        safety = Safety(force, not no_rollback, timeout)
+        run.carry_out(machine, change, safety, outcome, apply=apply, check=check)
+        if not machine.exists(api_server.MANIFEST) and request.serving and not undo:
+            click.echo(
+                "This node has no API server yet. Run kubeadm with the settings that --render "
+                "writes, then run this again.",
+            )
 
 
 @command.command("worker")
@@ -282,32 +282,35 @@ def set_up_worker(
       kubegate setup worker --part proxy --apply
       kubegate setup worker --undo --apply
     """
-    machine = Machine()
-    usual = worker.USUAL_PARTS if render_to else worker.default_parts(machine)
-    request = worker.Request(
-        parts=_chosen(parts, worker.PARTS, usual, undo),
-        executable=_executable(executable, render_to),
-        balancer=balancer,
-        ca_file=ca_file,
-        ticket_file=ticket_file,
-        pod_cidrs=tuple(map(str, pod_cidrs)),
-        node_ranges=tuple(map(str, node_ranges)),
-    )
-    if (pod_cidrs or node_ranges) and "lockdown" not in request.parts:
-        raise SettingError("--pod-cidr and --node-range are for lockdown: add --part lockdown")
-    if render_to:
-        files = render.worker(worker.installation(request, Config(None)), request.executable)
-        _render(files, render_to, apply or undo or check or as_json)
-        return
-    if machine.exists(api_server.MANIFEST):
-        raise SettingError("this node runs an API server: run `kubegate setup control-plane` here")
-    if (balancer or ca_file or ticket_file) and "proxy" not in request.parts:
-        raise SettingError("--balancer, --ca-file and --ticket-file need --part proxy")
-    if not undo:
-        services.check_settings(machine, request.daemons)
-    change = partial(changes.WorkerChange, machine, request, undo)
-    safety = Safety(force, not no_rollback)
-    run.carry_out(machine, change, safety, apply=apply, check=check, as_json=as_json)
+    with run.reporting(as_json) as outcome:
+        machine = Machine()
+        usual = worker.USUAL_PARTS if render_to else worker.default_parts(machine)
+        request = worker.Request(
+            parts=_chosen(parts, worker.PARTS, usual, undo),
+            executable=_executable(executable, render_to),
+            balancer=balancer,
+            ca_file=ca_file,
+            ticket_file=ticket_file,
+            pod_cidrs=tuple(map(str, pod_cidrs)),
+            node_ranges=tuple(map(str, node_ranges)),
+        )
+        if (pod_cidrs or node_ranges) and "lockdown" not in request.parts:
+            raise SettingError("--pod-cidr and --node-range are for lockdown: add --part lockdown")
+        if render_to:
+            files = render.worker(worker.installation(request, Config(None)), request.executable)
+            _render(files, render_to, apply or undo or check or as_json)
+            return
+        if machine.exists(api_server.MANIFEST):
+            raise SettingError(
+                "this node runs an API server: run `kubegate setup control-plane` here"
+            )
+        if (balancer or ca_file or ticket_file) and "proxy" not in request.parts:
+            raise SettingError("--balancer, --ca-file and --ticket-file need --part proxy")
+        if not undo:
+            services.check_settings(machine, request.daemons)
+        change = partial(changes.WorkerChange, machine, request, undo)
+        safety = Safety(force, not no_rollback)
+        run.carry_out(machine, change, safety, outcome, apply=apply, check=check)
 
 
 @command.command()

@@ -9,6 +9,7 @@ import time
 import click
 import pytest
 
+from cli.main import main
 from cli.setup import certificates, findings, proof, run, settings, snapshot, transaction
 from cli.setup.findings import UnsafeChangeError
 from cli.setup.proof import Probe
@@ -182,7 +183,8 @@ def test_a_second_run_on_one_host_waits_and_then_gives_up(machine):
 def test_a_tool_learns_from_json_and_the_exit_code_what_changes(machine, before, capsys):
     def carry_out(text, **how):
         machine.path("/run").mkdir(exist_ok=True)
-        run.carry_out(machine, lambda: Edit(machine, text), QUICK, as_json=True, **how)
+        with run.reporting(as_json=True) as outcome:
+            run.carry_out(machine, lambda: Edit(machine, text), QUICK, outcome, **how)
 
     def said():
         return json.loads(capsys.readouterr().out)
@@ -251,3 +253,8 @@ def test_new_gate_settings_are_taken_back_by_a_reload_alone(control_plane, machi
     assert [c for c in disruptive if "renew.service" not in c] == [
         "systemctl reload kubegate-gate.service"
     ]
+
+
+def test_a_slip_in_the_flags_is_reported_as_json_too(capsys):
+    assert main(["setup", "worker", "--json", "--part=agent", "--pod-cidr=10.0.0.0/8"]) == 2
+    assert "add --part lockdown" in json.loads(capsys.readouterr().out)["error"]
