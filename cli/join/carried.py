@@ -9,6 +9,7 @@ from cli.setup.addresses import HostAddresses
 from cli.setup.settings import Config
 from cli.setup.steps import Machine
 from kubegate.runtime.errors import SettingError
+from kubegate.wire.address import HostPort
 
 Settings = dict[str, dict[str, Any]]
 
@@ -23,6 +24,7 @@ def collect(machine: Machine) -> tuple[list[str], Settings]:
         raise SettingError(
             "--control-plane copies a gate's settings, so run it on a control plane that has one"
         )
+    services.check_settings(machine, parts)
     file = Config(machine.read(settings.FILE))
     found = {part: _shared(part, file.effective(part)) for part in parts}
     report = live.daemon_report("gate")
@@ -53,4 +55,12 @@ def needed_files(carried: Settings) -> list[str]:
 def _shared(part: str, values: Mapping[str, Any]) -> dict[str, Any]:
     """The file's top level also has keys for other daemons, which this one's section refuses."""
     known = config.keys_of(part) - _OF_ONE_HOST
-    return {key: value for key, value in values.items() if key in known}
+    shared = {key: value for key, value in values.items() if key in known}
+    if admin := list(filter(_fits_any_host, gate.texts(shared.pop("admin", None) or []))):
+        shared["admin"] = admin
+    return shared
+
+
+def _fits_any_host(address: str) -> bool:
+    ip = HostPort.parse(address).ip
+    return ip is not None and (ip.is_loopback or ip.is_unspecified)

@@ -1,4 +1,8 @@
-"""Running kubeadm. Its secrets go into private files that last only as long as it runs."""
+"""Running kubeadm. The token goes into a private file that lasts only as long as it runs.
+
+A control plane's certificate key is useless without that token. It is an argument unless there is
+a --config, since kubeadm takes few of the operator's flags beside one.
+"""
 
 import base64
 import secrets

@@ -16,7 +16,7 @@ from cli.join.grant import Grant
 from cli.join.printing import SECRETS
 from cli.setup import api_server, live, services, settings, units
 from cli.setup.settings import Config
-from cli.setup.steps import Machine, StepError, poll_until_clear
+from cli.setup.steps import Machine, StepError, interruptible, poll_until_clear
 from cli.ticket import inputs
 from kubegate.cluster.api import Api, ApiError
 from kubegate.runtime.errors import SettingError
@@ -49,7 +49,7 @@ class NewNode(ABC):
 
     def join(self, discover: Callable[[], bytes]) -> None:
         """`discover` returns the CA, once the cluster has accepted the grant."""
-        with _exclusive(self.machine):
+        with _exclusive(self.machine), interruptible():
             if self.has_kubelet_kubeconfig() and not (self.reached("began") or self.reached("ran")):
                 raise SettingError(
                     f"this machine has already joined a cluster: it has "

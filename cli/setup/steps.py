@@ -1,10 +1,11 @@
 """The steps of a plan, and the machine that they act on."""
 
 import difflib
+import signal
 import subprocess
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,6 +43,18 @@ def run_step(step: Step) -> None:
         step.run()
     except (OSError, ApiError) as error:
         raise StepError(f"cannot {step.summary}: {describe(error)}") from None
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Let SIGTERM unwind and clean up as Ctrl-C does, and carry on after a hang-up."""
+    handlers = {signal.SIGTERM: signal.default_int_handler, signal.SIGHUP: lambda *_: None}
+    earlier = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
 
 
 def diff(before: str, after: str) -> str:

@@ -1,7 +1,6 @@
 """One run of `setup --apply`: check the plan, carry it out, prove it, and else put all back."""
 
 import os
-import signal
 import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,7 +17,16 @@ from cli.setup import findings, live, proof, services, snapshot
 from cli.setup.findings import Finding, UnsafeChangeError
 from cli.setup.proof import Probes
 from cli.setup.snapshot import NodeSnapshot
-from cli.setup.steps import API_SERVER, Machine, Step, StepError, Steps, poll_until_clear, run_step
+from cli.setup.steps import (
+    API_SERVER,
+    Machine,
+    Step,
+    StepError,
+    Steps,
+    interruptible,
+    poll_until_clear,
+    run_step,
+)
 from kubegate.cluster.api import ApiError
 from kubegate.runtime.errors import SettingError, describe
 from kubegate.runtime.files import try_lock
@@ -133,7 +141,7 @@ def apply(change: SetupChange, safety: Safety, outcome: RunReport) -> None:
     if not before and not _plan(change):
         return
     probes: Probes = {}
-    with change.turn(), _interruptible():
+    with change.turn(), interruptible():
         try:
             if before:
                 _say(_RESUMING)
@@ -227,18 +235,6 @@ def _say(line: str) -> None:
     """Print progress. A terminal that has gone must not stop a change or its rollback."""
     with suppress(OSError):
         click.echo(line)
-
-
-@contextmanager
-def _interruptible() -> Iterator[None]:
-    """Let SIGTERM put the change back as Ctrl-C does, and carry on after a hang-up."""
-    handlers = {signal.SIGTERM: signal.default_int_handler, signal.SIGHUP: lambda *_: None}
-    earlier = {number: signal.signal(number, handler) for number, handler in handlers.items()}
-    try:
-        yield
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
 
 
 def _problems(machine: Machine) -> Iterator[tuple[str, str]]:

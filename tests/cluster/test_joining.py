@@ -84,6 +84,7 @@ def files_with_secrets(cluster, on, printed):
     grant = Grant.unpack(re.search(r"kubegate1\.[\w-]+", printed)[0])
     secrets = filter(None, [grant.pack(), grant.token, grant.ticket, grant.certificate_key])
     search = "grep -rlsF -f- -D skip --exclude-dir={containerd,systemd,.etc} /etc /run /var/lib"
+    search += " /tmp/kubegate-join-*"
     return cluster.shell(on, search, input="\n".join(secrets), check=False).stdout.split()
 
 

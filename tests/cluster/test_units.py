@@ -96,9 +96,7 @@ def api_server(host):
 
 
 def rules(host):
-    listing = (
-        "nft list tables | grep kubegate; (ip rule; ip route show table 0) | grep ' 644[34]'"
-    )
+    listing = "nft list tables | grep kubegate; (ip rule; ip route show table 0) | grep ' 644[34]'"
     return host.run(["sh", "-c", listing], check=False).stdout
 
 

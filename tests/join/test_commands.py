@@ -2,14 +2,21 @@
 
 import io
 import shlex
+import signal
 from pathlib import Path
 
+import click
 import pytest
 import yaml
 
+import cli.main
+from cli.join import carried, node
 from cli.join.grant import CUT_SHORT, Grant
 from cli.join.kubeadm import Arguments, ControlPlane
+from cli.join.node import NewWorker
+from cli.setup.steps import Machine
 from kubegate.runtime.errors import SettingError
+from kubegate.wire.address import HostPort
 
 GRANT = Grant("abcdef.0123456789abcdef", 1800000000, ["agent", "proxy"], "a.b.c")
 LINE = f"join run --ca-cert-hash sha256:{'5a' * 32} 127.0.0.1:6443 <<< {GRANT.pack()}"
@@ -120,3 +127,25 @@ def test_no_line_is_printed_that_could_not_work(kubegate, stack, monkeypatch, fl
     outcome = kubegate("join", "print", *flags.split(), code=code)
     assert cause in outcome.err
     assert outcome.out == ""
+
+
+def test_a_new_control_plane_takes_over_no_address_of_the_old_one():
+    values = {"api-server": "[::1]:6443", "node-ip": "10.0.0.11"}
+    with click.Context(cli.main.kubegate):
+        shared = carried._shared("tunnel", values | {"admin": ["127.0.0.1:8181", "10.0.0.11:8181"]})
+    assert shared == {"api-server": "[::1]:6443", "admin": ["127.0.0.1:8181"]}
+
+
+def test_a_join_that_is_terminated_cleans_up(tmp_path):
+    class Terminated(NewWorker):
+        def set_up(self, *_):
+            assert self.machine.exists(node.TICKET_FILE)
+            signal.raise_signal(signal.SIGHUP)
+            signal.raise_signal(signal.SIGTERM)
+
+    machine = Machine(tmp_path)
+    machine.path("/run").mkdir()
+    worker = Terminated(machine, HostPort("127.0.0.1", 6443), GRANT, Arguments([]), 1)
+    with pytest.raises(KeyboardInterrupt):
+        worker.join(lambda: b"a CA")
+    assert not machine.exists(node.TICKET_FILE)
