@@ -49,9 +49,9 @@ class Reporter:
                 streams.answer(stream, self.host.ask(part, Question.STATUS))
             except NotAnsweringError as error:
                 stream.refuse(502, str(error))
-        elif stream.authority != streams.METRICS_AUTHORITY:
+        elif stream.authority not in (streams.METRICS, streams.SHARED_METRICS):
             stream.refuse(404, "the agent has no such document")
-        elif self._choose_for_metrics(link) is link:
+        elif stream.authority == streams.METRICS or self._choose_for_metrics(link) is link:
             streams.answer(stream, json.dumps(self.host.metrics()).encode())
         else:
             stream.refuse(streams.SCRAPED_ELSEWHERE, "another tunnel has these metrics")

@@ -1,6 +1,7 @@
 """What differs between the cluster's hosts, which no look at one host can show."""
 
 from collections.abc import Iterator
+from time import monotonic
 
 import gevent
 
@@ -10,6 +11,9 @@ from kubegate.cluster.identity import node_name
 from kubegate.view.client import ClusterReader
 from kubegate.view.drift import VERSION
 from kubegate.view.reports import REPORT_SECONDS
+
+# The report of a host that has just been put right may still be on its way.
+SETTLE_SECONDS = 2 * REPORT_SECONDS
 
 
 def drift(host: LocalHost) -> Iterator[Result]:
@@ -21,9 +25,9 @@ def drift(host: LocalHost) -> Iterator[Result]:
         return
     own = [host.api_address] if host.api_address else []
     reader = ClusterReader(host.credentials, own, host.timeout)
-    view = reader.view()
-    if view.drift:  # The report of a host that has just been put right may be on its way.
-        gevent.sleep(REPORT_SECONDS + 1)
+    view, give_up_at = reader.view(), monotonic() + SETTLE_SECONDS
+    while view.drift and monotonic() < give_up_at:
+        gevent.sleep(SETTLE_SECONDS / 4)
         view = reader.view()
     if not view.nodes:
         yield skipped(view.unseen[0].text)

@@ -92,20 +92,22 @@ def _parse_series(text: str) -> tuple[str, str] | None:
     return match[1], "".join(f',{name}="{v}"' for name, v in sorted(pairs) if name != "daemon")
 
 
-def scrape(reports: Reports, nodes: Collection[str], seconds: float) -> Exposition:
-    """Collect this tunnel's share of the nodes. Those that take longer than `seconds` are left."""
+def scrape(reports: Reports, nodes: Collection[str], seconds: float, *, whole: bool) -> Exposition:
+    """Collect this tunnel's share of the nodes, or with `whole` all, within `seconds`."""
     exposition, results = Exposition(), Counter[str]()
     links, control_planes, own = reports.links(), reports.control_planes(), reports.own_name()
     # The certificate of a deleted Node stays valid, but must add nothing.
     asked = {name: link for name, link in links.items() if name in nodes or link.is_relay_agent}
 
     def collect(name: str, link: AgentLink) -> None:
-        result, metrics = _ask(link)
+        result, metrics = _ask(link, streams.METRICS if whole else streams.SHARED_METRICS)
         results[result] += 1
         exposition.add_host(name, metrics, control_plane=name in control_planes)
 
     give_up_at = monotonic() + seconds
-    if own not in asked or asked[own].release in RELEASES_WITHOUT_REPORTS:
+    no_agent_gives_ours = own not in asked or asked[own].release in RELEASES_WITHOUT_REPORTS
+    # A single target lands on another replica each time, so it leaves out those that are no Nodes.
+    if no_agent_gives_ours and (own in nodes or not whole):
         exposition.add_host(own, reports.host.metrics(), control_plane=True)
     _run_all((partial(collect, *each) for each in asked.items()), give_up_at - monotonic())
     results["failed"] += len(asked) - results.total()
@@ -117,11 +119,11 @@ def scrape(reports: Reports, nodes: Collection[str], seconds: float) -> Expositi
     return exposition
 
 
-def _ask(agent: AgentLink) -> tuple[str, object]:
+def _ask(agent: AgentLink, authority: str) -> tuple[str, object]:
     if agent.release in RELEASES_WITHOUT_REPORTS:
         return "older_release", None
     try:
-        text = streams.fetch(agent.link, streams.METRICS_AUTHORITY, MAX_METRICS_BYTES, NODE_SECONDS)
+        text = streams.fetch(agent.link, authority, MAX_METRICS_BYTES, NODE_SECONDS)
     except StreamRefusedError as refusal:
         return "elsewhere" if refusal.status == streams.SCRAPED_ELSEWHERE else "failed", None
     except OSError:

@@ -3,6 +3,7 @@
     /cluster                  this tunnel's snapshot
     /nodes/NAME/PART/status   one daemon's /status
     /metrics                  this tunnel's share of all nodes' metrics
+    /metrics/all              the whole of them, for a Prometheus with a single target
 
 A dial says nothing of why the API server makes it, so each request must show that it came by
 `nodes/NAME:0/proxy`, for which Kubernetes has checked the caller's right. See `is_node_proxy`.
@@ -46,6 +47,7 @@ SCRAPE_TIMEOUT_SHARE = 0.8  # Of Prometheus's own timeout. The rest is to send t
 _CHUNK_BYTES = 256 << 10  # Compressed in one turn of the loop.
 
 _STATUS_PATH = re.compile(rf"/nodes/([^/]+)/({'|'.join(PartName)})/status")
+_SHARE, _WHOLE = "/metrics", "/metrics/all"
 _JSON, _METRICS = "application/json", "text/plain; version=0.0.4; charset=utf-8"
 
 
@@ -78,7 +80,7 @@ class ViewServer:
         self._reports, self._topology = reports, topology
         self._requests = 0
         self._snapshot: _Shared[bytes] = _Shared()
-        self._scrape: _Shared[view_metrics.Exposition] = _Shared()
+        self._scrapes = {path: _Shared[view_metrics.Exposition]() for path in (_SHARE, _WHOLE)}
         self._refusals = log.RateLimited("cluster view refused")
 
     def connect(self) -> End:
@@ -123,10 +125,12 @@ class ViewServer:
         path = head.target.partition("?")[0]
         if path == "/cluster":
             return _JSON, [self._snapshot.get(self._reports.snapshot)]
-        if path == "/metrics":
+        if path in self._scrapes:
             nodes, seconds = self._topology.nodes, _scrape_seconds(head)
-            scrape = partial(view_metrics.scrape, self._reports, nodes, seconds)
-            return _METRICS, self._scrape.get(scrape)
+            scrape = partial(
+                view_metrics.scrape, self._reports, nodes, seconds, whole=path == _WHOLE
+            )
+            return _METRICS, self._scrapes[path].get(scrape)
         if match := _STATUS_PATH.fullmatch(path):
             return _JSON, [self._status(unquote(match[1]), PartName(match[2]))]
         raise _RefusedError(404, "ask for /cluster, /metrics or /nodes/NAME/PART/status")

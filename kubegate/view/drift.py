@@ -61,8 +61,9 @@ def _missing_parts(evidence: Evidence, hosts: list[NodeView]) -> Iterator[Drift]
             elif _would_show(evidence, node, part):
                 held.setdefault(_MISSING, []).append(node.name)
         if len(held) > 1:
-            how = "run `kubegate lockdown watch` as a service" if part is PartName.LOCKDOWN else ""
-            yield _drift(part, held, f"{how or '`kubegate setup` installs it'} where it is missing")
+            yield _drift(
+                part, held, f"where it is missing, add `--part {part}` to `kubegate setup`"
+            )
 
 
 def _would_show(evidence: Evidence, node: NodeView, part: PartName) -> bool:

@@ -61,6 +61,8 @@ def parse_snapshot(document: object) -> Snapshot:
     planes, proxies = objects.field(document, "control_planes"), objects.field(document, "proxies")
     if objects.field(document, "format") != FORMAT or not isinstance(planes, dict):
         raise ValueError("the answer is not a cluster view that this release can read")
+    if objects.text(document, "control_plane") not in planes:
+        raise ValueError("the cluster view does not list its own control plane")
     reports = tuple(map(parse_report, objects.items(document, "reports")))
     rows = (_row(row, len(reports)) for row in objects.items(document, "nodes"))
     return Snapshot(
@@ -78,7 +80,9 @@ def parse_snapshot(document: object) -> Snapshot:
 
 def _row(row: object, reports: int) -> NodeRow:
     match row:
-        case [name, list(addresses), bool(registered), release, report, lost, float(at), *_]:
+        case [name, list(addresses), bool(registered), release, report, lost, float(at), *_] if (
+            0 <= at < 2**35
+        ):
             return NodeRow(
                 text_in(name),
                 tuple(map(text_in, addresses)),

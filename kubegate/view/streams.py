@@ -11,8 +11,9 @@ from kubegate.wire.ends import Bytes, End, join
 from kubegate.wire.sockets import deadline
 
 REPORT_ROUTE = "report"
-METRICS_AUTHORITY = "metrics:1"  # Any other is "PART:1", and asks for that daemon's status.
-SCRAPED_ELSEWHERE = 409  # The agent gives its metrics to another tunnel.
+# The authorities. Any other is "PART:1", and asks for that daemon's status.
+METRICS, SHARED_METRICS = "metrics:1", "shared-metrics:1"
+SCRAPED_ELSEWHERE = 409  # To SHARED_METRICS: the agent gives them to another tunnel.
 
 _HEADERS: Mapping[str, str] = {ROUTE_HEADER: REPORT_ROUTE}
 

@@ -11,7 +11,7 @@ import yaml
 from cli.setup.api_server import ClusterConfiguration
 from tests.cluster.rollout import api_server, configuration, give_client_admin_conf, outside
 from tests.lab import wait_for
-from tests.lab.control_plane import POD_CIDR
+from tests.lab.control_plane import ADMIN_CONF, POD_CIDR
 from tests.lab.kubeadm import KubeadmCluster
 from tests.lab.manual import Manual
 from tests.lab.node import KUBELET_CONF
@@ -75,6 +75,18 @@ def assert_serves(cluster, kubeconfig):
         assert cluster.logs("web", through=cp) == hello
 
 
+def await_in_view(cluster, *texts):
+    def shown():
+        said = cluster.shell(
+            "cp1", "kubegate status --cluster --kubeconfig " + ADMIN_CONF, check=False
+        )
+        if not all(text in said.stdout for text in texts):
+            raise OSError(said.stdout + said.stderr)
+        return True
+
+    wait_for("the cluster view", shown)
+
+
 def test_a_dry_run_shows_the_changes_and_makes_none(cluster, original):
     shown = cluster.shell("cp1", "kubegate setup control-plane --load-balancer 10.77.0.2").stdout
     assert "+    - --bind-address=127.0.0.1" in shown
@@ -126,6 +138,7 @@ def test_a_stopped_gate_leaves_the_api_servers_probes_passing(cluster):
             url = f"https://{probe['host']}:6443{probe['path']}"
             trusting = "--cacert /etc/kubernetes/pki/ca.crt"
             assert cluster.shell("cp2", f"curl --silent {trusting} {url}").stdout == "ok"
+        await_in_view(cluster, "gate on cp2: it is not running", "systemctl restart kubegate-gate")
     finally:
         cluster.shell("cp2", "systemctl start kubegate-gate")
 
@@ -145,6 +158,7 @@ def test_lockdown_runs_as_a_unit(cluster):
     wait_for("pod range", lambda: POD_CIDR in cluster.shell("w1", "nft list ruleset").stdout)
     with pytest.raises(TimeoutError):
         cluster.host("client").connect(cluster.host("cp1").ip, 6443, timeout=1)
+    await_in_view(cluster, "lockdown differs: installed on cp1, w1; missing on cp2")
 
 
 def test_kubeadm_upgrade_keeps_what_setup_did(cluster, manual):

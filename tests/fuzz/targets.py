@@ -17,6 +17,7 @@ from pathlib import Path
 import gevent
 import h2.config
 import h2.connection
+from prometheus_client.parser import text_string_to_metric_families
 
 from cli.setup.replaced import Replaced
 from gateway.lockdown import peers
@@ -26,6 +27,7 @@ from gateway.tickets.policy import Policy, PolicyError
 from gateway.tickets.ticket import BadTicketError, UnverifiedToken
 from gateway.tickets.verify import TicketRefusedError
 from gateway.tunnel import egress, packets
+from gateway.tunnel.view_metrics import Exposition
 from kubegate.cluster import members, topology_sync
 from kubegate.cluster.events import EventParser
 from kubegate.cluster.http import HttpError, parse_object
@@ -35,6 +37,8 @@ from kubegate.link import frames, messages
 from kubegate.link.connection import Link
 from kubegate.runtime.errors import SettingError
 from kubegate.runtime.state import decode_state
+from kubegate.view.merge import merge
+from kubegate.view.snapshot import parse_snapshot
 from kubegate.wire.address import HostPort
 from kubegate.wire.client_hello import ClientHelloError, ClientHelloParser
 from kubegate.wire.ends import End, join
@@ -58,6 +62,38 @@ class Target:
     def __call__(self, data):
         with suppress(self.error):
             self.parse(data)
+
+
+_REPORT = {
+    "gate": {"state": "ready", "version": "1", "settings": {"mode": "audit"}},
+    "agent": {"state": "down", "problems": [{"text": "a", "cure": "b"}]},
+    "proxy": {"state": "ready", "sightings": [{"peer": "10.0.0.1:6443", "state": "down"}]},
+}
+_VIEW = json.dumps(
+    {
+        "format": 1,
+        "control_plane": "cp1",
+        "control_planes": {"cp1": ["10.0.0.1"], "cp2": ["10.0.0.2"]},
+        "host": _REPORT,
+        "proxies": {"w1": "1"},
+        "reports": [_REPORT],
+        "nodes": [["w1", ["10.0.0.3"], True, "1", 0, "", 0.0], ["w2", [], True, None, 0, "a", 1.0]],
+    }
+).encode()
+
+
+def _view(data):
+    snapshot = parse_snapshot(parse_object(data))
+    try:
+        return merge([snapshot], 0.0).to_json()
+    except ValueError as error:  # Only the parser may refuse.
+        raise AssertionError from error
+
+
+def _node_metrics(data):
+    exposition = Exposition()
+    exposition.add_host("w1", {"agent": data.decode(errors="replace")}, control_plane=False)
+    return list(text_string_to_metric_families(b"".join(exposition).decode()))
 
 
 def swap_json_value(data, chance):
@@ -238,6 +274,8 @@ TARGETS = {
     "control": Target(
         messages.decode, messages.ControlError, _sample("control-v1.jsonl").splitlines()
     ),
+    "view": Target(_view, (HttpError, ValueError), [_VIEW]),
+    "node-metrics": Target(_node_metrics, (), [b'kubegate_ready{a="b",daemon="agent"} 1e+09']),
     "grpc": _stream(
         partial(_fed, packets.PacketParser),
         packets.PacketError,

@@ -54,8 +54,8 @@ def ask(host, path, forwarded=None, method="GET", **headers):
         http.close()
 
 
-def scraped(host):
-    families = text_string_to_metric_families(ask(host, "/metrics")[1])
+def scraped(host, path="/metrics"):
+    families = text_string_to_metric_families(ask(host, path)[1])
     samples = (s for family in families for s in family.samples if s.name == "kubegate_up")
     return {(s.labels["node"], s.labels["daemon"]): s.value for s in samples}
 
@@ -108,6 +108,8 @@ def test_the_scraped_tunnels_share_the_nodes_and_each_is_scraped_once(stack):
         return earlier | later == everything and not earlier.keys() & later.keys()
 
     eventually(are_shared)
+    for host in stack.control_planes:
+        eventually(lambda host=host: scraped(host, "/metrics/all") == everything)
 
 
 def test_a_dead_balancer_is_marked_and_the_control_planes_are_asked_directly(stack):
@@ -121,7 +123,10 @@ def test_a_dead_balancer_is_marked_and_the_control_planes_are_asked_directly(sta
     eventually(lambda: all(backend.healthy for backend in stack.balancer.backends))
 
 
-def test_a_gate_left_in_audit_and_dead_daemons_are_each_named_once(stack, reader, capsys):
+def test_a_gate_left_in_audit_and_dead_daemons_are_each_named_once(
+    stack, reader, capsys, monkeypatch
+):
+    monkeypatch.setattr("cli.doctor.cluster.SETTLE_SECONDS", 0)
     (cp1, cp2), (worker,) = stack.control_planes, stack.workers
     cp2.gate.command += ["--mode", "audit"]
     cp2.gate.restart().wait_ready()
