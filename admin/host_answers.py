@@ -10,6 +10,7 @@ from prometheus_client import generate_latest
 
 from admin.metrics import with_common_metrics
 from admin.report import DaemonView, report
+from kubegate.runtime.problem import Severity
 from kubegate.runtime.tasks import Tasks
 from kubegate.view.host import HostDaemons, Question
 from kubegate.view.model import Problem, State
@@ -36,17 +37,23 @@ def serve_on_host(daemon: DaemonView, host: HostDaemons, tasks: Tasks) -> None:
 def summarize(document: Mapping[str, Any], observed: Observations) -> PartReport:
     """A /status document as a report.
 
-    A warning about one control plane is left out, since a sighting says the same. The view can then
-    tell a node's own trouble from that of a control plane which every node misses.
+    A warning about a control plane or the balancer is left out, since a sighting says the same. The
+    view can then tell a node's own trouble from that of something which every node misses.
     """
-    sighted = {each.peer for each in observed.sightings if each.state.is_wrong}
-    sighted -= {API_SERVER, BALANCER}
-    warnings = [text for text in document["warnings"] if not any(p in text for p in sighted)]
-    failing = [f"{c['name']}: {c['detail']}" for c in document["checks"] if not c["ok"]]
+    failing = (each.peer for each in observed.sightings if each.state.is_wrong)
+    sighted = [
+        f"the {peer} (" if peer == BALANCER else peer for peer in failing if peer != API_SERVER
+    ]
+    problems = [
+        each
+        for each in document["problems"]
+        if each["severity"] == Severity.CRITICAL or not any(p in each["text"] for p in sighted)
+    ]
+    is_critical = any(each["severity"] == Severity.CRITICAL for each in problems)
     return PartReport(
-        State.NOT_READY if failing else State.ATTENTION if warnings else State.READY,
+        State.NOT_READY if is_critical else State.ATTENTION if problems else State.READY,
         document["version"],
-        tuple(Problem(text) for text in (*failing, *warnings)),
+        tuple(Problem(each["text"], each["cure"]) for each in problems),
         observed.settings,
         observed.sightings,
     )

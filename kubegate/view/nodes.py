@@ -11,7 +11,13 @@ from dataclasses import replace
 
 from kubegate.view.evidence import Consensus, Evidence, NodeFacts
 from kubegate.view.model import NodeView, Part, PartName, Problem, Reach, State, worst
-from kubegate.view.reports import API_SERVER, RELEASES_WITHOUT_REPORTS, PartReport, Sighting
+from kubegate.view.reports import (
+    API_SERVER,
+    BALANCER,
+    RELEASES_WITHOUT_REPORTS,
+    PartReport,
+    Sighting,
+)
 
 Parts = dict[PartName, Part]
 
@@ -202,6 +208,11 @@ class Nodes:
     ) -> Iterator[tuple[PartName, Problem]]:
         report, sightings = facts.report or {}, self._evidence.sightings
         links, ways = sightings(report.get(PartName.AGENT)), sightings(report.get(PartName.PROXY))
+        if BALANCER in ways and ways[BALANCER].state is State.DOWN:
+            usual = self._evidence.consensus(BALANCER, PartName.PROXY)
+            if usual and usual.state is not State.DOWN:
+                text = f"it cannot reach the balancer: {ways[BALANCER].detail}"
+                yield PartName.PROXY, Problem(text, DOCTOR)
         for plane, cell in reach.items():
             there = self._planes[plane]
             if cell.tunnel is State.DOWN and _works(there.get(PartName.TUNNEL, _ABSENT)):

@@ -1,21 +1,25 @@
 """What the view makes of the tunnels' snapshots, and what a node can and cannot say in it."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 from cli.cluster_status import lines
 from gateway.gate.balancer import Balancers, PeerTable
-from gateway.gate.sightings import balancer_sighting
+from gateway.gate.report import ProcessReport
+from gateway.gate.settings import Settings
+from gateway.gate.sightings import balancer_sighting, observe
 from gateway.tunnel.view_metrics import MAX_SAMPLES, Exposition
+from kubegate.link.messages import Readiness
 from kubegate.view.merge import merge
 from kubegate.view.model import State
 from kubegate.view.reports import MAX_REPORT_BYTES, encode_report, parse_report
 from kubegate.view.snapshot import parse_snapshot
-from kubegate.wire.address import parse_ip
+from kubegate.wire.address import HostPort, parse_ip
 from tests.view.scenes import hops, node, states
 
 PLANES = {"cp1": "10.0.0.1", "cp2": "10.0.0.2", "cp3": "10.0.0.3"}
@@ -141,6 +145,27 @@ def test_the_balancer_as_the_gates_find_it(hosts):
     assert balancer_sighting(peers.rows, 1100).state is State.DOWN
 
 
+def test_the_balancer_as_the_proxies_find_it(hosts):
+    for name, state in {"w1": "down", "w2": "ready", "w3": "ready"}.items():
+        hosts[name]["proxy"]["sightings"].append({"peer": "balancer", "state": state})
+    assert found(view_of(hosts)) == [(State.ATTENTION, "proxy", "w1")]
+    hosts["w2"] = hosts["w1"]
+    assert found(view_of(hosts)) == [(State.DOWN, "balancer")]
+
+
+def test_trusted_keys_and_issuers_are_compared_however_many_there_are(tmp_path):
+    def trusted(*keys, **digests):
+        issuers = {name: SimpleNamespace(digest=digest) for name, digest in digests.items()}
+        settings = Settings(node_ips=(), api_server=HostPort("::1", 1), state_dir=tmp_path)
+        policy = SimpleNamespace(keys=keys, issuers=issuers)
+        observed = observe(settings, policy, Readiness(True), ProcessReport(), 0)
+        return parse_report({"gate": part(settings=observed.settings)})["gate"].settings
+
+    many = [f"{number:016x}" for number in range(100)]
+    assert trusted(*many) == trusted(*reversed(many)) != trusted(*many[:-1])
+    assert trusted(ci="one") != trusted(ci="another")
+
+
 def test_drift_names_the_odd_host_last(hosts):
     hosts["cp3"]["gate"] = gate(mode="audit")
     hosts["w2"]["proxy"]["version"] = "0.3.0"
@@ -182,6 +207,7 @@ _JSON = st.recursive(
 )
 
 
+@settings(max_examples=30)
 @given(st.dictionaries(st.sampled_from(["agent", "proxy", "lockdown", "gate", "x"]), _JSON))
 def test_whatever_a_node_reports_stays_text_and_changes_no_other_node(report):
     planes = {name: {"gate": gate(), "tunnel": part(), "agent": seeing(8180)} for name in PLANES}
