@@ -32,6 +32,7 @@ SECTIONS = {
         "ticket": "Make signing keys; issue, inspect and revoke tickets.",
         "login": "Log in at your identity provider, so that kubectl gets through the gate.",
         "logout": "Forget the current context's login and cached ticket.",
+        "run": "Run a command whose Kubernetes client cannot use an HTTPS proxy.",
         "credential": "Give kubectl a ticket and the user's credential, as its exec plugin.",
         "admit": "Let an address in without a ticket for a while.",
         "join": "Add a node through enforcing gates with one pasted line.",

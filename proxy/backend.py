@@ -9,8 +9,10 @@ from typing import TypeVar
 import gevent
 from gevent.event import Event
 
+from kubegate.cluster.connect import open_tunnel
 from kubegate.link.connection import Link
 from kubegate.wire.address import HostPort
+from kubegate.wire.certificates import TlsBundle
 from kubegate.wire.ends import End
 from kubegate.wire.socket_end import SocketEnd
 from kubegate.wire.sockets import begin_dial, dial_plain
@@ -92,7 +94,7 @@ class Backend:
         self.pending = 0
         """Clients that have been offered to it and have no answer yet."""
         self.on_change = on_change
-        self._is_numeric = address.ip is not None
+        self._dials_at_once = address.ip is not None and settings.proxy_url is None
         self._resolver = CachingResolver(address)
         self._idle = False
         self._probe_requested, self._path_set = Event(), Event()
@@ -114,7 +116,7 @@ class Backend:
 
     def open_nowait(self) -> tuple[End, BackendPath] | None:
         """As `open`, if that can be done on the loop, which saves a greenlet. Raises OSError."""
-        if self.path is self.tcp_path and self._is_numeric:
+        if self.path is self.tcp_path and self._dials_at_once:
             return SocketEnd(begin_dial(self.address)), self.tcp_path
         return None
 
@@ -127,10 +129,14 @@ class Backend:
         path = self.path or self.tcp_path
         if path.link is not None:
             return path.link.open(STREAM_AUTHORITY, timeout), path
+        if url := self.settings.proxy_url:
+            return SocketEnd(open_tunnel(url, self.address, None, TlsBundle(), timeout)), path
         return SocketEnd(self.dial(dial_plain, timeout)), path
 
     def dial(self, connect: Callable[[HostPort, float], T], timeout: float) -> T:
         """Call `connect` on each address, with its share of the time, until one raises nothing."""
+        if self.settings.proxy_url:  # That proxy looks the name up.
+            return connect(self.address, timeout)
         *others, last = addresses = self.resolve(timeout)
         share = timeout / len(addresses)
         for address in others:

@@ -64,8 +64,10 @@ class BareSession:
     ) -> None:
         self._backend, self._credentials, self._on_members = backend, credentials, on_members
         peer = HostPort(*tls.sock.getpeername()[:2])
-        self._connection = HttpConnection(tls)
-        self._overdue_watch = LateReadyzDetector(peer, credentials, self._report_overdue)
+        self._connection, proxy_url = HttpConnection(tls), backend.settings.proxy_url
+        self._overdue_watch = LateReadyzDetector(
+            backend.address if proxy_url else peer, credentials, self._report_overdue, proxy_url
+        )
         self._dark_detector = DarkDetector(
             tls.sock,
             peer,

@@ -43,7 +43,14 @@ class _HeldClient(NamedTuple):
 class ClientTable:
     """Every client connection, from its accept to its close."""
 
-    def __init__(self, pool: BackendPool, move_within: float, timeline: Timeline) -> None:
+    def __init__(
+        self,
+        pool: BackendPool,
+        move_within: float,
+        timeline: Timeline,
+        boot_wait: float | None = None,
+    ) -> None:
+        self._boot_wait = boot_wait
         self._pool, self._move_within, self._timeline = pool, move_within, timeline
         self._held: dict[Relay, _HeldClient] = {}
         self._connecting = 0
@@ -79,7 +86,7 @@ class ClientTable:
             sock.close()
             return
         self._connecting += 1
-        HedgedConnect(self).begin(SocketEnd(sock))
+        HedgedConnect(self, self._boot_wait).begin(SocketEnd(sock))
 
     def place(self, client: End, server: End, path: BackendPath, answer: bytes) -> None:
         path.backend.clients += 1

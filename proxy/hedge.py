@@ -87,6 +87,7 @@ class HedgedConnect(End):
     __slots__ = (
         "_attempts",
         "_began",
+        "_boot_wait",
         "_cause",
         "_eof",
         "_failure",
@@ -96,9 +97,10 @@ class HedgedConnect(End):
         "_tried",
     )
 
-    def __init__(self, owner: ConnectOwner) -> None:
+    def __init__(self, owner: ConnectOwner, boot_wait: float | None = None) -> None:
         super().__init__()
         self._owner = owner
+        self._boot_wait = BOOT_WAIT if boot_wait is None else boot_wait
         self._began = time.monotonic()
         self._sent, self._eof = b"", False
         self._attempts: list[_Attempt] = []
@@ -165,7 +167,7 @@ class HedgedConnect(End):
         """Pick the next control plane, if it is time for one, and set when to look again."""
         backends = self._owner.backends
         unknown = not backends or worth_waiting(backends)
-        if unknown and time.monotonic() < self._began + BOOT_WAIT:
+        if unknown and time.monotonic() < self._began + self._boot_wait:
             self._after(BOOT_POLL, self._try_another)
             return None
         untried = [backend for backend in backends if backend not in self._tried]

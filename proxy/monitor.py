@@ -141,6 +141,7 @@ class BackendMonitor:
                     timeout=timeout,
                     handshake_timeout=HANDSHAKE_TIMEOUT,
                     anonymous=anonymous,
+                    proxy_url=self.backend.settings.proxy_url,
                 )
 
         return self.backend.dial(handshake, DIAL_TIMEOUT)

@@ -48,9 +48,10 @@ class BackendPool:
 
     def start(self, tasks: Tasks) -> None:
         self._tasks = tasks
-        tasks.every("members", REFRESH_INTERVAL, self._refresh)
+        tasks.every("members", REFRESH_INTERVAL, self.refresh)
 
-    def _refresh(self) -> None:
+    def refresh(self) -> None:
+        """Take up new credentials, and bring the backends and what is saved up to date."""
         if self._credentials.changed():
             for monitor, _ in self._monitors.values():
                 monitor.reconnect()

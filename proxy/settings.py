@@ -23,3 +23,5 @@ class ProxySettings:
     probation: float
     move_within: float
     drain_timeout: float
+    proxy_url: str | None = None
+    """A web or SOCKS5 proxy to dial through. It has no flag, and only `kubegate run` sets it."""

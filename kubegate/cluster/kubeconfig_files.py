@@ -163,6 +163,10 @@ class KubeconfigFiles:
                 f"{path} is one of the files of KUBECONFIG, and would get the others' entries too"
             )
         with writer.locked([path]):
+            try:
+                _parse(_read(path), path)
+            except SettingError:  # It may be the ticket, or a signing key.
+                raise SettingError(f"{path} exists and is no kubeconfig; name another") from None
             writer.write_private(path, self.dump().encode())
 
 

@@ -28,9 +28,14 @@ class LateReadyzDetector:
     """Reports whether a server with a late /readyz is slow or silent. Owns a second connection."""
 
     def __init__(
-        self, address: HostPort, credentials: Credentials, report: Callable[[Overdue], None]
+        self,
+        address: HostPort,
+        credentials: Credentials,
+        report: Callable[[Overdue], None],
+        proxy_url: str | None = None,
     ) -> None:
         self._address, self._credentials, self._report = address, credentials, report
+        self._proxy_url = proxy_url
         self._connection: HttpConnection | None = None
         self._check: Greenlet | None = None
         self._needed_at = self._answered_at = 0.0
@@ -67,7 +72,11 @@ class LateReadyzDetector:
         with suppress(OSError), deadline(CHECK_SECONDS):
             if not self._ask_again():
                 tls = connect_control_plane(
-                    self._address, self._credentials, timeout=CHECK_SECONDS, anonymous=True
+                    self._address,
+                    self._credentials,
+                    timeout=CHECK_SECONDS,
+                    anonymous=True,
+                    proxy_url=self._proxy_url,
                 )
                 self._connection = HttpConnection(tls)
             self._answered_at = time.monotonic()
