@@ -51,7 +51,7 @@ SECTIONS = {
 }
 SUMMARIES = {name: text for section in SECTIONS.values() for name, text in section.items()}
 # The other commands are a person's, and run on macOS and Windows too.
-LINUX_ONLY = {*SECTIONS["Daemons"], "lockdown", "setup", "restart", "doctor", "demo"}
+LINUX_ONLY = {*SECTIONS["Daemons"], "lockdown", "setup", "client-ip", "restart", "doctor", "demo"}
 
 EXAMPLES = """\b
 Examples:

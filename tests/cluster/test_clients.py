@@ -120,14 +120,14 @@ def test_kubectl_gets_through_while_the_balancer_is_down(lab):
         assert kubectl("logs", "web") == "hello from web\n"
         assert kubectl("exec", "-i", "web", "--", "cat", input="echo") == "echo"
     finally:
-        lab.cluster.start_balancer()
+        lab.cluster.start_lb()
     wait_for("way in", lambda: lab.kubectl("get", "pods", check=False).returncode == 0)
 
 
 def test_only_lightkube_needs_the_loopback_name_in_the_certificate(lab):
     """`kubegate setup` adds that name. Last, since the certificate stays without it."""
     lab.cluster.kubeadm_names = True
-    lab.cluster.issue_serving_certificate("cp1")
+    lab.cluster.issue_apiserver_certificate("cp1")
     run = ("kubegate", "run", "--")
 
     def lightkube_fails():

@@ -105,11 +105,10 @@ def test_the_same_entries_win(listed, monkeypatch):
 def test_relative_names_lead_to_the_same_files(listed, monkeypatch):
     monkeypatch.setenv("KUBECONFIG", listed)
     ours = load_kubeconfig(None)
-    complaint = kubectl("get", "--raw=/", check=False).stderr  # None of the files exists.
-    missing = [name for name in (ours.ca, ours.certificate, ours.key) if name]
-    # A token's file is read first, and kubectl names nothing else if that fails.
-    for name in [ours.token] if ours.token else missing:
-        assert f"open {name}: no such file" in complaint
+    for name in filter(None, (ours.ca, ours.certificate, ours.key, ours.token)):
+        assert f"open {name}: no such file" in kubectl("get", "--raw=/", check=False).stderr
+        name.parent.mkdir(exist_ok=True)
+        name.touch()
 
 
 def test_kubectl_reads_what_we_write_as_it_read_the_original(monkeypatch, tmp_path):
@@ -253,7 +252,7 @@ def test_a_plugin_is_told_the_same_and_loses_to_a_token_alike(stack, monkeypatch
 
     use(stack, monkeypatch, cluster, {"exec": plugin})
     assert both_get_version() == (True, True)
-    theirs, ours = map(json.loads, Path("told").read_text().splitlines())
+    theirs, ours = map(json.loads, Path("told").read_text().split("\n\n"))
     assert ours == theirs
 
 

@@ -27,6 +27,10 @@ class Outsider(Laptop):
         self.kubeconfig.parent.mkdir()
         self.use_server(self.balancer)
 
+    def start(self, *command, **options):
+        """A test run in a shell's background ignores SIGINT, and would hand that down."""
+        return super().start("env", "--default-signal", *command, **options)
+
     def use_server(self, address, **cluster):
         document = json.loads(self.stack.kubeconfig.read_text())
         document["clusters"][0]["cluster"] |= {"server": f"https://{address}", **cluster}
