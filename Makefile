@@ -8,6 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo dist dist-lock docs lint loadtest bench chaos fuzz
 .PHONY: test-login
+.PHONY: test-clients
 .PHONY: test test-cluster test-dist test-pythons test-released test-shapes test-tarball
 .PHONY: test-view test-hosted test-ansible test-versions
 
@@ -47,6 +48,11 @@ test-versions: $(VENV)/.dev
 			$(patsubst %,tests/cluster/test_%.py,end_to_end install versions) \
 			|| failed="$$failed $$version"; \
 	done; [ -z "$$failed" ] || { echo "Failed on$$failed"; exit 1; }
+
+test-clients: $(VENV)/.dev
+	tests/lab/setup
+	PYTHON=$(PYTHON) tests/clients/setup
+	$(BIN)/pytest tests/cluster/test_clients.py $(ARGS)
 
 test-ansible: $(VENV)/.dev
 	tests/lab/setup
