@@ -41,7 +41,6 @@ def command(everything: bool, kubeconfig: Path | None, context: str | None) -> N
 def _forget(owner: str) -> bool:
     """Delete one source's entries, and tell whether it had any."""
     with cache.locked(owner):
-        names = [name for name in cache.names() if name.partition(".")[0] == owner]
         try:
             if settings := cache.read(owner + LOGIN_SUFFIX).get("settings"):
                 from cli.plugin.login import Login
@@ -50,6 +49,7 @@ def _forget(owner: str) -> bool:
         except SettingError as error:
             inputs.warn(f"the provider has not withdrawn the refresh token: {error}")
         finally:
+            names = [name for name in cache.names() if name.partition(".")[0] == owner]
             for name in names:
                 cache.remove(name)
     return bool(names)

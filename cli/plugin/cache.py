@@ -66,7 +66,7 @@ def write_text(name: str, text: str) -> str:
         os.replace(scratch, path)
     for other in os.scandir(folder()):
         with suppress(OSError):
-            if other.stat().st_mtime < time.time() - KEEP_SECONDS and other.name[-5:] != ".lock":
+            if other.stat().st_mtime < time.time() - KEEP_SECONDS:
                 os.unlink(other)
     return path
 
@@ -96,6 +96,8 @@ def locked(name: str, timeout: float = LOCK_TIMEOUT_SECONDS) -> Iterator[None]:
             except filelock.Timeout:
                 raise SettingError(f"that process has taken over {timeout:g} s") from None
     try:
+        with suppress(OSError):
+            os.utime(lock.lock_file)  # Or it might be deleted for its age while it is held.
         yield
     finally:
         lock.release()

@@ -77,13 +77,13 @@ class Plugin:
         if path := self.settings.get(CLIENT_KEY_FLAG):
             return inputs.read_text(path)
         name = f"{self.id}.key"
-        if "pem" not in cache.read(name):
+        if not (pem := cache.read(name).get("pem")):
             from gateway.tickets.client_key import generate_client_key
 
             with cache.locked(name):
-                if "pem" not in cache.read(name):
-                    cache.write(name, {"pem": generate_client_key().decode()})
-        return str(cache.read(name)["pem"])
+                pem = cache.read(name).get("pem") or generate_client_key().decode()
+                cache.write(name, {"pem": pem})
+        return str(pem)
 
     def _carrier(self, ticket: str, certificate: str, key: str) -> cache.Entry:
         name, made_for = f"{self.id}.carrier-{cache.digest(certificate, key)}", cache.digest(ticket)

@@ -14,7 +14,7 @@ from authlib.integrations.requests_client import OAuth2Session
 
 from cli.plugin import cache
 from cli.plugin.inputs import MAX_INPUT_BYTES
-from cli.plugin.sources import Settings
+from cli.plugin.sources import LoginSource, Settings
 from kubegate.runtime.errors import SettingError, describe
 
 REQUEST_TIMEOUT_SECONDS = 15
@@ -43,7 +43,7 @@ def shown(text: object) -> str:
 
 
 class _Session(OAuth2Session):
-    """Gives every request a deadline, a bounded answer and our choice of CAs, and no redirect."""
+    """Gives every request a timeout, a bounded answer and our choice of CAs, and no redirect."""
 
     authorities: str | bool = True
 
@@ -72,7 +72,7 @@ class Provider:
         self._max_age = str(0 if reauthenticate else MAX_AGE_SECONDS)
         secret = settings.get("client-secret")
         self._session = _Session(self.client_id, secret, code_challenge_method="S256")
-        self._session.authorities = _authorities(settings.get("issuer-ca-data"))
+        self._session.authorities = _authorities(settings)
 
     @cached_property
     def metadata(self) -> dict[str, Any]:
@@ -182,13 +182,13 @@ def _root_cause(error: BaseException) -> str:
     return shown(describe(error))
 
 
-def _authorities(data: str | None) -> str | bool:
+def _authorities(settings: Settings) -> str | bool:
     """The file of CAs: the given ones, else the system's, else those that requests brings."""
-    if data is None:
+    if (data := settings.get("issuer-ca-data")) is None:
         return ssl.get_default_verify_paths().cafile or True
     try:
         pem = base64.b64decode(data, validate=True).decode("ascii")
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=pem)
     except (ValueError, ssl.SSLError):
         raise SettingError("--issuer-ca-data is cut short or damaged; copy all of it") from None
-    return cache.write_text(f"ca-{cache.digest(pem)}.pem", pem)
+    return cache.write_text(f"{LoginSource(settings).id}.ca-{cache.digest(pem)}", pem)

@@ -41,9 +41,7 @@ def lab(tmp_path_factory):
     trust = {"issuer-url": ISSUER, "client-id": "kubernetes", "ca-file": authority.cert}
     trust |= {"username-claim": "email", "groups-claim": "groups"}
     flags = {"kube-apiserver": [f"--oidc-{flag}={value}" for flag, value in trust.items()]}
-    # These control planes are no Nodes, and their gates pass renewals to each other.
-    inside = {"gate": ["--inside=10.77.0.8/29"]}
-    with deploy(["gate"], inside, control_planes=2, workers=1, extra_args=flags) as lab:
+    with deploy(["gate"], control_planes=2, workers=1, extra_args=flags) as lab:
         script, lb = Path(browser.__file__).with_name("provider.mjs"), lab.cluster.host("lb")
         arguments = (PROGRAMS / "node_modules", ISSUER, identity.cert, identity.key, TOKEN_SECONDS)
         lb.spawn([PROGRAMS / "bin/node", script, *map(str, arguments)], name="provider")
@@ -181,6 +179,7 @@ def test_a_first_day_from_one_line_to_logout(lab):
     assert "Logged in as 'alice@example.com'" in said
     assert "ticker" in alice.run("kubectl", "get", "pods").stdout
     assert "developers" in alice.run("kubectl", "auth", "whoami").stdout
+    assert "ticker" in alice.run("kubegate", "run", "--", "kubectl", "get", "pods").stdout
     assert ISSUER in alice.run("kubegate", "ticket", "list").stdout
     wait_for(
         "the browser's last page", lambda: "KubeGate has your login" in alice.pages.read_text()

@@ -207,8 +207,7 @@ def test_logout_withdraws_the_login_and_leaves_no_token(laptop, plugin, provider
         laptop.credential(interactive=True)
         assert kubegate("logout", *flags).out == "Logged out.\n"
         assert not provider.refresh_tokens
-        left = [path for path in laptop.cache.iterdir() if path.suffix not in (".lock", ".pem")]
-        assert left == []
+        assert {path.suffix for path in laptop.cache.iterdir()} == {".lock"}
         assert kubegate("logout", *flags).out == "You were not logged in.\n"
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import stat
 import time
 from datetime import datetime
@@ -154,6 +155,17 @@ def test_the_cache_is_private_and_may_be_damaged(laptop, use_plugin, ticket_file
         path.write_text('{"tick')
     assert ticket_of(laptop.credential()) == ticket_file.read_text()
     assert "set XDG_CACHE_HOME" in laptop.refusal(env={"XDG_CACHE_HOME": str(ticket_file)})
+
+
+def test_what_a_job_left_long_ago_is_deleted(laptop, use_plugin, ticket_file):
+    laptop.cache.mkdir(parents=True)
+    for name, days in (("old.ticket", 91), ("old.lock", 91), ("recent.login", 89)):
+        (laptop.cache / name).touch()
+        os.utime(laptop.cache / name, (0, time.time() - days * 86400))
+    use_plugin("--ticket-file", ticket_file)
+    laptop.credential()
+    assert not list(laptop.cache.glob("old.*"))
+    assert (laptop.cache / "recent.login").exists()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
