@@ -13,7 +13,7 @@ from kubegate.runtime.status import Timeline
 from kubegate.runtime.tasks import Tasks, spawn_job, wait_until
 from kubegate.wire.address import HostPort
 from kubegate.wire.local_peer import is_own_connection
-from kubegate.wire.sockets import Acceptor, dial_plain, listen_tcp
+from kubegate.wire.sockets import Acceptor, listen_tcp
 from proxy.backend import BackendPath
 from proxy.clients import ClientTable
 from proxy.health import ANSWERING, FIRST_PROBATION, UNKNOWN, BackendState
@@ -74,14 +74,6 @@ class Forwarder:
         self._acceptor: Acceptor | None = None
         self._unchecked = 0
         self._refusals = log.RateLimited("connection refused", burst=1)
-
-    def can_tell_users_apart(self) -> bool:
-        """Try it on a connection of our own, before `start`. Some sandboxes hide the answer."""
-        try:
-            with dial_plain(self.address, CONNECT_SECONDS) as client:
-                return is_own_connection(HostPort(*client.getsockname()), self.address)
-        except OSError:
-            return False
 
     def start(self, tasks: Tasks) -> None:
         """Return once a control plane answers. Raises ConnectionError if none does."""

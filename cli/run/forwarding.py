@@ -20,6 +20,7 @@ from kubegate.runtime.documents import read_bytes
 from kubegate.runtime.errors import SettingError
 from kubegate.runtime.tasks import Tasks
 from kubegate.wire.address import HostPort
+from kubegate.wire.local_peer import can_tell_users_apart
 from proxy.forwarder import Forwarder
 from proxy.user_credentials import UserCredentials
 
@@ -37,6 +38,11 @@ def forwarding(
     config = files.select(context)
     balancer, proxy_url = route_of(config)
     trust = _trust_of(config)
+    if not allow_other_users and not can_tell_users_apart():
+        raise SettingError(
+            "this system does not tell which user makes a connection; if nobody else uses the "
+            "machine, pass --allow-other-users"
+        )
     credentials = UserCredentials(trust)
     renewer = TicketRenewer(files, config, ticket_settings, credentials)
     tasks = Tasks()
@@ -50,11 +56,6 @@ def forwarding(
             allow_other_users=allow_other_users,
         )
         try:
-            if not allow_other_users and not forwarder.can_tell_users_apart():
-                raise SettingError(
-                    "this system does not tell which user makes a connection; if nobody else uses "
-                    "the machine, pass --allow-other-users"
-                )
             _start(forwarder, tasks, proxy_url)
             tasks.spawn("renew the ticket", renewer.keep_renewing, forwarder)
             yield config, forwarder.address

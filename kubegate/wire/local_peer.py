@@ -7,15 +7,17 @@ import errno
 import os
 import socket
 import struct
+from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from kubegate.runtime.threads import Threads
 from kubegate.wire.address import HostPort
-from kubegate.wire.sockets import LINUX
+from kubegate.wire.sockets import LINUX, dial_plain, listen_tcp
 
-# Looking through some hundred processes takes under a second. Clients wait 10 s for a handshake.
-SEARCH_SECONDS = 5.0
+# For looking through the user's processes. Go's clients give a TLS handshake as long.
+SEARCH_SECONDS = 10.0
 
 # From linux/netlink.h, linux/sock_diag.h and linux/inet_diag.h.
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, _TCP_ESTABLISHED = 4, 20, 1, 1
@@ -27,6 +29,7 @@ _ERROR = struct.Struct("=i")
 _ANY_COOKIE = b"\xff" * 8
 
 _searches = Threads()
+_recent_holders: deque[Any] = deque(maxlen=2)  # A program seldom connects just once.
 
 
 def is_own_connection(client: HostPort, server: HostPort) -> bool:
@@ -38,6 +41,15 @@ def is_own_connection(client: HostPort, server: HostPort) -> bool:
         return owner_of(client, server) in (os.geteuid(), 0)
     label = f"looking for the process at {client}"
     return _searches.call(label, is_in_own_process, client, server, timeout=SEARCH_SECONDS)
+
+
+def can_tell_users_apart() -> bool:
+    """Try `is_own_connection` on a connection of our own. Some sandboxes hide the answer."""
+    with suppress(OSError), listen_tcp(HostPort("127.0.0.1", 0)) as listener:
+        server = HostPort(*listener.getsockname())
+        with dial_plain(server, SEARCH_SECONDS) as client:
+            return is_own_connection(HostPort(*client.getsockname()), server)
+    return False
 
 
 def owner_of(client: HostPort, server: HostPort) -> int | None:
@@ -67,11 +79,18 @@ def is_in_own_process(client: HostPort, server: HostPort) -> bool:
     def endpoint(address: Any) -> HostPort | None:
         return HostPort(address.ip.removeprefix("::ffff:"), address.port) if address else None
 
+    def likeliest_first() -> Iterator[psutil.Process]:
+        yield from (*_recent_holders, this)
+        yield from this.children(recursive=True)
+        yield from this.parents()
+        yield from reversed(list(psutil.process_iter()))
+
     this = psutil.Process()
-    user, likely = this.username(), [*this.children(recursive=True), this]
-    for process in (*likely, *psutil.process_iter()):
+    user = this.username()
+    for process in likeliest_first():
         with suppress(psutil.Error):
             held = process.net_connections("tcp") if process.username() == user else []
             if any((endpoint(c.laddr), endpoint(c.raddr)) == (client, server) for c in held):
+                _recent_holders.appendleft(process)
                 return True
     return False
