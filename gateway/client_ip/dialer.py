@@ -31,6 +31,7 @@ TEST_CLIENTS = {4: parse_ip("192.0.2.1"), 6: parse_ip("2001:db8::1")}
 
 # From linux/in.h. Both hold for IPv6 sockets too.
 _IP_TRANSPARENT, _IP_BIND_ADDRESS_NO_PORT = 19, 24
+_TCP_QUICKACK = 12  # From linux/tcp.h. `join print` imports this module on any system.
 TRANSPARENT: tuple[SocketOption, ...] = (
     (socket.IPPROTO_IP, _IP_TRANSPARENT, 1),
     (socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1),
@@ -38,7 +39,7 @@ TRANSPARENT: tuple[SocketOption, ...] = (
 # A reset takes the place of the handshake's last packet, so the server never accepts the
 # connection. It would count each one as a failed TLS handshake.
 _HALF_OPEN: tuple[SocketOption, ...] = (
-    (socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0),
+    (socket.IPPROTO_TCP, _TCP_QUICKACK, 0),
     (socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)),
 )
 
