@@ -34,10 +34,13 @@ def create_app(feed: Feed, secret: str) -> Flask:
 
     @app.get(f"/{secret}/")
     def index() -> str:
-        cluster = feed.latest()
+        cluster, seen = feed.latest(), feed.last_seen
+        if seen and request.args.get("last"):
+            cluster = seen
         if cluster is None:
             return _notice("cluster", feed.place, "Reading the cluster", "This takes a moment.")
-        return cluster.render(request.args.to_dict(), time.time() - cluster.view.taken_at)
+        age = time.time() - cluster.view.taken_at
+        return cluster.render(request.args.to_dict(), age, seen.view.taken_at if seen else None)
 
     @app.get(f"/{secret}/status")
     def status() -> Response:
@@ -48,7 +51,7 @@ def create_app(feed: Feed, secret: str) -> Flask:
 
     @app.get(f"/{secret}/nodes/<node>/<part>")
     def daemon(node: str, part: str) -> tuple[str, int]:
-        cluster = feed.latest()
+        cluster = feed.latest() and feed.last_seen
         if cluster is None or node not in cluster.nodes or part not in list(PartName):
             raise NotFound("The cluster's view has no such daemon.")
         try:

@@ -72,7 +72,8 @@ class ClusterPage:
             return f"nodes/{quote(node, safe='')}/{part}"
         return f"?{urlencode({'nodes.find': node})}#nodes"
 
-    def render(self, query: Mapping[str, str], age: float) -> str:
+    def render(self, query: Mapping[str, str], age: float, last_seen_at: float | None) -> str:
+        """The page. If this view is empty, `last_seen_at` is the time of the last that was not."""
         view, tone = self.view, TONES[self.view.state]
         headline = _HEADLINES.get(tone, "All is well") if view.nodes else "Cannot see the cluster"
         return page.fill(
@@ -88,6 +89,7 @@ class ClusterPage:
             source="kubegate ui",
             cluster=self,
             view=view,
+            last_seen_at=None if view.nodes else last_seen_at,
             nodes=arrange("nodes", self._node_rows, query),
             problems=arrange("problems", self._problem_rows, query, PROBLEM_ROWS),
             TONES=TONES,

@@ -31,6 +31,8 @@ class Feed:
 
     def __init__(self, reader: Reader, place: str) -> None:
         self.place = place
+        self.last_seen: ClusterPage | None = None
+        """The last view that had any node in it."""
         self._reader = reader
         self._page: ClusterPage | None = None
         self._asked_at = time.monotonic()
@@ -42,6 +44,8 @@ class Feed:
         while True:
             began = time.monotonic()
             self._page = ClusterPage(self._reader.view(), self.place)
+            if self._page.nodes:
+                self.last_seen = self._page
             gevent.sleep(min(max(2 * (time.monotonic() - began), shortest), longest))
             if time.monotonic() - self._asked_at > IDLE_SECONDS:
                 self._asked.clear()

@@ -1,6 +1,8 @@
 """The routes of `kubegate ui`, on views made by hand."""
 
 import re
+import time
+from dataclasses import replace
 
 import gevent
 import pytest
@@ -13,6 +15,8 @@ from admin.ui import feed as feed_module
 from admin.ui.app import create_app
 from admin.ui.feed import Feed
 from admin.ui.remote import MAX_KEYS, MAX_ROWS, MAX_TEXT, checked_report
+from kubegate.view.merge import unanswered
+from kubegate.view.model import Problem
 from tests.admin.reading import section
 from tests.admin.specimen import ODD_NAME
 from tests.admin.views import ScriptedReader, fleet_view
@@ -88,6 +92,20 @@ def test_what_a_node_reports_stays_text(ui, reader):
         assert "&lt;img src=x" in html
         assert "<img src=x" not in html
         assert not {"\x1b", "\u202e"} & set(html)
+
+
+def test_with_no_answer_it_says_so_and_offers_the_last_view_with_its_age(ui, reader):
+    reader.current = replace(reader.current, taken_at=time.time() - 600)
+    ui("/")
+    reader.current = unanswered([Problem("no tunnel answers", "start one")], time.time(), None)
+    html = ui("/").text
+    assert "worker1" not in html
+    assert "Cannot see the cluster" in section(html, "verdict")
+    assert "Show the last view, from 10 min" in section(html, "verdict")
+    assert "no tunnel answers Cure start one" in section(html, "unseen")
+    last = ui("/?last=1").text
+    assert "worker1" in last
+    assert float(re.search(r'data-age="([\d.]+)"', last)[1]) >= 600
 
 
 def test_a_daemon_cannot_speak_for_another(ui, reader):

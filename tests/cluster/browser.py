@@ -53,10 +53,13 @@ def watched_page(browser, *urls):
 
 def assert_fits(page, name):
     """At both widths no word is broken or cut off. The folder $SCREENSHOTS gets pictures."""
+    faults = []
     for size, label, scheme in ((PHONE, "phone", "dark"), (DESKTOP, "desktop", "light")):
         page.set_viewport_size(size)
         page.emulate_media(color_scheme=scheme)
         if folder := os.environ.get("SCREENSHOTS"):
             page.screenshot(path=Path(folder) / f"{name}-{label}.png", full_page=True)
-        assert page.evaluate(_BADLY_PLACED_WORDS) == []
-        assert page.evaluate("document.documentElement.scrollWidth") <= size["width"]
+        faults += [f"{label}: {word}" for word in page.evaluate(_BADLY_PLACED_WORDS)]
+        if page.evaluate("document.documentElement.scrollWidth") > size["width"]:
+            faults.append(f"{label}: the page scrolls sideways")
+    assert not faults, (name, faults)
