@@ -17,6 +17,7 @@ from loadtest.bench import (
     lab_stampede,
     latency,
     links,
+    page,
     plugin,
     scale,
     stampede,
@@ -47,7 +48,7 @@ GROUPS: dict[str, list[Section]] = {
         gate.gate,
         flood.flood,
     ],
-    "scale": [scale.fleet, scale.idle, scale.rest, view.view],
+    "scale": [scale.fleet, scale.idle, scale.rest, view.view, page.page],
     "lab": [lab.blackhole, lab.kubelet, lab_stampede.stress],
 }
 SECTIONS = {section.__name__: section for group in GROUPS.values() for section in group}

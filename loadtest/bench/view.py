@@ -4,7 +4,7 @@ import gzip
 import json
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import partial
 from http.client import HTTPConnection
 
@@ -32,7 +32,9 @@ def view(settings: Settings) -> Iterator[Table]:
     yield Table("The cluster view", HEADER, rows, "Entries are nodes, or for a scrape series.")
 
 
-def _rows(size: int) -> Iterator[Row]:
+@contextmanager
+def reporting_fleet(size: int) -> Iterator[Stack]:
+    """A stack whose one tunnel has this many simulated nodes, each with a worker's report."""
     with Stack(1, 1, flags={"tunnel": ["--pod-cidr", POD_CIDR]}) as stack:
         (host,), (worker,) = stack.control_planes, stack.workers
         stack.wait_linked()
@@ -48,6 +50,12 @@ def _rows(size: int) -> Iterator[Row]:
             timeout=FLEET_DEADLINE_SECONDS,
             interval=2,
         )
+        yield stack
+
+
+def _rows(size: int) -> Iterator[Row]:
+    with reporting_fleet(size) as stack:
+        (host,) = stack.control_planes
         for name, path in (("view", "/cluster"), ("scrape", "/metrics")):
             yield [f"{name} of {size:,}", size, *_measure(host, path)]
 
