@@ -90,7 +90,7 @@ _GATE = Layout(
         "audit": "Sources that audit mode let in, and that enforce would refuse.",
         "peers": "Addresses that --load-balancer covers, that probe, or that send a PROXY header.",
     },
-    narrow=("admissions", "refusals"),
+    narrow=("admissions", "refusals", "subjects"),
     counts={
         "admissions": Count("connection", "connections"),
         "refusals": Count("connection", "connections"),

@@ -146,8 +146,13 @@ def test_on_a_phone_the_cause_is_on_the_screen_and_no_word_or_port_is_broken(pag
         node="ip-10-0-0-11.eu-central-1.compute.internal",
         checks=[["nodes", False, cause]],
         warnings=[[cause, f"Run `{cause}`."]],
-        figures={"listening_on": "127.100.100.100:17443", "mode": "enforce", "links": 1},
-        tables={"nodes": [{**row, "source": "10.200.0.11", "detail": cause} for row in fleet(2)]},
+        figures={"listening_on": "127.100.100.100:17443", "mode": "enforce", "links": 1}
+        | dict.fromkeys("abcdefgh", "10.77.0.222"),
+        tables={
+            "nodes": [
+                {**row, "id": "fc81de405825c9685eda4223", "detail": cause} for row in fleet(2)
+            ]
+        },
         timeline=[[0, cause]],
     )
     page.goto(daemon.url)
