@@ -41,6 +41,10 @@ HELLO_SECONDS = 10.0
 # What a whole fleet may spend on searching behind a balancer for a tunnel that is down.
 SEARCH_HANDSHAKES_PER_SECOND = 100
 MAX_SEARCH_PAUSE_SECONDS = 20.0
+# A new replica cannot write its Lease while a webhook on Leases waits for an agent there. So a
+# shared address is dialled now and then although no replica is known to be missing.
+RECHECK_HANDSHAKES_PER_SECOND = 5
+MIN_RECHECK_SECONDS = 10.0
 
 
 class LinkState(StrEnum):
@@ -93,6 +97,8 @@ class DialState:
     since: float = field(default_factory=time.time)
     """When the address was learned, or last lost its link."""
     problem: str | None = None
+    fleet: int = 0
+    """How many links the tunnel had that last answered there."""
     task: "Greenlet | None" = None
 
 
@@ -196,13 +202,20 @@ class TunnelLinks:
         searched = not is_own and address in self.missing_replicas().values()
         return searched or self.coverage().should_dial(address, wanted)
 
+    def _recheck_after(self, address: HostPort, dial: DialState) -> float | None:
+        if not any(link.replicas and link.via == address for link in self.open):
+            return None
+        pause = max(MIN_RECHECK_SECONDS, dial.fleet / RECHECK_HANDSHAKES_PER_SECOND)
+        return pause * random.uniform(0.5, 1.5)
+
     def _keep_dialling(self, address: HostPort, dial: DialState) -> None:
         pauses = Backoff(*REDIAL_SECONDS)
         while True:
             began = monotonic()
             while not self._should_dial(address):
                 dial.wake.clear()
-                dial.wake.wait()
+                if not dial.wake.wait(self._recheck_after(address, dial)):
+                    break
             if monotonic() - began > REDIAL_SECONDS[1]:
                 pauses.reset()
             began = monotonic()
@@ -221,6 +234,7 @@ class TunnelLinks:
             refused = isinstance(error, TokenRefusedError)
             return random.uniform(*REFUSED_TOKEN_REDIAL_SECONDS) if refused else 0
         dial.problem, self._last_reached[address] = None, link.tunnel
+        dial.fleet = link.peer.hello.links
         if link.tunnel in self.linked():
             self.results["duplicate"] += 1
             link.peer.link.close("this tunnel is already held")

@@ -31,14 +31,15 @@ CALLERS = 2
 
 
 class Extension(BaseHTTPRequestHandler):
-    """A webhook that denies everything, and an OIDC issuer. It keeps its connections open."""
+    """A webhook that denies all but Leases, and an OIDC issuer. It keeps connections open."""
 
     protocol_version, wbufsize = "HTTP/1.1", -1
 
     def do_POST(self):
         review = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         time.sleep(0.1)  # So that at most moments a call is under way.
-        verdict = {"uid": review.pop("request")["uid"], "allowed": False}
+        request = review.pop("request")
+        verdict = {"uid": request["uid"], "allowed": request["kind"]["kind"] == "Lease"}
         self.answer(review | {"response": verdict | {"status": {"message": VERDICT}}})
 
     def do_GET(self):
@@ -74,7 +75,7 @@ def hosted_tenant(**shape):
         tenant.api(f"{DEFAULT}/pods", node.pod_manifest("web", "t2", node.WEB_SERVER))
         spec = {"selector": {"app": "dex"}, "ports": [{"port": 443, "targetPort": 8443}]}
         tenant.api("/api/v1/namespaces/auth/services", {"metadata": {"name": "dex"}, "spec": spec})
-        _register_webhook(tenant)
+        register_webhook(tenant, "configmaps", objectSelector={"matchLabels": {"hook": "yes"}})
         yield tenant
 
 
@@ -93,20 +94,20 @@ def _extension_server(tenant):
         server.shutdown()
 
 
-def _register_webhook(tenant):
+def register_webhook(tenant, resource, **selectors):
     ca = base64.b64encode(tenant.ca.cert.read_bytes()).decode()
-    rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"]}
+    rule = {"apiGroups": ["*"], "apiVersions": ["v1"], "operations": ["CREATE"]}
     webhook = {
         "name": "hook.kubegate.test",
         "clientConfig": {"service": {"namespace": "auth", "name": "dex"}, "caBundle": ca},
-        "rules": [rule | {"resources": ["configmaps"]}],
-        "objectSelector": {"matchLabels": {"hook": "yes"}},
+        "rules": [rule | {"resources": [resource]}],
+        **selectors,
         "admissionReviewVersions": ["v1"],
         "sideEffects": "None",
     }
     tenant.api(
         "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations",
-        {"metadata": {"name": "hook"}, "webhooks": [webhook]},
+        {"metadata": {"name": resource}, "webhooks": [webhook]},
     )
 
 

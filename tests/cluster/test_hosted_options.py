@@ -156,12 +156,25 @@ def test_no_webhook_call_fails_over_tcp_while_the_agents_restart(tenant):
         hosted.await_agents(tenant, "DaemonSet")
 
 
-def test_no_webhook_call_fails_in_the_grpc_mode_while_the_agents_move_to_the_hosts_network(tenant):
+def test_new_replicas_are_found_though_their_leases_need_a_webhook(tenant):
+    """They use the GRPC mode, for the next test."""
+    selector = {"matchLabels": {"kubernetes.io/metadata.name": "kubegate"}}
+    hosted.register_webhook(tenant, "leases", namespaceSelector=selector)
     manifests = tenant.manifests()
     files = egress_of(manifests)
     files["egress.yaml"] = files["egress.yaml"].replace("HTTPConnect", "GRPC")
     tenant.apply(manifests)
     tenant.await_replicas()
+
+    def holders():
+        leases = tenant.api("/apis/coordination.k8s.io/v1/namespaces/kubegate/leases")["items"]
+        return {lease["spec"]["holderIdentity"] for lease in leases}
+
+    wait_for("the new Leases alone", slowly(lambda: holders() == tenant.replicas().keys()), 180)
+    await_webhook(tenant)
+
+
+def test_no_webhook_call_fails_while_the_agents_move_to_the_hosts_network(tenant):
     settings = ("agent.hostNetwork=true", "agent.declaredNodePorts=true")
     labels = {"pod-security.kubernetes.io/enforce": "privileged"}
     tenant.api(AGENTS, {"metadata": {"labels": labels}}, method="PATCH")
