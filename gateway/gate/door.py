@@ -7,7 +7,6 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 
 from cryptography import x509
 
@@ -24,13 +23,14 @@ from gateway.tickets.carrier import MAX_CHAIN_LENGTH, carried_ticket
 from gateway.tickets.client_key import certificate_thumbprint
 from gateway.tickets.verify import Reason
 from kubegate.wire.certificates import TlsBundle, server_context
-from kubegate.wire.http_connect import Head, HeadError, parse_head, reply
+from kubegate.wire.http_connect import MAX_HEAD_BYTES, Head, HeadError, parse_head, reply
 from kubegate.wire.sockets import Reader, Socket, deadline
 from kubegate.wire.tls import TlsError, TlsSocket
 
 # Go offers h2 to a proxy, and then writes HTTP/1.1 whatever was agreed.
 _PROTOCOLS = ("http/1.1",)
 _CHALLENGE = ('Proxy-Authenticate: Basic realm="kubegate"',)
+_TICKET_HEADER = re.compile(rb"\r\nproxy-authorization:", re.IGNORECASE)
 # The first requests of kubectl and Helm. For these, client-go shows a plain text as it is, but
 # a Status object as "unknown".
 _DISCOVERY = re.compile(r"/(apis?|version|openapi/[^?]*)(\?.*)?")
@@ -46,6 +46,12 @@ MAX_LINGER_READS = 64
 
 class AnsweredError(Exception):
     """The request was a renewal, and has had its answer. There is nothing to carry."""
+
+
+def parse_door_head(data: bytes) -> tuple[Head, int] | None:
+    """As `parse_head`. Only a request that shows a ticket gets room for the longest token."""
+    has_ticket = _TICKET_HEADER.search(data, 0, MAX_HEAD_BYTES)
+    return parse_head(data, MAX_DOOR_HEAD_BYTES if has_ticket else MAX_HEAD_BYTES)
 
 
 def ticket_in(head: Head) -> str:
@@ -112,7 +118,7 @@ def handle_connect(
     tls.handshake()
     reader = Reader(tls.recv)
     try:
-        head = reader.take(partial(parse_head, limit=MAX_DOOR_HEAD_BYTES))
+        head = reader.take(parse_door_head)
     except HeadError as error:
         send_and_linger(tls, reply(400, f"kubegate: {error}"))
         raise not_admitted(RefusalReason.BAD_REQUEST, str(error)) from None

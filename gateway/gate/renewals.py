@@ -31,6 +31,7 @@ from kubegate.cluster.identity import Credentials
 from kubegate.cluster.member_watcher import MemberWatcher
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
+from kubegate.runtime.problem import Problem
 from kubegate.runtime.tasks import Tasks, spawn_job
 from kubegate.wire.address import HostPort, IPAddress, parse_ip
 from kubegate.wire.http_connect import Head, printable
@@ -91,8 +92,10 @@ class Renewals:
         tasks.spawn("receive renewals", self._siblings.receive, self._on_sibling_message)
 
     def warnings(self) -> list[str]:
-        problem = self._siblings.problem
-        return [f"renewed tickets cannot reach every process: {problem}"] if problem else []
+        if self._siblings.problem is None:
+            return []
+        text = f"renewed tickets cannot reach every process: {self._siblings.problem}"
+        return [Problem(text, "Let the gate write to its `--state-dir`.")]
 
     def take(self, source: ClientSource, head: Head, token: str) -> None:
         """Check a request to renew, apply it, and pass it on. Raises NotAdmittedError."""

@@ -17,6 +17,7 @@ from gateway.tickets.policy import Policy
 from gateway.tickets.verify import issuer_token
 from kubegate.runtime import log
 from kubegate.runtime.backoff import Backoff, TokenBucket
+from kubegate.runtime.problem import Problem
 from kubegate.runtime.state import StateFile
 from kubegate.runtime.tasks import Greenlet, Tasks, spawn_job
 from kubegate.runtime.threads import DISK
@@ -32,6 +33,8 @@ FETCH_BURST, SECONDS_PER_FETCH = 4, 10.0
 # How long such a token waits for that fetch. It is half the time that a connection has to get in.
 AWAIT_KEY_SECONDS = 3.0
 DISK_SECONDS = 2.0
+
+_REACH_IT = "Let this host reach the issuer. For a web proxy, set `HTTPS_PROXY` in the gate's unit."
 
 
 class _Source(NamedTuple):
@@ -164,14 +167,12 @@ class IssuerKeys:
         return [self._row(issuer) for issuer in self._policy.issuers.values()]
 
     def warnings(self) -> list[str]:
-        found = []
+        found: list[str] = []
         for name, (fetcher, _) in self._fetchers.items():
             effect = "the last ones stay in use" if name in self.keys else "its tokens are refused"
             if fetcher.problem:
-                found.append(
-                    f"the keys of the issuer {name} cannot be fetched, so {effect}:"
-                    f" {fetcher.problem}; let this host reach it, or set HTTPS_PROXY for the gate"
-                )
+                text = f"the keys of the issuer {name} cannot be fetched, so {effect}"
+                found.append(Problem(f"{text}: {fetcher.problem}", _REACH_IT))
             if fetcher.saved.problem:
                 found.append(fetcher.saved.problem)
         return found

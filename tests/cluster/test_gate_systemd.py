@@ -1,15 +1,19 @@
 """The gate's own unit under real systemd."""
 
+import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from threading import Event
 
 import pytest
 
 from cli.setup import units
+from gateway.tickets import configmap
 from tests.gate.wire import client_hello
 from tests.lab import Network, wait_for
+from tests.oidc.provider import provider
 from tests.support import echo_server, read_exactly
 
 UNIT = units.service_name("gate")
@@ -45,6 +49,22 @@ def relayed(host):
     sock.sendall(HELLO)
     assert read_exactly(sock, len(HELLO)) == HELLO
     return sock
+
+
+def test_in_its_sandbox_it_fetches_and_saves_an_issuers_keys(host, tmp_path):
+    def status():
+        return json.loads(host.run(["curl", "-sS", "http://127.0.0.1:8081/status"]).stdout)
+
+    with ExitStack() as stack:
+        with host.network():
+            idp = stack.enter_context(provider(tmp_path))
+        saved = configmap.issuers_document({idp.url: idp.trusted()})
+        host.write("/var/lib/kubegate/issuers.json", json.dumps(saved))
+        host.run(["systemctl", "restart", UNIT])
+        wait_for("keys", lambda: [row["keys"] for row in status()["tables"]["issuers"]] == [1])
+        wait_for("saved keys", lambda: [*host.path("/var/lib/kubegate/issuer-keys").glob("*.json")])
+        sockets = host.path("/var/lib/kubegate/gate-processes")
+        wait_for("a socket for each process", lambda: len([*sockets.iterdir()]) == 2)
 
 
 @pytest.mark.parametrize("verb", ["reload", "restart"])

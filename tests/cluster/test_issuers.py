@@ -77,10 +77,13 @@ def test_gates_fetch_a_clusters_keys_once_it_serves_them_to_anyone(lab):
     role = "--clusterrole=system:service-account-issuer-discovery"
     lab.kubectl("create", "clusterrolebinding", "keys", role, "--group=system:unauthenticated")
     wait_for("the right", lambda: "Trusted issuer" in operate(lab, *trust, check=False))
+    admit = ("admit", c.host("cp2").ip, f"--kubeconfig={ADMIN_CONF}")  # It asks through cp1's gate.
+    lab.kubegate(*admit, on="cp1")
     wait_for_issuer(lab, "lab")
+    lab.kubegate(*admit, "--remove", on="cp1")
 
     kubeconfig = carrying(lab, service_account_token(lab, "deployer", "--audience=kubegate"))
-    wait_for("way in", lambda: "admin" in whoami(lab, kubeconfig))
+    wait_for("way in", lambda: "operator" in whoami(lab, kubeconfig))
     watching = watch(lab, "deployer", kubeconfig)
     operate(lab, "revoke", "--subject=lab#system:serviceaccount:default:deployer")
     watching.wait(60)
@@ -120,7 +123,7 @@ def test_kubectl_works_with_a_token_of_590_groups(lab, form):
 def test_a_bound_ticket_works_in_proxy_url_only_with_its_certificate(lab):
     c = lab.cluster
     own = lab.ticket_kubeconfig(lab.ticket("own", f"--client-key={c.admin.cert}"))
-    assert "admin" in whoami(lab, own)
+    assert "operator" in whoami(lab, own)
     (key := c.dir / "other.key").write_bytes(generate_client_key())
     stolen = lab.ticket_kubeconfig(lab.ticket("stolen", f"--client-key={key}"))
     assert "ticket is bound to a client key" in whoami(lab, stolen)

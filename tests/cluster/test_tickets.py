@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.cluster.carrying import SERVICE_ACCOUNTS, carrying, service_account_token
 from tests.lab import deploy, wait_for
 from tests.lab.control_plane import ADMIN_CONF
 
@@ -76,6 +77,25 @@ def test_revocations_made_at_once_all_hold_even_with_no_configmap_yet(lab):
         list(pool.map(lambda id: lab.kubegate(*flags, f"--id={id}"), ids))
     stored = json.loads(lab.cluster.api(CONFIGMAP)["data"]["policy.json"])
     assert sorted(entry["id"] for entry in stored["revoked_tickets"]) == ids
+
+
+def test_a_service_accounts_token_is_a_ticket_in_both_forms_of_the_carrier(lab):
+    keys = lab.kubectl("get", "--raw=/openid/v1/jwks").stdout
+    rule = ("--audience=kubegate", "--claim=sub=system:serviceaccount:default:deployer")
+    operate(lab, "trust-issuer", SERVICE_ACCOUNTS, *rule, "--jwks-file=-", input=keys)
+    ticket = service_account_token(lab, "deployer", "--audience=kubegate")
+    forms = carrying(lab, ticket), carrying(lab, ticket, service_account_token(lab, "user"))
+
+    def whoami(kubeconfig):
+        done = lab.cluster.kubectl("auth", "whoami", kubeconfig=kubeconfig, check=False)
+        return done.stdout + done.stderr
+
+    wait_for("way in with a certificate", lambda: "operator" in whoami(forms[0]))
+    wait_for("way in with a token", lambda: "serviceaccount:default:user" in whoami(forms[1]))
+    stranger = carrying(lab, service_account_token(lab, "stranger", "--audience=kubegate"))
+    wait_for("refusal", lambda: "lacks the claims" in whoami(stranger))
+    operate(lab, "untrust-issuer", SERVICE_ACCOUNTS, "--force")
+    wait_for("withdrawal", lambda: "not valid for this cluster" in whoami(forms[0]))
 
 
 def test_keys_rotate_with_no_restart(lab, key):

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding
 from jwt.utils import base64url_encode
 
-from gateway.gate.door import MAX_DOOR_HEAD_BYTES, ticket_in
+from gateway.gate.door import parse_door_head, ticket_in
 from gateway.gate.renewals import DoorRenewal
 from gateway.oidc.jwks import KeySet
 from gateway.tickets import configmap
@@ -24,7 +24,6 @@ from gateway.tickets.policy import Policy
 from gateway.tickets.renewal import CLIENT_KEY_HEADER, SOURCE_HEADER
 from gateway.tickets.verify import verify
 from kubegate.link.proof import PROOF_TYPE
-from kubegate.wire.http_connect import parse_head
 from tests.oidc.provider import Signer
 
 _URL, _NOW = "https://id.example", 1_800_000_000
@@ -97,7 +96,7 @@ def carrier(data):
 
 
 def renewal(data):
-    if parsed := parse_head(data, MAX_DOOR_HEAD_BYTES):
+    if parsed := parse_door_head(data):
         head, _ = parsed
         key, source = (head.headers.get(name, "") for name in (CLIENT_KEY_HEADER, SOURCE_HEADER))
         taken = DoorRenewal.parse(ticket_in(head), key, source)

@@ -166,8 +166,11 @@ def test_what_is_not_tls_or_lacks_its_header_is_closed(r):
     assert r.count(reason="bad_proxy_header") == 1
 
 
-def test_an_endless_request_head_is_refused(r):
-    with send_to_door(r, b"CONNECT x:1 HTTP/1.1\r\nX: " + b"y" * MAX_DOOR_HEAD_BYTES) as sock:
+@pytest.mark.parametrize(
+    ("header", "size"), [(b"X", 20000), (b"Proxy-Authorization", MAX_DOOR_HEAD_BYTES)]
+)
+def test_an_endless_request_head_is_refused(r, header, size):
+    with send_to_door(r, b"CONNECT x:1 HTTP/1.1\r\n%b: %b" % (header, b"y" * size)) as sock:
         assert sock.recv(1000).startswith(b"HTTP/1.1 400 kubegate: request head longer")
 
 

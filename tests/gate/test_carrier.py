@@ -3,13 +3,21 @@
 import ssl
 import subprocess
 import sys
+from datetime import UTC, datetime
 
 import pytest
 from cryptography import x509
-from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.serialization import (
+    Encoding,
+    NoEncryption,
+    PrivateFormat,
+    load_pem_private_key,
+)
 
 from demo.client import DOOR_NAME, ConnectRefusedError
-from gateway.tickets.carrier import MAX_TOKEN_BYTES, carried_ticket, make_carrier
+from gateway.tickets.carrier import MAX_CHAIN_LENGTH, MAX_TOKEN_BYTES, carried_ticket, make_carrier
 from gateway.tickets.client_key import generate_client_key
 from tests.gate.rig import rig, status
 
@@ -53,6 +61,29 @@ def test_a_carried_ticket_is_checked_like_any_other(r):
 def test_an_ordinary_certificate_is_no_ticket(r):
     with pytest.raises(ConnectRefusedError, match="a ticket is needed"):
         r.door(None)
+
+
+@pytest.mark.parametrize(
+    "make_key",
+    [
+        lambda: rsa.generate_private_key(65537, 1024),
+        lambda: rsa.generate_private_key(65537, 2048),
+        lambda: ec.generate_private_key(ec.SECP521R1()),
+    ],
+    ids=["RSA-1024", "RSA-2048", "P-521"],
+)
+def test_any_ordinary_certificate_leaves_a_ticket_in_the_header_working(r, tmp_path, make_key):
+    """This one has expired, is from nobody's CA, and comes with more than the door looks at."""
+    key, name = make_key(), x509.Name.from_rfc4514_string("CN=ada")
+    past = datetime(2001, 1, 1, tzinfo=UTC)
+    own = x509.CertificateBuilder(name, name, key.public_key(), 1, past, past).sign(key, SHA256())
+    chain = own.public_bytes(Encoding.PEM) + r.stack.authority.cert.read_bytes() * MAX_CHAIN_LENGTH
+    private = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    (file := tmp_path / "own.pem").write_bytes(chain + private)
+    context = r.stack.authority.client_context()
+    context.set_ciphers("DEFAULT:@SECLEVEL=0")
+    context.load_cert_chain(file)
+    assert status(r.holder(r.ticket(), shows=context)) == 200
 
 
 def test_a_ticket_in_the_header_comes_first(r):

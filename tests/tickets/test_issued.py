@@ -4,19 +4,21 @@ import time
 from dataclasses import replace
 
 import pytest
+from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import rsa
 from jwt.utils import from_base64url_uint
 
 from gateway.oidc.jwks import KeySet
 from gateway.tickets import configmap
-from gateway.tickets.carrier import MAX_TOKEN_BYTES
+from gateway.tickets.carrier import MAX_TOKEN_BYTES, carried_ticket
 from gateway.tickets.client_key import thumbprint
 from gateway.tickets.issuers import Rule, TrustedIssuer, make_rule
 from gateway.tickets.keys import SigningKey
 from gateway.tickets.policy import Policy, PolicyError, TrustedKey
-from gateway.tickets.ticket import issue
+from gateway.tickets.ticket import UnverifiedToken, issue
 from gateway.tickets.verify import Reason, TicketRefusedError, recheck, verify
 from tests.oidc.provider import DEVELOPERS, Signer, many_groups
+from tests.support import REPOSITORY
 
 URL, SIGNER, KEY = "https://id.example", Signer(), SigningKey.generate()
 PRINT = "k" * 43
@@ -192,3 +194,14 @@ def test_the_thumbprint_is_that_of_the_example_in_rfc_7638():
     )
     key = rsa.RSAPublicNumbers(65537, modulus).public_key()
     assert thumbprint(key) == "NzbLsXh8uDCcd-6MNwXF4W_7noWXFZAfHkxZsRGC9Xs"
+
+
+def test_the_samples_of_these_formats_are_read():
+    samples = REPOSITORY / "tests/samples"
+    people, cluster = configmap.decode_issuers((samples / "issuers-v1.json").read_text()).values()
+    assert (people.session, people.subject_claim) == (8 * 3600, "email")
+    assert people.rules == (Rule("kubernetes", (("groups", "dev"),)),)
+    assert (cluster.name, len(cluster.keys), cluster.rules) == ("management", 1, (Rule("prod"),))
+    chain = x509.load_pem_x509_certificates((samples / "carrier-of-ticket-v2.pem").read_bytes())
+    bound = UnverifiedToken.parse(carried_ticket(chain)).ticket()
+    assert (bound.subject, bound.client_key[:8]) == ("ada", "NzbLsXh8")
