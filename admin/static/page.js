@@ -65,7 +65,8 @@ function duration(seconds) {
 function showAge() {
   const seconds = Math.max(0, Math.round((Date.now() - takenAt) / 1000));
   const lost = !byId("lost").hidden;
-  const why = paused ? "Paused" : lost ? "No answer" : seconds >= STALE_SECONDS ? "Stale" : "";
+  const stale = seconds >= STALE_SECONDS || "past" in byId("main").dataset;
+  const why = paused ? "Paused" : lost ? "No answer" : stale ? "Stale" : "";
   const age = `${why || "Live"}, ${duration(seconds)} old`;
   byId("age").textContent = age;
   document.body.classList.toggle("stale", why !== "");

@@ -81,6 +81,7 @@ class ClusterPage:
             query,
             root="",
             age=age,
+            past=bool(query.get("last")),
             now=view.taken_at,
             tone="bad" if not view.nodes else "good" if view.ok else tone,
             headline=headline,
@@ -105,8 +106,10 @@ def _of_finding(finding: Finding) -> Entry:
 
 
 def _of_drift(drift: Drift) -> Entry:
-    """It names the nodes that differ from the most."""
-    odd = [node for nodes in list(drift.values.values())[1:] for node in nodes]
+    """It names the nodes that differ from the most, or all of them if no value has the most."""
+    groups = list(drift.values.values())
+    tied = len(groups) > 1 and len(groups[0]) == len(groups[1])
+    odd = [node for nodes in groups[0 if tied else 1 :] for node in nodes]
     part = next((name for name in PartName if drift.setting.startswith(name)), "")
     return Entry(State.ATTENTION, f"Drift: {drift.setting}", part, odd, drift.text, drift.cure)
 
@@ -127,10 +130,13 @@ def _node_row(node: NodeView) -> Row:
 def _summary(view: ClusterView) -> str:
     if not view.nodes:
         return "No tunnel gave a view, so nothing here says that the cluster is well."
-    well = sum(not node.state.is_wrong for node in view.nodes)
-    planes = view.control_planes
-    sound = sum(not plane.state.is_wrong for plane in planes)
+    total, wrong = len(view.nodes), sum(node.state.is_wrong for node in view.nodes)
     hops = (hop for path in view.paths for hop in path.hops)
     broken = ", ".join(dict.fromkeys(hop.name for hop in hops if TONES[hop.state] == "bad"))
-    counts = f"{well:,} of {len(view.nodes):,} nodes and {sound} of {len(planes)} control planes"
-    return f"{counts} are well." + (f" Broken hops: {broken}." if broken else "")
+    older = sum(any(p.state is State.OLD for p in node.parts.values()) for node in view.nodes)
+    sentences = [
+        f"Nodes with a problem: {wrong:,} of {total:,}.",
+        f"Broken hops: {broken}." if broken else "",
+        f"On an older release, which does not report: {older:,}." if older else "",
+    ]
+    return " ".join(filter(None, sentences))

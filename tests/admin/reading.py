@@ -5,7 +5,7 @@ from html import unescape
 
 
 def text_of(html):
-    inline = re.sub(r"</?(span|code|b|a)\b[^>]*>", "", html)
+    inline = re.sub(r"</?(span|code|b|a|wbr)\b[^>]*>", "", html)
     return " ".join(unescape(re.sub(r"<[^>]*>", " ", inline)).split())
 
 

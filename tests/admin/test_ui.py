@@ -70,7 +70,7 @@ def test_five_thousand_nodes_make_a_small_page_with_trouble_first(ui, reader):
     reader.current = fleet_view(5000, dead=range(4000, 4500))
     html = ui("/").text
     assert len(html) < 250_000
-    assert "4,500 of 5,000 nodes" in section(html, "verdict")
+    assert "Nodes with a problem: 500 of 5,000" in section(html, "verdict")
     assert re.findall(r'<tr id="node-(\w+)', html)[0] == "worker4000"
     for find, first in (("worker4", "worker4"), ("10.1.16.1", "worker4001")):
         assert re.findall(r'<tr id="node-(\w+)', ui(f"/?nodes.find={find}").text)[0] == first

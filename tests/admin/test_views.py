@@ -1,6 +1,7 @@
 """The pure parts of the page: wording, tables and charts."""
 
 import pickle
+import re
 from html import unescape
 
 import pytest
@@ -87,7 +88,7 @@ def test_a_badge_counts_events_and_says_when_the_table_holds_only_the_latest():
 
 @given(st.text())
 def test_wrapping_words_changes_no_text_and_lets_no_markup_in(text):
-    html = str(words(text)).replace('<span class="word">', "").replace("</span>", "")
+    html = re.sub('<span class="word">|</span>|<wbr>', "", str(words(text)))
     assert "<" not in html
     assert unescape(html) == formatting.escaped(text)
 

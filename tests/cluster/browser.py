@@ -58,6 +58,7 @@ def assert_fits(page, name):
         page.set_viewport_size(size)
         page.emulate_media(color_scheme=scheme)
         if folder := os.environ.get("SCREENSHOTS"):
+            page.evaluate("scrollTo(0, 0)")
             page.screenshot(path=Path(folder) / f"{name}-{label}.png", full_page=True)
         faults += [f"{label}: {word}" for word in page.evaluate(_BADLY_PLACED_WORDS)]
         if page.evaluate("document.documentElement.scrollWidth") > size["width"]:
