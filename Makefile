@@ -32,7 +32,7 @@ test-cluster: $(VENV)/.dev
 
 test-view: $(VENV)/.dev
 	KUBE_LAB_DISCOVERY=1 tests/lab/setup
-	$(BIN)/pytest tests/cluster/test_view.py $(ARGS)
+	$(BIN)/pytest tests/cluster/test_view.py tests/cluster/test_view_page.py $(ARGS)
 
 test-shapes: $(VENV)/.dev
 	tests/lab/setup
