@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from cli.plugin import cache, claims, inputs, renewer
 from cli.plugin.sources import LOGIN_FLAGS, RETRY_SECONDS, SOURCE_FLAGS, Settings, source_of
-from cli.plugin.user import Request, UserCredential, credential_of
+from cli.plugin.user import Request, UserCredential, check_shape, credential_of
 from kubegate.runtime.errors import SettingError
 
 API_VERSION = "client.authentication.k8s.io/v1"
@@ -42,6 +42,7 @@ class Plugin:
     """
 
     def __init__(self, settings: Settings, user: Mapping[str, Any]) -> None:
+        check_shape(user)
         self.settings, self.user = settings, user
         self.source = source_of(settings)
         self.id = self.source.id if self.source else cache.digest(json.dumps(user, sort_keys=True))

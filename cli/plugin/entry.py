@@ -33,6 +33,8 @@ def wrap(user: User, settings: Settings) -> dict[str, Any]:
     A plugin is not told where its kubeconfig is, so file names in `user` must be absolute. Raises
     SettingError.
     """
+    earlier = objects.items(user, "exec", "env") if runs_plugin(user) else []
+    variables = [each for each in earlier if objects.text(each, "name") != USER_VARIABLE]
     user = unwrap(user)
     if unsupported := [field for field in _UNSUPPORTED if user.get(field)]:
         raise SettingError(
@@ -47,11 +49,13 @@ def wrap(user: User, settings: Settings) -> dict[str, Any]:
             "name where tickets come from: --ticket-file, --ticket-command, --ticket-env, "
             "--ticket-github or --issuer"
         )
+    if own:
+        variables.append({"name": USER_VARIABLE, "value": json.dumps(own)})
     plugin = {
         "apiVersion": credential.API_VERSION,
         "command": _program(),
         "args": [_SUBCOMMAND, *credential.arguments_of(settings)],
-        **({"env": [{"name": USER_VARIABLE, "value": json.dumps(own)}]} if own else {}),
+        **({"env": variables} if variables else {}),
         "interactiveMode": "IfAvailable",
         "provideClusterInfo": True,
         "installHint": _INSTALL_HINT,

@@ -27,6 +27,21 @@ class UserCredential(NamedTuple):
     expires_at: float
 
 
+def check_shape(user: Mapping[str, Any]) -> None:
+    """Raise SettingError for an entry that client-go would refuse to read."""
+    for field in FILE_FIELDS:
+        if not isinstance(user.get(field) or "", str):
+            raise SettingError(f"the user's {field} must be a file's name")
+    plugin = user.get("exec")
+    if plugin and not (
+        isinstance(plugin, dict)
+        and plugin.get("command")
+        and all(isinstance(plugin.get(part) or [], list) for part in ("args", "env"))
+        and all(isinstance(each, dict) and "name" in each for each in plugin.get("env") or [])
+    ):
+        raise SettingError("the user's exec needs a command, and lists as its args and env")
+
+
 def credential_of(user: Mapping[str, Any], request: Request) -> UserCredential:
     """Read the entry's files, or run its plugin. Raises SettingError."""
     token = inputs.read_text(user["tokenFile"]) if user.get("tokenFile") else user.get("token")

@@ -273,6 +273,18 @@ def test_a_bound_ticket_needs_its_key(laptop, use_plugin, ticket_file):
     assert "name that private key with --ticket-client-key" in laptop.refusal()
 
 
+def test_a_variable_that_the_user_gave_the_plugin_outlasts_a_change(
+    laptop, use_plugin, ticket_file
+):
+    use_plugin("--ticket-file", ticket_file)
+    user, ticket = laptop.document()["users"][0]["user"], a_ticket()
+    user["exec"]["env"].append({"name": "MINE", "value": ticket})
+    laptop.write_kubeconfig(user)
+    use_plugin("--ticket-env=MINE")
+    status = laptop.credential()
+    assert (ticket_of(status), status["token"]) == (ticket, "own-token")
+
+
 def test_a_user_who_serves_another_cluster_too_is_copied(laptop, use_plugin, ticket_file):
     document = laptop.document()
     document["clusters"].append({"name": "other", "cluster": {"server": "https://127.0.0.1:2"}})
@@ -299,6 +311,8 @@ def test_a_user_who_serves_another_cluster_too_is_copied(laptop, use_plugin, tic
         ({}, ["--client-id=a"], "--client-id needs --issuer"),
         ({}, ["--issuer=https://issuer.test"], "--issuer needs --client-id"),
         ({}, ["--issuer=http://issuer.test", "--client-id=a"], "must be a URL like https://"),
+        ({"exec": "kubelogin"}, ["--ticket-env=A"], "exec needs a command"),
+        ({"exec": {"command": "a", "env": {"B": "c"}}}, ["--ticket-env=A"], "lists as its args"),
         ({"auth-provider": {"name": "oidc"}}, ["--ticket-env=A"], "a user's auth-provider"),
     ],
 )
