@@ -12,7 +12,7 @@ import gevent
 from cli.doctor.host import LocalDaemon, LocalHost
 from cli.doctor.results import Result, note, ok, problem, skipped
 from cli.egress import dial_through, open_unix
-from gateway.tickets.kubeconfig import ticket_in
+from gateway.tickets.kubeconfig import uses_door
 from kubegate.cluster.api import Api, ApiError
 from kubegate.cluster.connect import connect_control_plane
 from kubegate.cluster.http import HttpConnection
@@ -68,7 +68,7 @@ def from_kubeconfig(host: LocalHost) -> Iterator[Result]:
     yield walk(
         _port(host, "the server", first, f"correct `server` in {host.kubeconfig}, or start it"),
         Hop(
-            "the ticket door" if ticket_in(kubeconfig) else "a control plane",
+            "the ticket door" if uses_door(kubeconfig) else "a control plane",
             partial(_admitted, api),
             "if the message does not say, check that the balancer has a healthy control plane and "
             "sends PROXY headers exactly if the gates expect them, and the kubeconfig's CA",
