@@ -17,6 +17,7 @@ from kubegate.cluster.informer import Informer
 from kubegate.cluster.objects import Object
 from kubegate.link.messages import MAX_MEMBERS, Member
 from kubegate.runtime import log
+from kubegate.runtime.problem import Problem
 from kubegate.runtime.tasks import Tasks
 from kubegate.wire.address import HostPort
 from kubegate.wire.sockets import deadline
@@ -66,7 +67,10 @@ class Replicas:
     @property
     def problem(self) -> str | None:
         cause = self._renewal_problem or self._leases.problem
-        return cause and f"agents may miss a replica, since its Leases cannot be kept: {cause}"
+        return cause and Problem(
+            f"agents are slow to find new replicas, since the Leases cannot be kept: {cause}",
+            "Install the Helm chart in the namespace that --lease-namespace names.",
+        )
 
     def own_addresses(self) -> tuple[HostPort, ...]:
         return (self._own.address,)

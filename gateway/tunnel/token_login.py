@@ -23,6 +23,7 @@ from kubegate.cluster.api import Api, ApiError
 from kubegate.cluster.informer import Informer
 from kubegate.link import login
 from kubegate.runtime import log
+from kubegate.runtime.problem import Problem
 from kubegate.runtime.tasks import Tasks
 from kubegate.wire import http_connect
 from kubegate.wire.http_connect import Head, HeadError
@@ -78,7 +79,11 @@ class TokenLogin:
     @property
     def problem(self) -> str | None:
         cause = self._keys_problem or self._pods.problem or self._accounts.problem
-        return cause and f"cannot check the agents' tokens: {cause}"
+        cure = (
+            "Install the Helm chart, with this tunnel's user or group in tunnel.subjects. The API "
+            "server publishes its keys only if --service-account-issuer is an https URL."
+        )
+        return cause and Problem(f"cannot check the agents' tokens: {cause}", cure)
 
     def start(self, tasks: Tasks) -> None:
         tasks.spawn("watch agent pods", self._pods.run)

@@ -194,17 +194,18 @@ def assert_everything_works(tenant):
         assert (
             tenant.kubectl("exec", "-i", "web", "--", "cat", input="ping", at=at).stdout == "ping"
         )
-        assert _forwarded_page(tenant, at).endswith("hello from web\n")
+        page = forwarded_page(tenant, tenant.kubectl_command(at=at), "web", 8080)
+        assert page.endswith("hello from web\n")
         assert call_webhook(tenant, at)
 
 
-def _forwarded_page(tenant, at):
+def forwarded_page(tenant, kubectl, pod, port, path="/"):
     client, name = tenant.hosting.host("client"), f"port-forward-{secrets.token_hex(4)}"
-    client.spawn(tenant.kubectl_command("port-forward", "web", "18080:8080", at=at), name=name)
+    client.spawn([*kubectl, "port-forward", pod, f"18080:{port}"], name=name)
     try:
         client.await_daemon(name, lambda: "Forwarding" in client.read_log(name))
         with client.connect("127.0.0.1", 18080, timeout=60) as connection:
-            connection.sendall(b"GET / HTTP/1.0\r\n\r\n")
+            connection.sendall(f"GET {path} HTTP/1.0\r\n\r\n".encode())
             return connection.makefile().read()
     finally:
         client.kill(name)

@@ -150,6 +150,15 @@ def test_the_sidecar_is_process_1_without_root_or_a_writable_root(tenant):
     assert tenant.hosting.kubectl("exec", replica, *command).stdout == "65532 1 tunnel\n"
 
 
+def test_the_admin_port_is_reached_by_port_forward_alone(tenant):
+    replica, address = next(iter(tenant.replicas().items()))
+    kubectl = ["kubectl", f"--kubeconfig={tenant.hosting.admin_kubeconfig}"]
+    metrics = hosted.forwarded_page(tenant, kubectl, replica, 8181, "/metrics")
+    assert "\nkubegate_tunnel_links 2.0\n" in metrics
+    with pytest.raises(ConnectionRefusedError):
+        tenant.hosting.host("client").connect(address, 8181)
+
+
 def test_no_webhook_call_fails_over_tcp_while_the_agents_restart(tenant):
     with hosted.no_webhook_call_fails(tenant):
         hosted.restart(tenant.api, hosted.agents_path("DaemonSet"))
