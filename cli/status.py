@@ -148,9 +148,9 @@ def _table(reports: Sequence[Report]) -> Iterator[str]:
     rows = [_row(report) for report in reports]
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     yield "  ".join(map(str.ljust, header, widths)).rstrip()
-    for report, row in zip(reports, rows, strict=True):
+    for row in rows:
         cells = list(map(str.ljust, row, widths))
-        cells[1] = click.style(cells[1], fg=_COLOURS.get(report["verdict"], "red"))
+        cells[1] = click.style(cells[1], fg=_COLOURS.get(row[1], "red"))
         yield "  ".join(cells).rstrip()
     lines = [
         line
@@ -171,9 +171,10 @@ def _with_cures(report: Report, name: str) -> Iterator[str]:
 
 def _row(report: Report) -> list[str]:
     up = None if "error" in report else max(1, round(report["reported_at"] - report["started_at"]))
+    critical = any(each["severity"] == "critical" for each in report.get("problems", ()))
     cells = [
         report["daemon"],
-        report["verdict"],
+        "failing" if critical and report["ready"] else report["verdict"],
         report.get("version"),
         up and readable_duration(up),
         f"http://{report['admin']}/",

@@ -13,6 +13,7 @@ from admin.server import AdminServer
 from admin.ui.app import create_app
 from admin.ui.feed import Feed
 from cli import cluster_status, options
+from cli.browser import open_in_browser
 from kubegate.cluster.kubeconfig_files import load_kubeconfig
 from kubegate.runtime.errors import SettingError, describe
 from kubegate.runtime.tasks import Tasks
@@ -72,13 +73,13 @@ def command(
         click.echo(url)
         click.echo("That address is the cluster's page. Ctrl-C stops it.", err=True)
         if browser:
-            _open_in_browser(url, Path(folder))
+            _open_privately(url, Path(folder))
         stopped.wait()
     tasks.stop()
 
 
-def _open_in_browser(url: str, private_folder: Path) -> None:
+def _open_privately(url: str, private_folder: Path) -> None:
     """Open a file that leads to the URL. As an argument, `ps` would show the secret to everyone."""
     file = private_folder / "open.html"
     file.write_text(f'<!doctype html><meta http-equiv="refresh" content="0;url={url}">\n')
-    click.launch(str(file))
+    open_in_browser(file.as_uri())

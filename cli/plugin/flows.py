@@ -4,7 +4,6 @@ import os
 import queue
 import secrets
 import socketserver
-import subprocess
 import sys
 import threading
 import time
@@ -14,6 +13,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qsl, urlsplit
 
+from cli.browser import open_in_browser
 from cli.plugin.claims import claims_of
 from cli.plugin.provider import Provider, RefusedError, Tokens, shown
 from cli.plugin.sources import Settings
@@ -52,7 +52,7 @@ def _with_browser(provider: Provider, redirect_uri: str, *, local: bool, may_ope
         url = provider.authorization_url(listener.uri, state, nonce, verifier)
         if local and may_open:
             _say(f"Log in with the browser. If none opens, go to:\n\n  {url}\n")
-            _open(url)
+            open_in_browser(url)
         else:
             _say(f"To log in, go to:\n\n  {url}\n")
         if not local:
@@ -95,19 +95,6 @@ def _with_device_code(provider: Provider) -> Tokens:
 
 def _say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
-
-
-def _open(url: str) -> None:
-    """From a process of its own: a browser that inherited our output would keep kubectl waiting."""
-    nowhere = subprocess.DEVNULL
-    opener = subprocess.Popen(
-        [sys.executable, "-I", "-m", "webbrowser", "-t", url],
-        stdin=nowhere,
-        stdout=nowhere,
-        stderr=nowhere,
-        start_new_session=True,
-    )
-    threading.Thread(target=opener.wait, daemon=True).start()
 
 
 class _Listener(socketserver.ThreadingTCPServer):

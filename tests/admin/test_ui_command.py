@@ -27,7 +27,8 @@ def stack():
 def laptop(stack, tmp_path):
     laptop = Laptop(tmp_path)
     laptop.env["KUBECONFIG"] = str(stack.kubeconfig)
-    laptop.program("xdg-open", 'echo "$@" > "$HOME/opening" && mv "$HOME/opening" "$HOME/opened"')
+    note = 'echo "$@" > "$HOME/opening" && mv "$HOME/opening" "$HOME/opened"'
+    laptop.env["BROWSER"] = str(laptop.program("browser", note))
     return laptop
 
 
@@ -50,7 +51,8 @@ def test_it_serves_the_cluster_on_loopback_and_shows_its_secret_to_no_other_user
         listening = [c for c in psutil.Process(ui.pid).net_connections() if c.status == "LISTEN"]
         assert [each.laddr.ip for each in listening] == ["127.0.0.1"]
 
-        opened = Path(eventually((laptop.home / "opened").read_text, "the browser").strip())
+        argument = eventually((laptop.home / "opened").read_text, "the browser")
+        opened = Path(argument.strip().removeprefix("file://"))
         assert url in opened.read_text()
         assert stat.S_IMODE(opened.parent.stat().st_mode) == 0o700
     finally:
