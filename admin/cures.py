@@ -15,6 +15,12 @@ _CHECKS = {
     ("tunnel", "socket"): "Stop what holds the socket, such as konnectivity, or correct --socket.",
     ("tunnel", "certificate"): "Correct the files that --cert, --key and --kubeconfig name.",
     ("tunnel", "nodes"): "Check that the API server is up, and accepts the tunnel's --kubeconfig.",
+    ("tunnel", "agents"): "Wait: it is ready once they link, or when --await-agents has passed.",
+    ("agent", "token"): "Check the projected ServiceAccount token that --token-file names.",
+    (
+        "lockdown",
+        "table",
+    ): "Check that `nft` runs there, and read `journalctl -u kubegate-lockdown`.",
     ("agent", "certificate"): (
         "Join the node, or renew the kubelet's certificate. The agent picks it up by itself."
     ),

@@ -17,8 +17,11 @@ class Count:
     """Add this column up, where one row stands for many events."""
     figure: str | None = None
     """The figure with the number of all events, where the table keeps only the latest."""
+    beside: str | None = None
+    """The name of a row that is not one of the things counted."""
 
     def of(self, rows: Sequence[Row], figures: Row) -> str:
+        rows = [row for row in rows if self.beside is None or row.get("name") != self.beside]
         amounts = (row.get(self.column) if self.column else 1 for row in rows)
         listed = sum(amount for amount in amounts if isinstance(amount, int))
         total = figures.get(self.figure or "")
@@ -145,6 +148,7 @@ _PROXY = Layout(
         _outcomes("New clients", "kubegate_proxy_clients_total", "outcome", "served"),
         _traffic("kubegate_proxy_relayed_bytes_total", received="down", sent="up"),
     ],
+    counts={"control_planes": Count(beside="balancer")},
 )
 
 LAYOUTS = {"gate": _GATE, "tunnel": _TUNNEL, "agent": _AGENT, "proxy": _PROXY}

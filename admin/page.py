@@ -85,6 +85,8 @@ def _link(query: Mapping[str, str], table: str, **changes: object) -> dict[str, 
 
 
 def _tone_of(row: Row) -> str:
+    if row.get("state") == "standby" and not row.get("checked_at"):
+        return "unknown"
     return _STATE_TONES.get(str(row.get("state")), "good" if row["ok"] else "bad")
 
 

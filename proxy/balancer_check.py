@@ -31,7 +31,7 @@ class BalancerCheck:
         self._pool, self._timeline = pool, timeline
         self._checked: Backend | None = None
         self._failure: str | None = None
-        self.changed_at = time.time()
+        self.changed_at = self.checked_at = time.time()
 
     def failure_of(self, backend: Backend) -> str | None:
         """Why the last check of this backend failed, if it is on standby."""
@@ -54,7 +54,7 @@ class BalancerCheck:
             self.changed_at = time.time()
             news = f"is unreachable: {failure}" if failure else "accepts connections again"
             self._timeline.add(f"{balancer} {news}")
-        self._checked, self._failure = balancer, failure
+        self._checked, self._failure, self.checked_at = balancer, failure, time.time()
 
 
 def _on_standby(backend: Backend) -> bool:

@@ -155,12 +155,12 @@ def _unwell(backend: Backend) -> Problem:
 
 
 def _row(backend: Backend, check: BalancerCheck) -> Row:
-    row = _health_row(backend)
+    checked = check.has_checked(backend)
+    row = {**_health_row(backend), "checked_at": check.checked_at if checked else None}
     if failure := check.failure_of(backend):
         state = BackendState.UNREACHABLE
         return {**row, "ok": False, "state": state, "since": check.changed_at, "detail": failure}
     if backend.health.state is BackendState.STANDBY:
-        checked = check.has_checked(backend)
         return {**row, "detail": "it accepts connections" if checked else "not checked yet"}
     return row
 

@@ -25,6 +25,7 @@ from kubegate.cluster.topology import Topology
 from kubegate.cluster.topology_sync import TopologySync
 from kubegate.link.connection import close_links
 from kubegate.link.messages import Member
+from kubegate.runtime.problem import with_cure
 from kubegate.runtime.status import Check, Status, Timeline
 from kubegate.runtime.tasks import Tasks, wait_until
 from kubegate.wire.sockets import keep_resolved
@@ -131,13 +132,21 @@ class Tunnel:
             self._tokens.problem if self._tokens else None,
             self._member_watcher.problem if self._settings.lease_namespace else None,
         )
-        runs = self._dialer.failure_runs
+        runs, account = self._dialer.failure_runs, self._settings.agent_service_account
         return Status(
             node=own_name(topology, self._member_watcher.members, self._settings.address),
             warnings=[
-                *dict.fromkeys(filter(None, problems)),
+                *dict.fromkeys(
+                    with_cure(problems, "Check the API server, and the RBAC of --kubeconfig.")
+                ),
                 *self._sync.warnings(),
-                *report.warnings(topology, agents, runs, nodes_known=self._sync.known),
+                *report.warnings(
+                    topology,
+                    agents,
+                    runs,
+                    nodes_known=self._sync.known,
+                    namespace=account.namespace if account else None,
+                ),
             ],
             figures={
                 "nodes": len(topology.nodes),

@@ -47,15 +47,19 @@ def warnings(
     runs: FailureRuns | None = None,
     *,
     nodes_known: bool = False,
+    namespace: str | None = None,
 ) -> list[str]:
-    """What keeps the API server from a node. It is critical once that holds for every node."""
+    """What keeps the API server from a node. It is critical once that holds for every node.
+
+    `namespace` is that of the agents, where they run as pods.
+    """
     missing = sorted(unserved_nodes(topology, agents))
     failing = [run for run in _current(runs) if run.node is None or run.node in topology.nodes]
     cut_off = {*missing, *(run.node for run in failing if run.to_kubelet)}
     severity = Severity.CRITICAL if cut_off >= topology.nodes.keys() else Severity.WARNING
     found: list[str] = []
     if missing:
-        found.append(_no_agent(missing, len(topology.nodes), severity))
+        found.append(_no_agent(missing, len(topology.nodes), severity, namespace))
     found += _failing_dials(failing, severity)
     if nodes_known and (strays := sorted(agents.names() - topology.nodes.keys())):
         cure = (
@@ -75,9 +79,16 @@ def _current(runs: FailureRuns | None) -> list[FailureRun]:
     return sorted(current, key=lambda run: not run.to_kubelet)
 
 
-def _no_agent(missing: Sequence[str], nodes: int, severity: Severity) -> Problem:
+def _no_agent(
+    missing: Sequence[str], nodes: int, severity: Severity, namespace: str | None
+) -> Problem:
+    look = (
+        f"Run `kubectl -n {namespace} get pods -o wide`, and read the log of the agent"
+        if namespace
+        else "Run `systemctl status kubegate-agent` and `kubegate doctor`"
+    )
     cure = (
-        f"Run `systemctl status kubegate-agent` and `kubegate doctor` on {missing[0]}"
+        f"{look} on {missing[0]}"
         f"{' and the others' * (len(missing) > 1)}. If a host is gone for good, delete its Node."
     )
     if len(missing) == nodes > 1:

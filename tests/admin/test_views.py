@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from admin import formatting
+from admin import formatting, page
 from admin.history import HEIGHT, LONGEST_SPAN, WIDTH, Chart, History, Series
-from admin.layout import Count
+from admin.layout import LAYOUTS, Count
 from admin.markup import words
+from admin.report import DaemonView, report
 from admin.tables import PAGE_ROWS, arrange
 from kubegate.runtime.dial_failures import (
     KUBELET_MEMORY_SECONDS,
@@ -21,6 +22,8 @@ from kubegate.runtime.dial_failures import (
     FailureRuns,
 )
 from kubegate.runtime.problem import Problem
+from kubegate.runtime.status import Status
+from tests.admin.reading import section
 from tests.admin.specimen import fleet
 
 NOW = 1_000_000
@@ -77,6 +80,18 @@ def test_an_address_or_a_port_is_found_and_the_whole_one_first():
     ]
     for find in ("10.0.0.1", "fd00::1", "4001"):
         assert arrange("nodes", rows, {"nodes.find": find}).rows[0]["node"] == "n1"
+
+
+def test_a_balancer_that_was_not_checked_has_no_tick_and_is_no_control_plane():
+    def table(**balancer):
+        rows = [{"name": "balancer", "ok": True, "state": "standby", **balancer}]
+        daemon = DaemonView("proxy", None, list, lambda: Status(tables={"control_planes": rows}))
+        html = page.render(report(daemon, "w1", NOW), LAYOUTS["proxy"], (), {})
+        assert section(html, "table-control_planes").startswith("Control planes 0 ")
+        return html.partition("<tbody>")[2].partition("</tbody>")[0]
+
+    assert "mark unknown" in table(checked_at=None)
+    assert "mark good" in table(checked_at=NOW)
 
 
 def test_a_badge_counts_events_and_says_when_the_table_holds_only_the_latest():
