@@ -12,9 +12,12 @@ from contextlib import closing, contextmanager
 import pytest
 import yaml
 
+from demo.authority import Authority
 from gateway.tickets.client_key import generate_client_key
 from kubegate.wire.address import HostPort
 from kubegate.wire.local_peer import is_in_own_process, owner_of
+from tests.gate.rig import status
+from tests.login.stand_in import StandInProvider
 from tests.proxies import SocksProxy, WebProxy
 from tests.run import client
 from tests.run.scene import Outsider
@@ -127,6 +130,24 @@ def test_a_plugins_ticket_is_renewed_under_an_open_connection(laptop, hidden, ti
                     assert http.sock, "the connection was closed"
                     time.sleep(0.5)
     assert "cannot" not in laptop.said
+
+
+def test_a_providers_token_gets_in_and_is_the_credential_of_a_user_with_none(laptop, stack):
+    with StandInProvider(Authority(laptop.home / "provider", "provider")) as provider:
+        trust = (provider.url, "--audience=ci", "--claim=sub=alice", f"--ca-file={provider.ca}")
+        stack.kubegate("ticket", "trust-issuer", *trust, f"--kubeconfig={stack.kubeconfig}")
+        groups = [f"group-{number}" for number in range(500)]
+        laptop.save_ticket(
+            token := provider.signer.sign(provider.url, 3600, aud="ci", groups=groups)
+        )
+        laptop.write_kubeconfig({}, f"https://{laptop.balancer}", stack.authority.cert)
+        laptop.run(
+            "kubegate", "ticket", "kubeconfig", "--plugin", "--ticket-file=ticket", "--in-place"
+        )
+        # The balancer takes the gates in turn.
+        eventually(lambda: all(status(stack.ticket_client(token)) == 200 for _ in NAMES))
+        laptop.run("kubegate", "run", "--", "sh", "-c", 'cp "$KUBECONFIG" .kube/config')
+    assert laptop.credential().keys() == {"token", "expirationTimestamp"}
 
 
 def test_a_bound_ticket_works_with_its_key_alone(laptop, stack):
