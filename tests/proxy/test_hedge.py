@@ -30,7 +30,7 @@ class Scene(Bench):
     def _backend(self, sock, load):
         sock.bind(("127.0.0.1", 0))
         sock.listen()
-        settings = Mock(ProxySettings, probation=0)
+        settings = Mock(ProxySettings, probation=0, proxy_url=None)
         backend = Backend(HostPort(*sock.getsockname()), settings, lambda _: None)
         backend.report(BackendState.READY)
         backend.set_path(backend.tcp_path)
