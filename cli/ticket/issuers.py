@@ -97,6 +97,8 @@ def trust_issuer(
     """
     if (any_subject and not _is_flag("any_subject")) or (afresh and not _is_flag("afresh")):
         raise SettingError("give --any-subject and --replace only as flags")
+    if "/.well-known/" in url:
+        raise SettingError(f"give the issuer itself: {url.partition('/.well-known/')[0]}")
     rule = _rule(audience, claims, any_subject)
     # A ca-file in the environment or the config file is the cluster's CA, and not the issuer's.
     ca = _read_ca(ca_file) if ca_file and _is_flag("ca_file") else None
@@ -114,8 +116,7 @@ def trust_issuer(
             _check_keys(issuer)
         after = configmap.update(api, lambda policy: policy.trust_issuer(entry(policy)))
     _show("Trusted issuer", after.issuers[issuer.name])
-    if len({name for name, _ in rule.claims}) < len(rule.claims):
-        inputs.warn("a token must have all values of a repeated claim; for either, add a rule each")
+    _warn_of_likely_slips(rule)
 
 
 @click.command("untrust-issuer")
@@ -197,6 +198,17 @@ def _show(title: str, issuer: TrustedIssuer) -> None:
             f"the rule for any subject still admits every token for {min(moot)}; to narrow it,"
             " trust the issuer again with --replace"
         )
+
+
+def _warn_of_likely_slips(rule: Rule) -> None:
+    if len({name for name, _ in rule.claims}) < len(rule.claims):
+        inputs.warn("a token must have all values of a repeated claim; for either, add a rule each")
+    for name, value in rule.claims:
+        if "*" in value or "," in value:
+            inputs.warn(
+                f"{name}={value} matches that very text, and is no pattern or list; for several"
+                " values, add a rule each"
+            )
 
 
 def _rule(audience: str, claims: Sequence[tuple[str, str]], any_subject: bool) -> Rule:

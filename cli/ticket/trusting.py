@@ -1,5 +1,6 @@
 """The ticket commands that read or change the policy in the cluster."""
 
+import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,11 +16,14 @@ from gateway.tickets.fields import show_time
 from gateway.tickets.issuers import MAX_SESSION, SUBJECT_SEPARATOR, token_id
 from gateway.tickets.keys import PublicKey
 from gateway.tickets.policy import Policy, TrustedKey
-from gateway.tickets.ticket import MAX_LIFETIME
+from gateway.tickets.ticket import ISSUED_ID_PREFIX, MAX_LIFETIME
 from gateway.tickets.verify import issuer_token
 from kubegate.cluster.api import Api
 from kubegate.runtime.durations import flag_duration
 from kubegate.runtime.errors import SettingError
+
+# Of a ticket from `ticket issue`, or of an issuer's token.
+_GATES_ID = re.compile(f"({ISSUED_ID_PREFIX})?[0-9a-f]{{24}}")
 
 
 @click.command()
@@ -200,8 +204,14 @@ def _find_key(given: str, policy: Policy) -> str:
 
 
 def _revoke_id(api: Api, ticket_id: str) -> None:
-    configmap.update(api, lambda it: it.revoke_ticket(ticket_id, int(time.time()) + MAX_LIFETIME))
+    end = int(time.time()) + MAX_LIFETIME
+    policy = configmap.update(api, lambda it: it.revoke_ticket(ticket_id, end))
     click.echo(f"Revoked ticket {ticket_id}.")
+    if policy.issuers and not _GATES_ID.fullmatch(ticket_id):
+        inputs.warn(
+            f"this ends no token of a trusted issuer, whose id is not its jti but starts with"
+            f" {ISSUED_ID_PREFIX}; copy it from a gate's log or page"
+        )
 
 
 def _revoke_file(api: Api, path: Path) -> None:
@@ -230,7 +240,8 @@ def _revoke_subject(api: Api, subject: str) -> None:
     # Tickets count in whole seconds. Let this one pass, so that the next ticket issued is valid.
     time.sleep(min(1, max(0, cutoff - time.time())))
     click.echo(f"Revoked every ticket issued to {subject} before {show_time(cutoff)}.")
-    if policy.issuer_of(subject):
+    if issuer := policy.issuer_of(subject):
+        click.echo(f"That issuer's subjects are named by the claim {issuer.subject_claim}.")
         click.echo("A later sign-in is admitted, so disable the account at its issuer too.")
     elif policy.issuers:
         example = f"{next(iter(policy.issuers))}{SUBJECT_SEPARATOR}NAME"

@@ -92,6 +92,7 @@ def test_a_slip_changes_nothing_and_is_named(ticket, trust, idp, api):
     ca = ("--ca-file", idp.authority.cert)
     for arguments, code, cause in [
         ((f"{idp.url}/", *DEV, *ca), 1, f"the issuer is {idp.url},"),
+        ((f"{idp.url}/.well-known/openid-configuration", *DEV), 2, f"itself: {idp.url}\n"),
         ((idp.url.replace("https", "http"), *DEV), 2, "https://HOST"),
         ((idp.url, "--audience=a", "--claim=groups"), 2, "NAME=VALUE"),
         ((idp.url, "--audience=a", "--claim=repo="), 2, "NAME=VALUE"),
@@ -105,6 +106,13 @@ def test_a_slip_changes_nothing_and_is_named(ticket, trust, idp, api):
         assert "--skip-check" in trust(*DEV, code=1).err
         assert not configmap.read(api).issuers
         trust(*DEV, "--skip-check")
+
+
+def test_what_would_match_nothing_gets_a_warning(ticket, trust):
+    for claims in (["sub=repo:acme/*"], ["groups=dev,ops"], ["ref=a", "ref=b"]):
+        assert "add a rule each" in trust("--audience=a", *(f"--claim={c}" for c in claims)).err
+    assert "not its jti" in ticket("revoke", "--id=0b5e1c1e-7c1b-4d0a-9c55-3d6c1f0a9e11").err
+    assert ticket("revoke", f"--id=oidc-{'0' * 24}").err == ""
 
 
 def test_only_public_material_reaches_the_configmap(ticket, idp, stack):
