@@ -14,6 +14,7 @@ from gateway.tickets.client_key import generate_client_key, pem_thumbprint
 from tests.cluster.carrying import SERVICE_ACCOUNTS, carrying, service_account_token
 from tests.lab import deploy, wait_for
 from tests.lab.control_plane import ADMIN_CONF
+from tests.lab.deployment import PROXY_URL
 from tests.oidc.provider import Signer, many_groups
 
 pytestmark = pytest.mark.slow
@@ -58,9 +59,9 @@ def wait_for_issuer(lab, name):
         )
 
 
-def watch(lab, name, kubeconfig):
+def watch(lab, name, kubeconfig, *flags):
     client = lab.cluster.host("client")
-    command = ["kubectl", f"--kubeconfig={kubeconfig}", "get", "configmaps", "--watch"]
+    command = ["kubectl", f"--kubeconfig={kubeconfig}", "get", "configmaps", "--watch", *flags]
     process = client.spawn(command, name=name)
     client.await_daemon(name, lambda: "kube-root-ca.crt" in client.read_log(name))
     return process
@@ -164,3 +165,23 @@ def test_watches_and_an_exec_outlast_a_renewed_ticket_and_a_thiefs_watch_does_no
     operate(lab, "revoke", f"--ticket-file={second}")
     for process in watches:
         process.wait(60)
+
+
+def test_a_watch_through_the_local_proxy_outlasts_a_renewed_ticket(lab):
+    c, client = lab.cluster, lab.cluster.host("client")
+    bound = f"--client-key={c.admin.cert}"
+    second, file = lab.ticket("bob", bound), lab.ticket("bob", bound, "--ttl=45s")
+    unrenewed = watch(lab, "unrenewed", lab.ticket_kubeconfig(file))
+    flags = [f"--kubeconfig={c.admin_kubeconfig}", f"--ticket-file={file}"]
+    proxy = lab.add("proxy", "client", *flags, f"--state-dir={c.dir / 'proxy'}")
+    proxy.start()
+    proxy.wait_ready()
+    kubeconfig = c.ca.kubeconfig("by-proxy", c.admin, PROXY_URL)
+    watching = watch(lab, "by-proxy", kubeconfig, "--tls-server-name=kubernetes")
+
+    file.write_text(second.read_text())
+    unrenewed.wait(120)
+    with pytest.raises(subprocess.TimeoutExpired):
+        watching.wait(3)
+    lab.kubectl("create", "configmap", "after-the-proxys-expiry")
+    wait_for("event", lambda: "after-the-proxys-expiry" in client.read_log("by-proxy"))
