@@ -15,6 +15,7 @@ from proxy.health import BackendState
 from proxy.pool import BackendPool
 
 CHECK_SECONDS = 5.0
+RECHECK_SECONDS = 1.0  # After a failure, so that the warning soon follows a repair.
 FLEET_CHECKS_PER_SECOND = 20  # A large fleet checks less often, so that it stays below this.
 DIAL_SECONDS = 3.0
 # A balancer with no healthy backend accepts a connection, and closes it within this time.
@@ -42,7 +43,8 @@ class BalancerCheck:
 
     def run(self) -> None:
         while True:
-            pause = max(CHECK_SECONDS, self._pool.fleet_size / FLEET_CHECKS_PER_SECOND)
+            least = RECHECK_SECONDS if self._failure else CHECK_SECONDS
+            pause = max(least, self._pool.fleet_size / FLEET_CHECKS_PER_SECOND)
             gevent.sleep(pause * random.uniform(0.5, 1.5))
             if balancer := next(filter(_on_standby, self._pool.backends), None):
                 self._note(balancer, _check(balancer))

@@ -21,7 +21,7 @@ from kubegate.link.dials import ROUTE_HEADER, DialRoute
 from kubegate.link.stream import Stream
 from kubegate.runtime import log
 from kubegate.runtime.backoff import Backoff
-from kubegate.runtime.dial_failures import FailureRuns
+from kubegate.runtime.dial_failures import UNROUTED, FailureRuns
 from kubegate.runtime.status import Row
 from kubegate.view.snapshot import VIEW_PORT
 from kubegate.wire.address import HostPort
@@ -92,14 +92,13 @@ class Dialer:
         except DialError as error:
             result = error.cause
             self._record(authority, error)
-            if dial.plan and dial.tried:  # A node without an agent has a warning of its own.
-                why = str(error).removeprefix("kubegate: ")
-                self.failure_runs.failed(dial.plan.node, dial.plan.route, why, monotonic())
+            self._count_failure(authority, dial, error)
             raise
         else:
             result = "ok"
             if dial.plan:
                 self.failure_runs.succeeded(dial.plan.node, dial.plan.route)
+            self.failure_runs.succeeded(authority, UNROUTED)
             self._metrics.dial_seconds.observe(monotonic() - dial.began)
             return stream
         finally:
@@ -160,6 +159,14 @@ class Dialer:
         return error.cause is DialFailure.UNAVAILABLE or (
             error.cause is DialFailure.NO_ROUTE and is_fallback
         )
+
+    def _count_failure(self, authority: str, dial: _Dial, error: DialError) -> None:
+        """Add to a run of failures. A node without an agent has a warning of its own."""
+        why = str(error).removeprefix("kubegate: ")
+        if dial.plan and dial.tried:
+            self.failure_runs.failed(dial.plan.node, dial.plan.route, why, monotonic())
+        elif error.cause in (DialFailure.NOT_ROUTED, DialFailure.DISPUTED):
+            self.failure_runs.failed(printable(authority), UNROUTED, why, monotonic())
 
     def _record(self, authority: str, error: DialError) -> None:
         target = printable(authority)

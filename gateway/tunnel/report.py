@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from gateway.tunnel.agent_registry import AgentLink, AgentRegistry
 from kubegate.cluster.topology import Topology
-from kubegate.runtime.dial_failures import FailureRun, FailureRuns
+from kubegate.runtime.dial_failures import UNROUTED, FailureRun, FailureRuns
 from kubegate.runtime.problem import Problem, Severity
 from kubegate.runtime.status import Row
 from kubegate.runtime.text import short_list
@@ -54,7 +54,7 @@ def warnings(
     `namespace` is that of the agents, where they run as pods.
     """
     missing = sorted(unserved_nodes(topology, agents))
-    failing = [run for run in _current(runs) if run.node is None or run.node in topology.nodes]
+    failing = [run for run in _current(runs) if not _is_of_deleted_node(run, topology)]
     cut_off = {*missing, *(run.node for run in failing if run.to_kubelet)}
     severity = Severity.CRITICAL if cut_off >= topology.nodes.keys() else Severity.WARNING
     found: list[str] = []
@@ -79,6 +79,10 @@ def _current(runs: FailureRuns | None) -> list[FailureRun]:
     return sorted(current, key=lambda run: not run.to_kubelet)
 
 
+def _is_of_deleted_node(run: FailureRun, topology: Topology) -> bool:
+    return run.route != UNROUTED and run.node is not None and run.node not in topology.nodes
+
+
 def _no_agent(
     missing: Sequence[str], nodes: int, severity: Severity, namespace: str | None
 ) -> Problem:
@@ -101,7 +105,7 @@ def _failing_dials(runs: Sequence[FailureRun], severity: Severity) -> Iterator[P
     for run in runs[:MAX_NAMED_RUNS]:
         yield Problem(str(run), run.cure, severity if run.to_kubelet else Severity.WARNING)
     if more := sorted({run.node or "Services" for run in runs[MAX_NAMED_RUNS:]}):
-        cure = "The tunnel's table of nodes has each cause."
+        cure = "The tunnel's tables of nodes and of failed dials have the causes."
         yield Problem(f"dials also keep failing to {short_list(more)}", cure)
 
 

@@ -12,18 +12,22 @@ KUBELET_MEMORY_SECONDS = 600.0
 MEMORY_SECONDS = 120.0
 MAX_RUNS = 20_000  # Three routes to each of 5,000 nodes, and room to spare.
 
+UNROUTED = "unrouted"  # In place of a route. The run is then of one target, and not of a node.
+
 _Key: TypeAlias = tuple[str | None, str]
 _TARGETS = {
     "kubelet": "the kubelet of {}",
     "node": "host ports of {}",
     "pod": "pods on {}",
     "service": "Services",
+    UNROUTED: "{}",
 }
 _CURES = {
     "kubelet": "Check `systemctl status kubelet` on {}, and the agent's --kubelet.",
     "node": "Check that the hostNetwork pod on {} runs, and declares the port.",
     "pod": "Check that the pod on {} runs and listens, and that no network policy shuts nodes out.",
     "service": "Check that the Service has ready endpoints, and that kube-proxy runs.",
+    UNROUTED: "Correct the Node or range that the cause names, or whatever asks for that target.",
 }
 
 

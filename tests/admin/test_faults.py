@@ -5,6 +5,7 @@ import re
 import jwt
 import pytest
 
+from demo import objects
 from demo.client import ConnectRefusedError
 from demo.serving import Server, echo
 from demo.stack import Stack
@@ -16,7 +17,7 @@ from tests.support import eventually, free_port
 
 @pytest.fixture(scope="module")
 def stack():
-    with Stack(control_planes=1, workers=1) as stack:
+    with Stack(control_planes=1, workers=1, flags={"tunnel": ["--agent-wait", "100ms"]}) as stack:
         stack.wait_linked()
         yield stack
 
@@ -71,6 +72,17 @@ def test_they_tell_of_dials_to_pods_although_the_kubelet_answers(cp, worker):
     await_verdict(worker.agent, "Needs attention", "the last 3 dials to pods on this node")
     with Server(pod, echo):
         cp.dial(pod).close()
+    await_verdict(cp.tunnel, "Ready")
+
+
+def test_the_tunnel_tells_of_dials_that_it_cannot_route(stack, cp, worker):
+    """Another Node claims the worker's address, so no agent is even asked."""
+    stack.store.put(objects.node("twin", worker.ip))
+    eventually(lambda: cp.tunnel.status()["figures"]["nodes"] == 3, "the second claim")
+    fail_dials(cp, worker.kubelet.address, 3)
+    await_verdict(cp.tunnel, "Needs attention", f"3 dials to {worker.kubelet.address} failed")
+    stack.store.delete("nodes", "twin")
+    eventually(lambda: cp.dial(worker.kubelet.address)).close()
     await_verdict(cp.tunnel, "Ready")
 
 
