@@ -29,6 +29,6 @@ def source_of(host, request):
     """Call `request` with a path of its own, and return the address that the log has for it."""
     path = _MARK + secrets.token_hex(4)
     request(path)
-    event = wait_for("event", lambda: [e for e in events(host) if e["requestURI"] == path])[0]
+    event = wait_for("event", lambda: [e for e in events(host) if path in e["requestURI"]])[0]
     (source,) = event["sourceIPs"]
     return source
