@@ -6,11 +6,9 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 # The tests start hundreds of daemons, and each would compile the whole source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo dist dist-lock docs lint loadtest bench chaos fuzz
-.PHONY: test-login
-.PHONY: test-clients
-.PHONY: test test-cluster test-dist test-pythons test-released test-shapes test-tarball
-.PHONY: test-view test-hosted test-ansible test-versions
+.PHONY: demo dist dist-lock loadtest bench docs chaos fuzz lint
+.PHONY: test test-ansible test-clients test-cluster test-dist test-hosted test-issuers
+.PHONY: test-login test-pythons test-released test-shapes test-tarball test-versions test-view
 
 demo: $(VENV)/.runtime
 	@$(BIN)/kubegate demo $(ARGS)
@@ -67,7 +65,6 @@ test-login: $(VENV)/.dev
 	tests/login/setup
 	$(BIN)/pytest tests/cluster/test_login.py $(ARGS)
 
-.PHONY: test-issuers
 test-issuers: $(VENV)/.dev
 	tests/lab/setup
 	$(BIN)/pytest tests/cluster/test_issuers.py $(ARGS)
