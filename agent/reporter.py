@@ -54,7 +54,7 @@ class Reporter:
         elif stream.authority == streams.METRICS or self._choose_for_metrics(link) is link:
             streams.answer(stream, json.dumps(self.host.metrics()).encode())
         else:
-            stream.refuse(streams.SCRAPED_ELSEWHERE, "another tunnel has these metrics")
+            streams.answer(stream, streams.SCRAPED_ELSEWHERE)
 
     def _choose_for_metrics(self, asking: TunnelLink) -> TunnelLink:
         """The one tunnel, of those that Prometheus scrapes, that gets this host's metrics.

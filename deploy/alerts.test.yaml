@@ -147,6 +147,20 @@ tests:
             exp_annotations:
               summary: The gate at bad keeps refusing a ticket as expired.
               action: Its log names the subject and the source.
+  - name: KubeGateIssuerFailing
+    interval: 1m
+    input_series:
+      - {series: 'kubegate_gate_issuers_failing{job="bad",instance="a"}', values: '1x20'}
+      - {series: 'kubegate_gate_issuers_failing{job="bad",instance="b"}', values: '1x20'}
+      - {series: 'kubegate_gate_issuers_failing{job="good",instance="a"}', values: '0x15 1x5'}
+    alert_rule_test:
+      - alertname: KubeGateIssuerFailing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: bad, severity: warning}
+            exp_annotations:
+              summary: A gate cannot fetch the keys of 1 of the trusted issuers.
+              action: Their tokens stop working when the keys rotate. The gate's page gives the cause.
   - name: KubeGateProbeDegraded
     interval: 1m
     input_series:

@@ -120,6 +120,13 @@ groups:
         annotations:
           summary: "The gate at {{ $labels.instance }} keeps refusing a ticket as {{ $labels.reason }}."
           action: Its log names the subject and the source.
+      - alert: KubeGateIssuerFailing
+        expr: max without (instance, node) (kubegate_gate_issuers_failing) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "A gate cannot fetch the keys of {{ $value }} of the trusted issuers."
+          action: Their tokens stop working when the keys rotate. The gate's page gives the cause.
       - alert: KubeGateProbeDegraded
         expr: >
           kubegate_gate_probe_method{method!="credential"} == 1

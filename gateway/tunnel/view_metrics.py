@@ -17,7 +17,6 @@ from gevent.pool import Pool
 from gateway.tunnel.agent_registry import AgentLink
 from gateway.tunnel.view_reports import Reports
 from kubegate.cluster import objects
-from kubegate.link.connection import StreamRefusedError
 from kubegate.runtime.tasks import spawn_job
 from kubegate.view import streams
 from kubegate.view.host import load_json
@@ -28,7 +27,7 @@ from kubegate.wire.sockets import deadline
 MAX_METRICS_BYTES = 128 << 10  # From one host. A worker's are about 8 KiB.
 MAX_SAMPLES = 1000  # From one daemon. A proxy with 64 control planes has about 900.
 MAX_SERIES_LENGTH = 300
-MAX_ASKED_AT_ONCE = 512
+MAX_ASKED_AT_ONCE = 128  # Their answers may all be read in one turn of the loop.
 ASKED_PER_TURN = 16  # Carried connections get a turn of the loop between batches.
 NODE_SECONDS = 6.0  # Longer than an agent waits for a daemon beside it.
 
@@ -124,11 +123,9 @@ def _ask(agent: AgentLink, authority: str) -> tuple[str, object]:
         return "older_release", None
     try:
         text = streams.fetch(agent.link, authority, MAX_METRICS_BYTES, NODE_SECONDS)
-    except StreamRefusedError as refusal:
-        return "elsewhere" if refusal.status == streams.SCRAPED_ELSEWHERE else "failed", None
     except OSError:
         return "failed", None
-    return "collected", load_json(text)
+    return "elsewhere" if text == streams.SCRAPED_ELSEWHERE else "collected", load_json(text)
 
 
 def _run_all(jobs: Iterable[Callable[[], None]], seconds: float) -> None:

@@ -47,14 +47,16 @@ def _fleet(part: str, size: int, settings: Settings) -> Row:
         empty, health = memory([daemon]), HealthWatch(daemon)
         simulator = simulate(stack, part, address, size)
         with health.watched():
-            first = time_until(lambda: _tally(simulator)["linked"] == size, FLEET_DEADLINE_SECONDS)
+            first = time_until(
+                lambda: tally_of(simulator)["linked"] == size, FLEET_DEADLINE_SECONDS
+            )
             share = _core_share([[daemon]], settings.quiet_seconds)[0]
             cost = (memory([daemon]) - empty) / size / KB
             messages = _messages_for_a_change(stack, simulator, size)
-        lost, killed_at = _tally(simulator)["lost"], time.monotonic()
+        lost, killed_at = tally_of(simulator)["lost"], time.monotonic()
 
         def is_back() -> bool:
-            tally = _tally(simulator)
+            tally = tally_of(simulator)
             return bool(tally["lost"] >= lost + size and tally["linked"] == size)
 
         daemon.restart().wait_live()
@@ -62,7 +64,7 @@ def _fleet(part: str, size: int, settings: Settings) -> Row:
             time_until(is_back, FLEET_DEADLINE_SECONDS)
             back = time.monotonic() - killed_at, cpu_seconds([daemon])
             time.sleep(settings.quiet_seconds)
-        tally = _tally(simulator)
+        tally = tally_of(simulator)
     harm = tally["lost"] - size, tally["silences"] if part == "gate" else None
     return [part, size, first, cost, share, *back, health.slowest, health.failures, *harm, messages]
 
@@ -72,11 +74,11 @@ def simulate(stack: Stack, part: str, address: HostPort, size: int) -> Process:
         stack.authority.kubeconfig(node.name, stack.authority.node(node.name), f"https://{address}")
         stack.store.put(objects.node(node.name, node.address, pod_cidrs=[node.pod_cidr]))
     simulator = helper(stack, "fleet", part, address, stack.authority.dir, size)
-    eventually(lambda: _tally(simulator), "the fleet to load", timeout=FLEET_DEADLINE_SECONDS)
+    eventually(lambda: tally_of(simulator), "the fleet to load", timeout=FLEET_DEADLINE_SECONDS)
     return simulator
 
 
-def _tally(simulator: Process) -> Any:
+def tally_of(simulator: Process) -> Any:
     """The simulator's latest counts, or None before the first."""
     if not simulator.running:
         raise WaitError(f"the simulator has exited:\n{simulator.log()[-2000:]}")
@@ -86,12 +88,12 @@ def _tally(simulator: Process) -> Any:
 
 def _messages_for_a_change(stack: Stack, simulator: Process, size: int) -> int:
     """A new control plane follows. That must reach every node, which shows that the count works."""
-    before, node, host = _tally(simulator)["messages"], SimulatedNode(0), stack.control_planes[0]
+    before, node, host = tally_of(simulator)["messages"], SimulatedNode(0), stack.control_planes[0]
     stack.store.put(objects.node(node.name, node.address, host.spare_ip))
     time.sleep(2)
-    after = _tally(simulator)["messages"]
+    after = tally_of(simulator)["messages"]
     stack.store.put(objects.node("newcomer", stack.workspace.address(0, 99), control_plane=True))
-    eventually(lambda: _tally(simulator)["messages"] >= after + size, "word of a control plane")
+    eventually(lambda: tally_of(simulator)["messages"] >= after + size, "word of a control plane")
     return int(after - before)
 
 

@@ -18,7 +18,7 @@ from kubegate.view.reports import report_to_json
 from kubegate.view.snapshot import VIEW_PORT, parse_snapshot
 from loadtest.bench.fleet import HOST_FILE, POD_CIDR
 from loadtest.bench.report import MB, Row, Settings, Table, cpu_seconds, memory
-from loadtest.bench.scale import FLEET_DEADLINE_SECONDS, KB, HealthWatch, simulate
+from loadtest.bench.scale import FLEET_DEADLINE_SECONDS, KB, HealthWatch, simulate, tally_of
 
 HEADER = [
     *("", "nodes", "entries", "KB", "KB sent", "s", "tunnel CPU s", "slowest /healthz s"),
@@ -43,7 +43,13 @@ def reporting_fleet(size: int) -> Iterator[Stack]:
         metrics = {part: samples_in(text) for part, text in texts.items()}
         recorded = json.dumps({"report": report, "metrics": metrics})
         (stack.authority.dir / HOST_FILE).write_text(recorded)
-        simulate(stack, "tunnel", host.tunnel_address, size)
+        simulator = simulate(stack, "tunnel", host.tunnel_address, size)
+
+        def all_linked() -> bool:
+            assert (tally := tally_of(simulator))["linked"] == size, tally
+            return True
+
+        eventually(all_linked, "every link", timeout=2 * FLEET_DEADLINE_SECONDS, interval=1)
         eventually(
             lambda: _full_report(host, *(f"sim-{n}" for n in range(size))),
             "every node's report",
