@@ -180,7 +180,7 @@ def no_webhook_call_fails(tenant):
             caller.join()
     failures = [outcome for outcome in outcomes if outcome is not True]
     print(f"{len(outcomes)} webhook calls, of which {len(failures)} failed")
-    assert failures == []
+    assert not failures, "\n".join(failures)
     assert len(outcomes) > 20
 
 
