@@ -230,7 +230,9 @@ class TunnelLinks:
         try:
             link, host = self._connect(address)
         except OSError as error:
-            self._note_failure(address, dial, describe(error))
+            proxy = self._connector.proxy
+            way = f"through the proxy {proxy}: " if proxy else ""
+            self._note_failure(address, dial, f"{way}{describe(error)}")
             refused = isinstance(error, TokenRefusedError)
             return random.uniform(*REFUSED_TOKEN_REDIAL_SECONDS) if refused else 0
         dial.problem, self._last_reached[address] = None, link.tunnel

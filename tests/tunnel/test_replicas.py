@@ -46,6 +46,10 @@ def test_an_agent_beyond_a_proxy_follows_replicas_that_come_and_go():
         proxy = ConnectProxy(HostPort(shared.host, 0), {f"{NAME}:443": shared}, secret)
         with balancer, proxy:
             pod = pods.create("agent", worker.name)
+            agent = pods.run(pod, f"{NAME}:443", f"--http-proxy=me:wrong@{proxy.address}")
+            refused = f"through the proxy {proxy.address}: Proxy Authentication Required"
+            eventually(lambda: refused in agent.log())
+            agent.kill()
             agent = pods.run(pod, f"{NAME}:443", f"--http-proxy=me:p%40ss@{proxy.address}")
             for cp in first:
                 await_state(cp, "linked", worker)
