@@ -173,7 +173,9 @@ def test_a_wrong_answer_gives_no_ticket(laptop, plugin, provider, part, change, 
 def test_a_return_with_the_wrong_state_is_ignored(plugin, provider, monkeypatch):
     monkeypatch.setattr(flows, "LOGIN_TIMEOUT_SECONDS", 0.1)
     provider.redirect = {"state": "other"}
-    monkeypatch.setattr(flows, "_open", lambda url: subprocess.run(["browser", url], stderr=-3))
+    monkeypatch.setattr(
+        flows, "open_in_browser", lambda url: subprocess.run(["browser", url], stderr=-3)
+    )
     with pytest.raises(SettingError, match="nobody finished the login"):
         plugin.ticket(interactive=True)
     assert (len(provider.authorizations), provider.grants) == (1, [])
