@@ -33,7 +33,8 @@ reader_options = options.together(
     click.option(
         "--kubeconfig",
         type=options.FILE,
-        help="The cluster, and your credentials there.  [default: $KUBECONFIG or ~/.kube/config]",
+        show_default=f"$KUBECONFIG, ~/.kube/config or {options.ADMIN_KUBECONFIG}",
+        help="The cluster, and your credentials there.",
     ),
     click.option("--context", help="The kubeconfig's context, if not its current one."),
     click.option(

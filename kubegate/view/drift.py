@@ -10,6 +10,7 @@ from kubegate.view.snapshot import RELAY_PREFIX
 
 VERSION = "version"
 _INSTALLED, _MISSING = "installed", "missing"
+_ODD_IN_A_TIE = ("audit", _MISSING)
 _CURES = {
     "mode": "a client gets in by whichever gate is in audit; give every gate the same `mode`"
     " in /etc/kubegate/config.yaml, and `systemctl reload kubegate-gate`",
@@ -83,7 +84,8 @@ def _versions(nodes: Iterable[NodeView]) -> Iterator[Drift]:
 
 
 def _drift(setting: str, held: Mapping[str, list[str]], cure: str) -> Drift:
-    values = {value: tuple(held[value]) for value in sorted(held, key=lambda v: (-len(held[v]), v))}
+    ordered = sorted(held, key=lambda value: (-len(held[value]), value in _ODD_IN_A_TIE, value))
+    values = {value: tuple(held[value]) for value in ordered}
     shown = [f"{value} on {short_list(nodes)}" for value, nodes in list(values.items())[:4]]
     more = [f"{len(values) - 4} more values"] if len(values) > 4 else []
     return Drift(str(setting), values, f"{setting} differs: {'; '.join(shown + more)}", cure)

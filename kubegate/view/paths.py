@@ -63,15 +63,12 @@ def draw_paths(
         if PartName.GATE in node.parts
     }
     gate = _with_drift(_hop(PartName.GATE, gates), drift)
-    api_server = _hop(
-        API_SERVER, {k: v for k, v in api_servers.items() if v.state is not State.ABSENT}
-    )
     first = next(iter(balancer.problems), Problem(balancer.note))
     return paths_of(
         {
             **{str(part): hop for part, hop in hops.items()},
             PartName.GATE: gate,
-            API_SERVER: api_server,
+            API_SERVER: _api_servers(api_servers),
             BALANCER: Hop(BALANCER, balancer.state, first.text, first.cure),
             "link": _links(nodes),
         }
@@ -90,6 +87,15 @@ def paths_of(hops: Mapping[str, Hop]) -> tuple[NetworkPath, ...]:
         path("to-nodes", "The API server to nodes", "tunnel", "link", "agent"),
         path("kubelets", "Kubelets to the API server", "repoint", "proxy", "gate", API_SERVER),
     )
+
+
+def _api_servers(parts: Mapping[str, Part]) -> Hop:
+    """One behind a dead gate cannot be seen. The gate is then the hop that is marked."""
+    hop = _hop(API_SERVER, parts)
+    hidden = [name for name, part in parts.items() if part.state is State.ABSENT]
+    if hidden and hop.state is not State.ABSENT:
+        return replace(hop, detail=f"{hop.detail}; unknown on {short_list(hidden)}")
+    return hop
 
 
 def _gate_alone(gate: Part, api_server: Part) -> Part:

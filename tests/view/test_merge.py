@@ -95,6 +95,7 @@ def test_a_control_plane_without_power_is_reported_as_itself_and_not_on_each_nod
     assert found(view) == [(State.DOWN, name, "cp2") for name in ("gate", "tunnel", "agent")]
     assert [each.name for each in view.nodes if each.state.is_wrong] == ["cp2"]
     assert node(view, "w1").reach["cp2"].proxy is State.DOWN
+    assert view.paths[0].hops[-1].detail == "2 of 3 ready; unknown on cp2"
     assert "nothing reports from cp2" in view.unseen[0].text
 
 
