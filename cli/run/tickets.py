@@ -71,10 +71,11 @@ class TicketRenewer:
             due = self._ticket is not None and time.time() >= claims.renewal_time(self._ticket)
             if due or forwarder.is_refused or abs(time.time() - asked_at) >= REREAD_SECONDS:
                 asked_at = time.time()
-                if self._renew(report=due):
+                if self.renew(report=due):
                     forwarder.pool.refresh()
 
-    def _renew(self, *, report: bool) -> bool:
+    def renew(self, *, report: bool = False) -> bool:
+        """Ask the source once, and return whether it had a new ticket."""
         try:
             # Each source has deadlines of its own.
             return self._take(_sources.call("getting a ticket", self._fetch, False, timeout=None))

@@ -216,7 +216,7 @@ def _read(path: Path) -> bytes | None:
 def _parse(data: bytes | None, path: Path) -> Body:
     document = parse_document(data or b"", str(path))
     try:
-        if document.get("kind") not in (None, "", "Config"):
+        if document.get("kind") not in (None, "", "Config") and "clusters" not in document:
             raise SettingError("its kind is not Config, so it is not a kubeconfig")
         for kind in get_args(Kind):
             named_entries(document, kind)

@@ -54,7 +54,7 @@ class Outsider(Laptop):
     @contextmanager
     def forwarding(self, *flags, **options):
         """`kubegate run` with no command. Gives its kubeconfig, and leaves its output in `said`."""
-        process = self.start("kubegate", "run", *flags, **options)
+        process = self.forwarder = self.start("kubegate", "run", *flags, **options)
         try:
             path = process.stdout.readline().strip()
             assert path, process.stderr.read()

@@ -7,15 +7,19 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
+from unittest.mock import Mock
 
 import pytest
 import yaml
 
+from cli.run.tickets import TicketRenewer
 from demo.authority import Authority
 from gateway.tickets.client_key import generate_client_key
+from kubegate.cluster.kubeconfig_files import KubeconfigFiles
 from kubegate.wire.address import HostPort
 from kubegate.wire.local_peer import is_in_own_process, owner_of
+from proxy.user_credentials import UserCredentials
 from tests.gate.rig import status
 from tests.login.stand_in import StandInProvider
 from tests.proxies import SocksProxy, WebProxy
@@ -130,6 +134,34 @@ def test_a_plugins_ticket_is_renewed_under_an_open_connection(laptop, hidden, ti
                     assert http.sock, "the connection was closed"
                     time.sleep(0.5)
     assert "cannot" not in laptop.said
+
+
+def test_a_revocation_is_reported_and_the_next_ticket_is_taken(laptop, hidden, ticket, stack):
+    def answer(path):
+        with suppress(OSError), closing(client.connect(path)) as http:
+            return client.call(http, "/version").get("server")
+
+    laptop.save_ticket(ticket())
+    with WebProxy(hidden) as proxy:
+        variables = {"HTTPS_PROXY": str(proxy.address)}
+        with laptop.forwarding("--ticket-file=ticket", env=variables) as path:
+            revoke = ("ticket", "revoke", f"--ticket-file={laptop.ticket}")
+            stack.kubegate(*revoke, f"--kubeconfig={stack.kubeconfig}")
+            assert any("ticket was revoked" in line for line in laptop.forwarder.stderr)
+            assert answer(path) is None
+            laptop.save_ticket(ticket())
+            eventually(lambda: answer(path))
+
+
+def test_a_new_ticket_in_the_kubeconfig_is_taken_only_for_the_same_server(laptop, ticket):
+    files, credentials = KubeconfigFiles([laptop.kubeconfig]), Mock(UserCredentials)
+    renewer = TicketRenewer(files, files.select(), {}, credentials)
+    laptop.use_ticket(second := ticket())
+    assert renewer.renew()
+    laptop.balancer = HostPort("another.invalid", 6443)
+    laptop.use_ticket(ticket())
+    assert not renewer.renew()
+    credentials.set_ticket.assert_called_with(second, None)
 
 
 def test_a_providers_token_gets_in_and_is_the_credential_of_a_user_with_none(laptop, stack):
