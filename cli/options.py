@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 
 import click
 
+from kubegate.cluster.kubeconfig import KUBEADM_ADMIN_CONF
 from kubegate.runtime.durations import parse_duration
 from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import HostPort, IPAddress, IPNetwork, parse_ip
@@ -22,7 +23,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 KUBELET_KUBECONFIG = "/etc/kubernetes/kubelet.conf"
 CONTROL_PLANE_KUBECONFIG = "/etc/kubernetes/kubegate.conf"
-ADMIN_KUBECONFIG = "/etc/kubernetes/admin.conf"
+ADMIN_KUBECONFIG = KUBEADM_ADMIN_CONF
 STATE_DIR = "/var/lib/kubegate"
 
 ADMIN_ADDRESSES = {

@@ -25,10 +25,14 @@ def digest(*parts: str) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
+def user_caches() -> str:
+    """Where this user's programs keep their caches."""
+    return os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(os.path.join("~", ".cache"))
+
+
 def folder() -> str:
     """The folder, made if need be. Raises SettingError unless it is this user's alone."""
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(os.path.join("~", ".cache"))
-    path = os.path.abspath(os.path.join(caches, "kubegate"))
+    path = os.path.abspath(os.path.join(user_caches(), "kubegate"))
     with _explained():
         os.makedirs(path, mode=0o700, exist_ok=True)
         if sys.platform != "win32":  # There, the access list of the user's profile protects it.

@@ -1,6 +1,5 @@
 """Starts the forwarder for a kubeconfig: its route to the cluster, its ticket and its memory."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -90,8 +89,7 @@ def _state_dir(config: Kubeconfig, balancer: HostPort) -> Path:
     """One folder for each cluster. Clusters may share a CA, or an address that was used again."""
     ca = read_bytes(config.ca) if isinstance(config.ca, Path) else config.ca or b""
     name = cache.digest(str(balancer), ca.hex())
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(caches, "kubegate-clusters", name)
+    return Path(cache.user_caches(), "kubegate-clusters", name)
 
 
 def _start(forwarder: Forwarder, tasks: Tasks, proxy_url: str | None) -> None:

@@ -28,10 +28,15 @@ from kubegate.runtime.threads import Threads
 from proxy.forwarder import Forwarder
 from proxy.user_credentials import UserCredentials
 
-# The source is asked this often while the ticket is due or refused, and otherwise this seldom.
+# The source is asked this often once the ticket is due or refused, and otherwise this seldom.
 RETRY_SECONDS, REREAD_SECONDS = 1.0, 30.0
 
 _sources = Threads()
+
+
+def pause_after(unusable_seconds: float) -> float:
+    """The time between two tries, once the ticket has been expired or refused for this long."""
+    return min(max(unusable_seconds / 4, RETRY_SECONDS), REREAD_SECONDS)
 
 
 class TicketRenewer:
@@ -65,12 +70,16 @@ class TicketRenewer:
         self._take(self._fetch(sys.stderr.isatty()))
 
     def keep_renewing(self, forwarder: Forwarder) -> None:
-        asked_at = time.time()  # The time of day, which goes on while a laptop sleeps.
+        asked_at = usable_at = time.time()  # The time of day, which goes on while a laptop sleeps.
         while True:
             gevent.sleep(RETRY_SECONDS)
-            due = self._ticket is not None and time.time() >= claims.renewal_time(self._ticket)
-            if due or forwarder.is_refused or abs(time.time() - asked_at) >= REREAD_SECONDS:
-                asked_at = time.time()
+            now, ticket, refused = time.time(), self._ticket, forwarder.is_refused
+            due = ticket is not None and now >= claims.renewal_time(ticket)
+            if not refused and (ticket is None or now < claims.expiry(ticket)):
+                usable_at = now
+            pause = pause_after(now - usable_at) if due or refused else REREAD_SECONDS
+            if pause <= RETRY_SECONDS or abs(now - asked_at) >= pause:
+                asked_at = now
                 if self.renew(report=due):
                     forwarder.pool.refresh()
 

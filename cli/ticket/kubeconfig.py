@@ -17,7 +17,7 @@ from cli.ticket import inputs
 from gateway.tickets.fields import show_time
 from gateway.tickets.kubeconfig import cluster_with_door, cluster_without_door, uses_door
 from kubegate.cluster.kubeconfig import Kubeconfig
-from kubegate.cluster.kubeconfig_files import KubeconfigFiles
+from kubegate.cluster.kubeconfig_files import ADMIN_KUBECONFIG, KubeconfigFiles
 from kubegate.runtime.errors import SettingError
 
 
@@ -74,7 +74,17 @@ def command(
         _put_in(files, context, ticket_file)
     else:
         raise SettingError("give --ticket-file, or --remove to take a ticket out")
+    if not remove and (output or in_place):
+        _refuse_admin_conf(output or files.select(context).path)
     _write(files, output, in_place)
+
+
+def _refuse_admin_conf(target: Path) -> None:
+    if os.path.realpath(target) == os.path.realpath(ADMIN_KUBECONFIG):
+        raise SettingError(
+            f"kubeadm copies the cluster in {ADMIN_KUBECONFIG}, proxy-url included, into the "
+            "public ConfigMap cluster-info; write another file with --output"
+        )
 
 
 def _put_in(files: KubeconfigFiles, context: str | None, ticket_file: Path) -> None:

@@ -66,7 +66,10 @@ def cluster_without_door(config: Kubeconfig) -> dict[str, Any]:
 
 
 def with_ticket(config: Kubeconfig, token: str) -> str:
-    """The kubeconfig as YAML, with its chosen cluster reached through the ticket door."""
+    """The kubeconfig as YAML, with its chosen cluster reached through the ticket door.
+
+    Programs written against release 0.1.0 call this. The commands use `cluster_with_door`.
+    """
     # Here, since the gate imports this module and writes no kubeconfig.
     from kubegate.cluster.kubeconfig_files import with_absolute_names
     from kubegate.cluster.kubeconfig_writer import dump

@@ -14,6 +14,8 @@ from kubegate.wire.address import HostPort
 # Embedded data, or the file that holds it. Files are read later, and again when they change.
 DataOrPath = bytes | Path
 
+KUBEADM_ADMIN_CONF = "/etc/kubernetes/admin.conf"
+
 _DEFAULT_PORTS = {"https": 443, "http": 80}
 SOCKS_PORTS = {"socks5": 1080, "socks5h": 1080}  # With either, the proxy looks the name up.
 

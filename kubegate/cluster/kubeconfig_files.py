@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
 from kubegate.cluster import kubeconfig_writer as writer
-from kubegate.cluster.kubeconfig import Kubeconfig, named_entries
+from kubegate.cluster.kubeconfig import KUBEADM_ADMIN_CONF, Kubeconfig, named_entries
 from kubegate.cluster.web_proxy import proxy_from_environment
 from kubegate.runtime.documents import parse_document, read_bytes
 from kubegate.runtime.errors import SettingError
@@ -19,7 +19,7 @@ from kubegate.runtime.errors import SettingError
 Kind = Literal["cluster", "user", "context"]
 Body = dict[str, Any]
 
-ADMIN_KUBECONFIG = Path("/etc/kubernetes/admin.conf")
+ADMIN_KUBECONFIG = Path(KUBEADM_ADMIN_CONF)
 
 _FILE_FIELDS = {
     "cluster": ("certificate-authority",),
@@ -158,16 +158,39 @@ class KubeconfigFiles:
 
     def save_as(self, path: Path) -> None:
         """Write the merged document to one file, atomically and with mode 0600."""
-        if os.path.realpath(path) in map(os.path.realpath, self.paths) and self.paths[1:]:
+        is_ours = os.path.realpath(path) in map(os.path.realpath, self.paths)
+        if is_ours and self.paths[1:]:
             raise SettingError(
                 f"{path} is one of the files of KUBECONFIG, and would get the others' entries too"
             )
         with writer.locked([path]):
-            try:
-                _parse(_read(path), path)
-            except SettingError:  # It may be the ticket, or a signing key.
-                raise SettingError(f"{path} exists and is no kubeconfig; name another") from None
+            if not is_ours:
+                _check_nothing_is_lost(path, self.merged())
             writer.write_private(path, self.dump().encode())
+
+
+def _check_nothing_is_lost(path: Path, new: Body) -> None:
+    """Raise SettingError unless the file is missing, or is an earlier copy of `new`."""
+    try:
+        old = _parse(_read(path), path)
+    except SettingError:  # It may be the ticket, or a signing key.
+        raise SettingError(f"{path} exists and is no kubeconfig; name another") from None
+    for kind in ("cluster", "user"):
+        kept = named_entries(new, kind)
+        for name, body in named_entries(old, kind).items():
+            if name not in kept or (kind == "cluster" and _is_another(body, kept[name])):
+                raise SettingError(
+                    f"{path} has another {kind}, {name!r}, which would be lost; name another "
+                    "file, or remove that one first"
+                )
+
+
+def _is_another(old: Body, new: Body) -> bool:
+    """kubeadm gives every cluster one name. A cluster changes its server or its CA, not both."""
+    authority = ("certificate-authority-data", "certificate-authority")
+    return old.get("server") != new.get("server") and any(
+        old.get(k) != new.get(k) for k in authority
+    )
 
 
 def with_absolute_names(document: Body, path: Path) -> Body:

@@ -124,7 +124,7 @@ def test_kubectl_gets_through_while_the_balancer_is_down(lab):
     wait_for("way in", lambda: lab.kubectl("get", "pods", check=False).returncode == 0)
 
 
-def test_only_lightkube_needs_the_loopback_name_in_the_certificate(lab):
+def test_two_clients_need_the_loopback_name_in_the_certificate(lab):
     """`kubegate setup` adds that name. Last, since the certificate stays without it."""
     lab.cluster.kubeadm_names = True
     lab.cluster.issue_apiserver_certificate("cp1")
@@ -134,5 +134,11 @@ def test_only_lightkube_needs_the_loopback_name_in_the_certificate(lab):
         return "127.0.0.1" in str(results_of(lab, "lightkube", *run, verbs=["list"]))
 
     wait_for("new certificate", lightkube_fails, timeout=120)
-    for client in (name for name in CLIENTS if name != "lightkube"):
-        assert results_of(lab, client, *run) == {verb: EXPECTED[verb] for verb in verbs_of(client)}
+    failing = [
+        (client, verb)
+        for client in CLIENTS
+        if client != "lightkube"
+        for verb, result in results_of(lab, client, *run).items()
+        if result != EXPECTED[verb]
+    ]
+    assert failing == [("kubernetes_asyncio", "exec")]

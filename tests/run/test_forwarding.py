@@ -13,13 +13,12 @@ from unittest.mock import Mock
 import pytest
 import yaml
 
-from cli.run.tickets import TicketRenewer
+from cli.run.tickets import TicketRenewer, pause_after
 from demo.authority import Authority
 from gateway.tickets.client_key import generate_client_key
 from kubegate.cluster.kubeconfig_files import KubeconfigFiles
 from kubegate.wire.address import HostPort
 from kubegate.wire.local_peer import is_in_own_process, owner_of
-from proxy.user_credentials import UserCredentials
 from tests.gate.rig import status
 from tests.login.stand_in import StandInProvider
 from tests.proxies import SocksProxy, WebProxy
@@ -154,7 +153,7 @@ def test_a_revocation_is_reported_and_the_next_ticket_is_taken(laptop, hidden, t
 
 
 def test_a_new_ticket_in_the_kubeconfig_is_taken_only_for_the_same_server(laptop, ticket):
-    files, credentials = KubeconfigFiles([laptop.kubeconfig]), Mock(UserCredentials)
+    files, credentials = KubeconfigFiles([laptop.kubeconfig]), Mock()
     renewer = TicketRenewer(files, files.select(), {}, credentials)
     laptop.use_ticket(second := ticket())
     assert renewer.renew()
@@ -162,6 +161,11 @@ def test_a_new_ticket_in_the_kubeconfig_is_taken_only_for_the_same_server(laptop
     laptop.use_ticket(ticket())
     assert not renewer.renew()
     credentials.set_ticket.assert_called_with(second, None)
+
+
+@pytest.mark.parametrize(("seconds", "pause"), [(-30, 1), (0, 1), (20, 5), (8 * 3600, 30)])
+def test_a_source_that_gives_no_usable_ticket_is_asked_less_and_less_often(seconds, pause):
+    assert pause_after(seconds) == pause
 
 
 def test_a_providers_token_gets_in_and_is_the_credential_of_a_user_with_none(laptop, stack):

@@ -133,6 +133,34 @@ def test_a_slip_is_named_and_changes_nothing(kubegate, arguments, cause):
     assert {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")} == before
 
 
+@pytest.mark.parametrize(
+    "theirs",
+    [
+        STAGING.replace("staging", "other"),
+        STAGING.replace("name: me", "name: other"),
+        PROD.replace("lb.example", "other").replace("pki/", "/other/"),
+    ],
+)
+def test_output_replaces_its_own_earlier_copy_but_no_other_kubeconfig(kubegate, theirs):
+    for _ in range(2):
+        kubegate(*PUT, "--output=out")
+    Path("out").write_text(theirs)
+    assert "would be lost" in kubegate(*PUT, "--output=out", code=2).err
+    assert Path("out").read_text() == theirs
+
+
+def test_kubeadms_own_kubeconfig_gets_no_ticket_but_can_lose_one(kubegate, monkeypatch):
+    kubegate(*PUT, "--in-place")
+    held = Path("prod").read_text()
+    monkeypatch.setattr("cli.ticket.kubeconfig.ADMIN_KUBECONFIG", Path("real/prod"))
+    for flags in (["--in-place"], ["--plugin", "--in-place"], ["--output=prod"]):
+        assert "cluster-info" in kubegate(*PUT, *flags, code=2).err
+    assert Path("prod").read_text() == held
+    kubegate(*PUT, "--output=out")
+    kubegate(*REMOVE, "--in-place")
+    assert Path("prod").read_text() == PROD
+
+
 def test_a_damaged_file_of_the_list_is_named(kubegate):
     Path("staging").write_text("clusters: {")
     assert "staging is not valid YAML" in kubegate(*PUT, code=2).err
