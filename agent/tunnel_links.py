@@ -97,9 +97,9 @@ class DialState:
     since: float = field(default_factory=time.time)
     """When the address was learned, or last lost its link."""
     problem: str | None = None
+    task: "Greenlet | None" = None
     fleet: int = 0
     """How many links the tunnel had that last answered there."""
-    task: "Greenlet | None" = None
 
 
 class TunnelLinks:
