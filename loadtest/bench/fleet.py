@@ -167,7 +167,8 @@ def _agents(server: HostPort, kubeconfigs: list[Path], tasks: Tasks, tally: Tall
 
 def _proxies(server: HostPort, kubeconfigs: list[Path], tasks: Tasks, tally: Tally) -> list[LinkOf]:
     defaults = _defaults(cli.proxy.command)
-    shared = ProxySettings(**{field.name: defaults[field.name] for field in fields(ProxySettings)})
+    names = defaults.keys() & {field.name for field in fields(ProxySettings)}
+    shared = ProxySettings(**{name: defaults[name] for name in names})
 
     def start(settings: ProxySettings) -> LinkOf:
         backend, credentials = (
