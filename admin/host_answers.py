@@ -2,6 +2,7 @@
 
 import json
 import platform
+import re
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +14,7 @@ from admin.report import DaemonView, report
 from kubegate.runtime.problem import Severity
 from kubegate.runtime.tasks import Tasks
 from kubegate.view.host import HostDaemons, Question
-from kubegate.view.model import Problem, State
+from kubegate.view.model import Diagnosis, State
 from kubegate.view.reports import API_SERVER, BALANCER, Observations, PartReport
 
 
@@ -41,19 +42,25 @@ def summarize(document: Mapping[str, Any], observed: Observations) -> PartReport
     view can then tell a node's own trouble from that of something which every node misses.
     """
     failing = (each.peer for each in observed.sightings if each.state.is_wrong)
-    sighted = [
-        f"the {peer} (" if peer == BALANCER else peer for peer in failing if peer != API_SERVER
-    ]
+    sighted = [peer for peer in failing if peer != API_SERVER]
     problems = [
         each
         for each in document["problems"]
-        if each["severity"] == Severity.CRITICAL or not any(p in each["text"] for p in sighted)
+        if each["severity"] == Severity.CRITICAL
+        or not any(_names(each["text"], p) for p in sighted)
     ]
     is_critical = any(each["severity"] == Severity.CRITICAL for each in problems)
     return PartReport(
         State.NOT_READY if is_critical else State.ATTENTION if problems else State.READY,
         document["version"],
-        tuple(Problem(each["text"], each["cure"]) for each in problems),
+        tuple(Diagnosis(each["text"], each["cure"]) for each in problems),
         observed.settings,
         observed.sightings,
     )
+
+
+def _names(text: str, peer: str) -> bool:
+    """Whether the text has this peer, and not merely a longer address that contains it."""
+    if peer == BALANCER:
+        return f"the {peer} (" in text
+    return re.search(rf"(?<![\w.-]){re.escape(peer)}(?!\d)", text) is not None

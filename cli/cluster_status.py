@@ -140,7 +140,7 @@ def _table(nodes: Sequence[NodeView]) -> Iterator[str]:
             node.name,
             "control-plane" if node.control_plane else "worker",
             *(node.parts[name].state if name in node.parts else "-" for name in names),
-            ",".join(sorted({part.version for part in node.parts.values()} - {""})) or "-",
+            node.version or "-",
         ]
         for node in nodes
     ]

@@ -58,8 +58,8 @@ class ClusterPage:
             {"index": index, "title": each.title, "text": each.text, "nodes": " ".join(each.nodes)}
             for index, each in enumerate(self.entries)
         ]
-        versions = Counter(part.version for node in view.nodes for part in node.parts.values())
-        self.versions = short_list([each for each, _ in versions.most_common() if each], 3)
+        versions = Counter(version for node in view.nodes for version in node.versions)
+        self.versions = short_list([each for each, _ in versions.most_common()], 3)
         self.summary = _summary(view)
 
     def has_page(self, node: str, part: str) -> bool:
@@ -122,7 +122,7 @@ def _node_row(node: NodeView) -> Row:
         "rank": node.state.rank,
         "role": "control plane" if node.control_plane else "worker",
         "addresses": " ".join(node.addresses),
-        "version": ", ".join(sorted({part.version for part in node.parts.values()} - {""})),
+        "version": node.version,
         "parts": " ".join(f"{name} {part.state}" for name, part in node.parts.items()),
     }
 

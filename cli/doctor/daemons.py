@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from cli import status
 from cli.doctor.host import LocalHost
 from cli.doctor.results import Result, note, ok, problem
+from kubegate.runtime.problem import restart_cure
 
 
 def check(host: LocalHost) -> Iterator[Result]:
@@ -15,13 +16,9 @@ def check(host: LocalHost) -> Iterator[Result]:
     for report in host.reports:
         name = report["daemon"]
         title = f"the {name}" if name else f"the daemon at {report['admin']}"
-        unit = f"kubegate-{name or '*'}"
         said = "; ".join(status.problems(report))
         if "error" in report:
-            yield problem(
-                f"{title}: {report['verdict']} ({said})",
-                f"`systemctl restart {unit}`; `journalctl -u {unit}` says what happened",
-            )
+            yield problem(f"{title}: {report['verdict']} ({said})", restart_cure(name or "*"))
         elif said:
             yield problem(
                 f"{title}: {report['verdict']}: {said}",

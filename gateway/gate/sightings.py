@@ -1,7 +1,6 @@
 """The gate's part in the cluster view: its settings, and how it finds what stands beside it."""
 
-import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from gateway.gate.balancer import RECENT_SECONDS, PeerStats
 from gateway.gate.report import ProcessReport
@@ -9,7 +8,7 @@ from gateway.gate.settings import Settings
 from gateway.tickets.policy import Policy
 from kubegate.link.messages import Readiness
 from kubegate.view.model import State
-from kubegate.view.reports import API_SERVER, BALANCER, MAX_TEXT_LENGTH, Observations, Sighting
+from kubegate.view.reports import API_SERVER, BALANCER, Observations, Sighting, list_setting
 from kubegate.wire.address import IPAddress
 
 
@@ -20,12 +19,14 @@ def observe(
     agreed = {
         "mode": settings.mode,
         "proxy-protocol": balancers.proxy_protocol,
-        "load-balancer": _listed(balancers.networks),
-        "inside": _listed(settings.inside),
-        "source-cidr": _listed(settings.source_cidrs),
+        "load-balancer": list_setting(balancers.networks),
+        "inside": list_setting(settings.inside),
+        "source-cidr": list_setting(settings.source_cidrs),
         "cluster-name": settings.cluster_name,
-        "trusted keys": _listed(policy.keys),
-        "trusted issuers": _listed(f"{k} ({each.digest})" for k, each in policy.issuers.items()),
+        "trusted keys": list_setting(policy.keys),
+        "trusted issuers": list_setting(
+            f"{k} ({each.digest})" for k, each in policy.issuers.items()
+        ),
     }
     state = State.READY if api_server.ready else State.NOT_READY
     sightings = [Sighting(API_SERVER, state, "" if api_server.ready else api_server.detail)]
@@ -43,11 +44,3 @@ def balancer_sighting(peers: Mapping[IPAddress, PeerStats], now: float) -> Sight
     if probed_at:
         return Sighting(BALANCER, State.DOWN, "its health checks have stopped")
     return Sighting(BALANCER, State.UNKNOWN, "it has sent no health check")
-
-
-def _listed(values: Iterable[object]) -> str:
-    """The values in order. A list too long for a report starts with a digest of all of it."""
-    text = ", ".join(sorted(map(str, values))) or "none"
-    if len(text) > MAX_TEXT_LENGTH:
-        return f"(digest {hashlib.sha256(text.encode()).hexdigest()[:8]}) {text}"
-    return text

@@ -25,6 +25,7 @@ from kubegate.view.reports import CONTROL_PLANE_PARTS, RELEASES_WITHOUT_REPORTS
 from kubegate.wire.sockets import deadline
 
 MAX_METRICS_BYTES = 128 << 10  # From one host. A worker's are about 8 KiB.
+MAX_SCRAPE_BYTES = 256 << 20  # Five times what 5,000 simulated workers give.
 MAX_SAMPLES = 1000  # From one daemon. A proxy with 64 control planes has about 900.
 MAX_SERIES_LENGTH = 300
 MAX_ASKED_AT_ONCE = 128  # Their answers may all be read in one turn of the loop.
@@ -35,7 +36,13 @@ _LABEL = r'([a-z][a-z0-9_]*)="((?:[ !#-\[\]-~]|\\[\\"n])*)"'
 _SERIES = re.compile(rf"(kubegate_[a-z0-9_]+)(?:\{{((?:{_LABEL},)*{_LABEL})\}})?")
 _VALUE = re.compile(r"-?[0-9]{1,20}(?:\.[0-9]{1,20})?(?:e[+-][0-9]{1,2})?|NaN|[+-]Inf")
 _OUR_NAMES = ("kubegate_up", "kubegate_scrape_")
-_OUR_LABELS = frozenset({"node", "instance", "job"})
+# Two series that differ only in a label which an alert sets would fail its rule for all nodes.
+_ALERT_LABELS = {"alertname", "alertstate", "severity"}
+_OUR_LABELS = frozenset({"node", "instance", "job", "kubegate_control_plane", *_ALERT_LABELS})
+_FOREIGN_NAMES = {
+    part: tuple(f"kubegate_{other}_" for other in PartName if other is not part)
+    for part in PartName
+}
 _RESULTS = ("collected", "elsewhere", "older_release", "failed")
 
 
@@ -44,22 +51,29 @@ class Exposition:
 
     def __init__(self) -> None:
         self._families: defaultdict[str, bytearray] = defaultdict(bytearray)
+        self.size = 0
 
     def __iter__(self) -> Iterator[bytearray]:
         return iter(self._families.values())
 
     def add(self, name: str, labels: str, value: object) -> None:
-        self._families[name] += f"{name}{{{labels}}} {value}\n".encode()
+        line = f"{name}{{{labels}}} {value}\n".encode()
+        self._families[name] += line
+        self.size += len(line)
 
     def add_host(self, node: str, metrics: object, *, control_plane: bool) -> None:
-        """Add what `HostDaemons.metrics` gave on this node, without any line that is not sound."""
+        """Add what `HostDaemons.metrics` gave on this node, without any line that is not sound.
+
+        No daemon may give another's metrics, since the alerts on a gate or tunnel go by name.
+        """
         listed = metrics if isinstance(metrics, dict) else {}
         for part in PartName:
             if part in listed and (control_plane or part not in CONTROL_PLANE_PARTS):
                 own = f'{node_label(node)},daemon="{part}"'
                 self.add("kubegate_up", own, int(listed[part] is not None))
                 for (name, labels), value in _samples(objects.text(listed, part)).items():
-                    self.add(name, own + labels, value)
+                    if not name.startswith(_FOREIGN_NAMES[part]):
+                        self.add(name, own + labels, value)
 
 
 def node_label(node: str) -> str:
@@ -91,8 +105,13 @@ def _parse_series(text: str) -> tuple[str, str] | None:
     return match[1], "".join(f',{name}="{v}"' for name, v in sorted(pairs) if name != "daemon")
 
 
-def scrape(reports: Reports, nodes: Collection[str], seconds: float, *, whole: bool) -> Exposition:
-    """Collect this tunnel's share of the nodes, or with `whole` all, within `seconds`."""
+def scrape(
+    reports: Reports, nodes: Collection[str], seconds: float, room: int, *, whole: bool
+) -> Exposition:
+    """Collect this tunnel's share of the nodes, or with `whole` all, within `seconds`.
+
+    Once it has `room` bytes, further workers count as failed. Control planes always fit.
+    """
     exposition, results = Exposition(), Counter[str]()
     links, control_planes, own = reports.links(), reports.control_planes(), reports.own_name()
     # The certificate of a deleted Node stays valid, but must add nothing.
@@ -100,15 +119,17 @@ def scrape(reports: Reports, nodes: Collection[str], seconds: float, *, whole: b
 
     def collect(name: str, link: AgentLink) -> None:
         result, metrics = _ask(link, streams.METRICS if whole else streams.SHARED_METRICS)
-        results[result] += 1
-        exposition.add_host(name, metrics, control_plane=name in control_planes)
+        if exposition.size < room or name in control_planes or metrics is None:
+            results[result] += 1
+            exposition.add_host(name, metrics, control_plane=name in control_planes)
 
     give_up_at = monotonic() + seconds
     no_agent_gives_ours = own not in asked or asked[own].release in RELEASES_WITHOUT_REPORTS
     # A single target lands on another replica each time, so it leaves out those that are no Nodes.
     if no_agent_gives_ours and (own in nodes or not whole):
         exposition.add_host(own, reports.host.metrics(), control_plane=True)
-    _run_all((partial(collect, *each) for each in asked.items()), give_up_at - monotonic())
+    planes_first = sorted(asked.items(), key=lambda each: each[0] not in control_planes)
+    _run_all((partial(collect, *each) for each in planes_first), give_up_at - monotonic())
     results["failed"] += len(asked) - results.total()
     for result in _RESULTS:
         exposition.add("kubegate_scrape_nodes", f'result="{result}"', results[result])

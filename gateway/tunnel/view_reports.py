@@ -9,7 +9,13 @@ from kubegate.cluster.topology import Topology
 from kubegate.link.messages import Member, Report
 from kubegate.view.host import HostDaemons, NotAnsweringError, Question, load_json
 from kubegate.view.model import PartName
-from kubegate.view.reports import Observations, encode_report, parse_report, report_to_json
+from kubegate.view.reports import (
+    Observations,
+    encode_report,
+    list_setting,
+    parse_report,
+    report_to_json,
+)
 from kubegate.view.snapshot import RELAY_PREFIX, NodeRow, encode_snapshot
 
 MAX_ADDRESSES = 4  # Of each Node, to find it by.
@@ -23,7 +29,7 @@ def observe(settings: Settings) -> Observations:
         "service-cidr": bounds.service_cidrs,
         "node-cidr": bounds.node_cidrs,
     }
-    listed = {flag: ", ".join(sorted(map(str, each))) or "none" for flag, each in ranges.items()}
+    listed = {flag: list_setting(each) for flag, each in ranges.items()}
     return Observations(listed | {"accept-relays": "yes" if settings.accept_relays else "no"})
 
 

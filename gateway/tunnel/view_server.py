@@ -13,7 +13,7 @@ import re
 import socket
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Generic, TypeVar
 from urllib.parse import unquote
@@ -79,6 +79,7 @@ class ViewServer:
     def __init__(self, reports: Reports, topology: Topology) -> None:
         self._reports, self._topology = reports, topology
         self._requests = 0
+        self._sending: list[Body] = []
         self._snapshot: _Shared[bytes] = _Shared()
         self._scrapes = {path: _Shared[view_metrics.Exposition]() for path in (_SHARE, _WHOLE)}
         self._refusals = log.RateLimited("cluster view refused")
@@ -117,9 +118,25 @@ class ViewServer:
         self._requests += 1
         try:
             media_type, body = self._document(head)
-            _send(sock, media_type, body, gzip="gzip" in head.headers.get("accept-encoding", ""))
+            with self._holding(body):
+                _send(
+                    sock, media_type, body, gzip="gzip" in head.headers.get("accept-encoding", "")
+                )
         finally:
             self._requests -= 1
+
+    @contextmanager
+    def _holding(self, body: Body) -> Iterator[None]:
+        self._sending.append(body)
+        try:
+            yield
+        finally:
+            self._sending.remove(body)
+
+    def _room(self) -> int:
+        """The bytes that a new scrape may take, beside those that slow readers still hold."""
+        held = {body for body in self._sending if isinstance(body, view_metrics.Exposition)}
+        return view_metrics.MAX_SCRAPE_BYTES - sum(each.size for each in held)
 
     def _document(self, head: Head) -> tuple[str, Body]:
         path = head.target.partition("?")[0]
@@ -128,7 +145,12 @@ class ViewServer:
         if path in self._scrapes:
             nodes, seconds = self._topology.nodes, _scrape_seconds(head)
             scrape = partial(
-                view_metrics.scrape, self._reports, nodes, seconds, whole=path == _WHOLE
+                view_metrics.scrape,
+                self._reports,
+                nodes,
+                seconds,
+                self._room(),
+                whole=path == _WHOLE,
             )
             return _METRICS, self._scrapes[path].get(scrape)
         if match := _STATUS_PATH.fullmatch(path):

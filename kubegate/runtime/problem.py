@@ -35,3 +35,9 @@ class Problem(str):
 def with_cure(warnings: Iterable[str | None], cure: str) -> list[str]:
     """The warnings that are not None. Those that have no cure of their own get this one."""
     return [each if isinstance(each, Problem) else Problem(each, cure) for each in warnings if each]
+
+
+def restart_cure(daemon: str) -> str:
+    """What to do about a daemon that does not answer."""
+    unit = f"kubegate-{daemon}"
+    return f"`systemctl restart {unit}` on its host; `journalctl -u {unit}` says what happened"

@@ -23,7 +23,7 @@ from kubegate.cluster.topology_sync import CONTROL_PLANE_LABELS, NODES_PATH
 from kubegate.runtime.errors import SettingError
 from kubegate.view import routes
 from kubegate.view.merge import merge, unanswered
-from kubegate.view.model import ClusterView, Hop, PartName, Problem, State
+from kubegate.view.model import ClusterView, Diagnosis, Hop, PartName, State
 from kubegate.view.paths import CHECK_BALANCER
 from kubegate.view.reports import BALANCER
 from kubegate.view.routes import ViewError
@@ -249,21 +249,21 @@ def _is_complete(view: ClusterView) -> bool:
     return not view.unseen and all(PartName.AGENT in each for each in silent)
 
 
-def _explained(error: ViewError) -> tuple[Problem, Hop | None]:
+def _explained(error: ViewError) -> tuple[Diagnosis, Hop | None]:
     """What a failed request means, and which hop it shows to be the cause."""
     text = f"the cluster cannot be seen: {error}"
     if error.status == HTTPStatus.FORBIDDEN:
-        return Problem(text, _GRANT), None
+        return Diagnosis(text, _GRANT), None
     if error.status == HTTPStatus.UNAUTHORIZED:
-        return Problem(text, "renew the kubeconfig's credential"), None
+        return Diagnosis(text, "renew the kubeconfig's credential"), None
     if error.unreachable:
         cure = f"{CHECK_BALANCER}; --server names a control plane to ask directly"
-        return Problem(text, cure), Hop(BALANCER, State.DOWN, str(error), cure)
+        return Diagnosis(text, cure), Hop(BALANCER, State.DOWN, str(error), cure)
     if error.status != HTTPStatus.SERVICE_UNAVAILABLE:
-        return Problem(text, "`kubegate doctor` with this kubeconfig names the broken hop"), None
+        return Diagnosis(text, "`kubegate doctor` with this kubeconfig names the broken hop"), None
     if "kubegate: " in str(error):  # A tunnel took port 0 for a dial, and refused that.
         text = "the cluster cannot be seen: the tunnels that answer are of an older release"
         cure = "upgrade a control plane's tunnel; until then use `kubegate status` on each host"
-        return Problem(text, cure), Hop("tunnel", State.OLD, "they run, and have no view", cure)
+        return Diagnosis(text, cure), Hop("tunnel", State.OLD, "they run, and have no view", cure)
     cure = "the view needs a tunnel on at least one control plane; run `kubegate doctor` there"
-    return Problem(text, cure), Hop("tunnel", State.DOWN, str(error), cure)
+    return Diagnosis(text, cure), Hop("tunnel", State.DOWN, str(error), cure)

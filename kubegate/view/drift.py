@@ -77,7 +77,7 @@ def _would_show(evidence: Evidence, node: NodeView, part: PartName) -> bool:
 def _versions(nodes: Iterable[NodeView]) -> Iterator[Drift]:
     held: dict[str, list[str]] = {}
     for node in nodes:
-        for version in {part.version for part in node.parts.values() if part.version}:
+        for version in node.versions:
             held.setdefault(version, []).append(node.name)
     if len(held) > 1:
         yield _drift(VERSION, held, "finish the upgrade, and restart the daemons that lag")

@@ -71,6 +71,18 @@ class Evidence:
         named = ((self._named(sighting.peer), sighting) for sighting in listed)
         return {name: sighting for name, sighting in named if name}
 
+    def stray_faults(self, report: PartReport | None) -> Iterator[Sighting]:
+        """A daemon's failing addresses for which `sightings` shows no fault.
+
+        Either no tunnel lists them, or another address of the same control plane works.
+        """
+        best = self.sightings(report)
+        for sighting in report.sightings if report else ():
+            if sighting.state.is_fault:
+                name = self._named(sighting.peer)
+                if not name or not best[name].state.is_fault:
+                    yield sighting
+
     def consensus(self, of: str, by: PartName) -> Consensus | None:
         """How the agents or the proxies find a control plane or the balancer.
 

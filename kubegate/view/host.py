@@ -18,9 +18,10 @@ import gevent
 
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
+from kubegate.runtime.problem import restart_cure
 from kubegate.runtime.tasks import Tasks
 from kubegate.runtime.threads import DISK
-from kubegate.view.model import PartName, Problem, State
+from kubegate.view.model import Diagnosis, PartName, State
 from kubegate.view.reports import HostReport, Observations, PartReport, parse_report
 from kubegate.wire.sockets import Listener, Socket, deadline, listen_unix
 
@@ -48,7 +49,7 @@ class NotAnsweringError(ConnectionError):
 
     def __init__(self, state: State, text: str, cure: str = "") -> None:
         super().__init__(text)
-        self.report = PartReport(state, problems=(Problem(text, cure),) if cure else ())
+        self.report = PartReport(state, problems=(Diagnosis(text, cure),) if cure else ())
 
 
 def socket_path(state_dir: Path, part: PartName) -> Path:
@@ -87,7 +88,7 @@ class HostDaemons:
             raise
         except OSError as error:
             raise NotAnsweringError(
-                State.DOWN, f"it does not answer: {describe(error)}", _restart(part)
+                State.DOWN, f"it does not answer: {describe(error)}", restart_cure(part)
             ) from None
 
     def ask_all(self, question: Question) -> Mapping[PartName, bytes | PartReport]:
@@ -196,7 +197,7 @@ class HostDaemons:
             return NotAnsweringError(State.DOWN, "it is not running", cure)
         if (_running_for(part) or 0) > STARTING_SECONDS:
             return NotAnsweringError(State.OLD, "its release does not report")
-        return NotAnsweringError(State.DOWN, "it is not running", _restart(part))
+        return NotAnsweringError(State.DOWN, "it is not running", restart_cure(part))
 
 
 def load_json(answer: bytes) -> object:
@@ -205,11 +206,6 @@ def load_json(answer: bytes) -> object:
         return json.loads(answer)
     except (ValueError, RecursionError):
         return None
-
-
-def _restart(part: PartName) -> str:
-    unit = f"kubegate-{part}"
-    return f"`systemctl restart {unit}` there; `journalctl -u {unit}` says what happened"
 
 
 def _unit(part: PartName) -> str:

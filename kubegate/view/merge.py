@@ -8,12 +8,12 @@ from kubegate.view.evidence import Evidence
 from kubegate.view.model import (
     ClusterView,
     ControlPlane,
+    Diagnosis,
     Finding,
     Hop,
     NodeView,
     Part,
     PartName,
-    Problem,
     State,
     worst,
 )
@@ -52,7 +52,7 @@ def merge(snapshots: Sequence[Snapshot], now: float, unreachable: str | None = N
     )
 
 
-def unanswered(problems: Sequence[Problem], now: float, hop: Hop | None = None) -> ClusterView:
+def unanswered(problems: Sequence[Diagnosis], now: float, hop: Hop | None = None) -> ClusterView:
     """The view when no tunnel has answered. `hop` is the one that is known to be the cause."""
     is_balancer = hop is not None and hop.name == BALANCER
     return ClusterView(
@@ -73,7 +73,7 @@ def unanswered(problems: Sequence[Problem], now: float, hop: Hop | None = None) 
 def _findings(
     nodes: Iterable[NodeView], api_servers: Mapping[str, Part], balancer: Part
 ) -> tuple[Finding, ...]:
-    having: dict[tuple[State, str, Problem], list[str]] = {}
+    having: dict[tuple[State, str, Diagnosis], list[str]] = {}
     parts = [(node.name, str(name), part) for node in nodes for name, part in node.parts.items()]
     parts += [(node, API_SERVER, part) for node, part in api_servers.items()]
     for node, name, part in parts:
@@ -87,7 +87,7 @@ def _findings(
     )
 
 
-def _unseen(evidence: Evidence, nodes: Mapping[str, NodeView]) -> Iterator[Problem]:
+def _unseen(evidence: Evidence, nodes: Mapping[str, NodeView]) -> Iterator[Diagnosis]:
     """What no report covers. Of an older release that is expected, and its state says so."""
     silent = [
         node
@@ -96,13 +96,13 @@ def _unseen(evidence: Evidence, nodes: Mapping[str, NodeView]) -> Iterator[Probl
     ]
     for node in silent:
         if node.control_plane:
-            yield Problem(
+            yield Diagnosis(
                 f"nothing reports from {node.name}, so its settings are not compared, and its parts"
                 " show only as other nodes find them",
                 "bring its agent or its tunnel back; `kubegate status` there shows its daemons",
             )
     if workers := [node.name for node in silent if not node.control_plane]:
-        yield Problem(
+        yield Diagnosis(
             f"no report has come from {short_list(workers)}, so any repoint and lockdown there"
             " are not shown",
             "bring the agent there back; `kubegate status` there shows the daemons",

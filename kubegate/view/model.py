@@ -40,6 +40,11 @@ class State(StrEnum):
     def is_wrong(self) -> bool:
         return self.rank < State.OLD.rank
 
+    @property
+    def is_fault(self) -> bool:
+        """Whether it is known to be wrong."""
+        return self.rank < State.UNKNOWN.rank
+
 
 _RANKS = {state: rank for rank, state in enumerate(State)}
 
@@ -49,7 +54,7 @@ def worst(states: Iterable[State]) -> State:
 
 
 @dataclass(frozen=True, slots=True)
-class Problem:
+class Diagnosis:
     """What is wrong, and what to do about it."""
 
     text: str
@@ -62,7 +67,7 @@ class Part:
 
     state: State
     version: str = ""
-    problems: tuple[Problem, ...] = ()
+    problems: tuple[Diagnosis, ...] = ()
     note: str = ""
     """Worth knowing and not wrong, such as who has seen a part that does not report itself."""
     has_status: bool = False
@@ -93,6 +98,15 @@ class NodeView:
     """Without those that are not installed."""
     reach: Mapping[str, Reach]
     """By the name of each control plane."""
+
+    @property
+    def versions(self) -> list[str]:
+        return sorted({part.version for part in self.parts.values()} - {""})
+
+    @property
+    def version(self) -> str:
+        """Its parts' versions as one text."""
+        return ", ".join(self.versions)
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,7 +178,7 @@ class ClusterView:
     state: State
     findings: tuple[Finding, ...]
     drift: tuple[Drift, ...]
-    unseen: tuple[Problem, ...]
+    unseen: tuple[Diagnosis, ...]
     """What this view cannot show, and why. With no answer at all, it is all that the view has."""
     paths: tuple[NetworkPath, ...]
     balancer: Part

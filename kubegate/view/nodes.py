@@ -9,8 +9,9 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from kubegate.runtime.problem import restart_cure
 from kubegate.view.evidence import Consensus, Evidence, NodeFacts
-from kubegate.view.model import NodeView, Part, PartName, Problem, Reach, State, worst
+from kubegate.view.model import Diagnosis, NodeView, Part, PartName, Reach, State, worst
 from kubegate.view.reports import (
     API_SERVER,
     BALANCER,
@@ -23,13 +24,9 @@ Parts = dict[PartName, Part]
 
 DOCTOR = "`kubegate doctor` there names the cause"
 _OLD = "its release does not report, so `kubegate status` there has the rest"
+_STRAY = f"if that address is out of use, take it out of `server` there; otherwise {DOCTOR}"
 _WITNESSES = {PartName.GATE: PartName.PROXY, PartName.TUNNEL: PartName.AGENT}
 _ABSENT = Part(State.ABSENT)
-
-
-def restart(part: str) -> str:
-    unit = f"kubegate-{part}"
-    return f"if the host is up, `systemctl restart {unit}` there, and read `journalctl -u {unit}`"
 
 
 class Nodes:
@@ -102,25 +99,25 @@ class Nodes:
             return None
         if row.release is not None and not row.registered:
             cure = "stop the agent there, or join the host again"
-            problem = Problem("it has a link, but its Node is deleted", cure)
+            problem = Diagnosis("it has a link, but its Node is deleted", cure)
             return Part(State.NOT_READY, row.release, (problem,))
         if row.release is not None:
             return _running(row.release, "it has a link")
         if row.lost:
             since = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(row.lost_at))
-            problem = Problem("it has no link to any tunnel that answered", restart("agent"))
+            problem = Diagnosis("it has no link to any tunnel that answered", _restart("agent"))
             return Part(State.DOWN, problems=(problem,), note=f"since {since}: {row.lost}")
         if self._evidence.has_relay:
             return None
         text = "none has linked since the tunnels started, so logs and exec fail on this node"
         cure = f"if it is not installed there, `kubegate setup`; otherwise {DOCTOR}"
-        return Part(State.UNKNOWN, problems=(Problem(text, cure),))
+        return Part(State.UNKNOWN, problems=(Diagnosis(text, cure),))
 
     def _proxy(self, facts: NodeFacts) -> Part | None:
         if facts.proxy_release is not None:
             return _running(facts.proxy_release, "it has a link to a gate")
         if PartName.PROXY in facts.last_parts and self._evidence.knows_proxies:
-            problem = Problem("it has no link to any gate that answered", restart("proxy"))
+            problem = Diagnosis("it has no link to any gate that answered", _restart("proxy"))
             return Part(State.DOWN, problems=(problem,))
         return None
 
@@ -134,7 +131,7 @@ class Nodes:
         expected = name in facts.last_parts or name is PartName.TUNNEL or self._has_gates
         if found.state is State.DOWN and facts.report is None and expected:
             text = f"{_share(found, witness)} cannot reach it: {found.detail}"
-            return Part(State.DOWN, problems=(Problem(text, restart(name)),))
+            return Part(State.DOWN, problems=(Diagnosis(text, _restart(name)),))
         return None
 
     def _shows_gate(self, facts: NodeFacts) -> bool:
@@ -147,12 +144,14 @@ class Nodes:
         if found is None and facts.name in self._evidence.snapshots:
             return Part(State.READY)  # It has carried the request for this view.
         found = found or self._evidence.consensus(facts.name, PartName.PROXY)
-        behind_gate = PartName.GATE in self._planes[facts.name]
-        if found is None or (found.state is State.DOWN and behind_gate):
+        front = self._planes[facts.name].get(PartName.GATE)
+        if found is None or (found.state is State.DOWN and front):
+            if front and front.state in (State.DOWN, State.UNKNOWN):
+                return Part(State.UNKNOWN, note=f"the gate before it is {front.state}")
             return Part(State.ABSENT, note="nothing that reports can see it")
         if found.state in (State.DOWN, State.NOT_READY):
             cure = "read the log of kube-apiserver there, and check etcd"
-            return Part(found.state, problems=(Problem(found.detail or "it is not ready", cure),))
+            return Part(found.state, problems=(Diagnosis(found.detail or "it is not ready", cure),))
         return Part(State.READY)
 
     # Nodes against control planes
@@ -174,7 +173,9 @@ class Nodes:
             return State.ABSENT
         if plane in snapshots:
             is_linked = facts.links[list(snapshots).index(plane)]
-            return State.READY if is_linked or snapshots[plane].has_relay else State.DOWN
+            # A relay stands in for an agent that is not there, not for one that tries and fails.
+            is_relayed = snapshots[plane].has_relay and not (link and link.state.is_fault)
+            return State.READY if is_linked or is_relayed else State.DOWN
         tunnel = self._planes[plane].get(PartName.TUNNEL, _ABSENT).state
         agent = parts.get(PartName.AGENT, _ABSENT).state
         if State.DOWN in (tunnel, agent):
@@ -205,24 +206,31 @@ class Nodes:
 
     def _missed(
         self, facts: NodeFacts, reach: Mapping[str, Reach]
-    ) -> Iterator[tuple[PartName, Problem]]:
+    ) -> Iterator[tuple[PartName, Diagnosis]]:
         report, sightings = facts.report or {}, self._evidence.sightings
         links, ways = sightings(report.get(PartName.AGENT)), sightings(report.get(PartName.PROXY))
-        if BALANCER in ways and ways[BALANCER].state is State.DOWN:
+        if BALANCER in ways and ways[BALANCER].state.is_fault:
             usual = self._evidence.consensus(BALANCER, PartName.PROXY)
-            if usual and usual.state is not State.DOWN:
-                text = f"it cannot reach the balancer: {ways[BALANCER].detail}"
-                yield PartName.PROXY, Problem(text, DOCTOR)
+            if usual and not usual.state.is_fault:
+                text = f"it cannot use the balancer: {ways[BALANCER].detail}"
+                yield PartName.PROXY, Diagnosis(text, DOCTOR)
+        for name in (PartName.AGENT, PartName.PROXY):
+            for stray in self._evidence.stray_faults(report.get(name)):
+                yield name, Diagnosis(f"it cannot use {stray.peer}: {stray.detail}", _STRAY)
         for plane, cell in reach.items():
             there = self._planes[plane]
             if cell.tunnel is State.DOWN and _works(there.get(PartName.TUNNEL, _ABSENT)):
                 cause = f": {links[plane].detail}" if plane in links and links[plane].detail else ""
                 cure = f"check that the node can reach the tunnel's port there; {DOCTOR}"
-                yield PartName.AGENT, Problem(f"it has no link to {plane}{cause}", cure)
+                yield PartName.AGENT, Diagnosis(f"it has no link to {plane}{cause}", cure)
             front = there.get(PartName.GATE, self.api_servers[plane])
-            if plane in ways and cell.proxy.rank < State.UNKNOWN.rank and _works(front):
+            if plane in ways and cell.proxy.is_fault and _works(front):
                 text = f"it cannot use {plane}: {ways[plane].detail}"
-                yield PartName.PROXY, Problem(text, DOCTOR)
+                yield PartName.PROXY, Diagnosis(text, DOCTOR)
+
+
+def _restart(part: str) -> str:
+    return f"if the host is up, {restart_cure(part)}"
 
 
 def _works(part: Part) -> bool:
@@ -230,7 +238,7 @@ def _works(part: Part) -> bool:
 
 
 def _as_reported(report: PartReport) -> Part:
-    problems = tuple(Problem(each.text, each.cure or DOCTOR) for each in report.problems)
+    problems = tuple(Diagnosis(each.text, each.cure or DOCTOR) for each in report.problems)
     note = _OLD if report.state is State.OLD else ""
     return Part(report.state, report.version, problems, note, has_status=bool(report.version))
 

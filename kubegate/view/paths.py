@@ -6,13 +6,13 @@ from dataclasses import replace
 from kubegate.runtime.text import short_list
 from kubegate.view.evidence import Evidence
 from kubegate.view.model import (
+    Diagnosis,
     Drift,
     Hop,
     NetworkPath,
     NodeView,
     Part,
     PartName,
-    Problem,
     State,
     worst,
 )
@@ -37,9 +37,12 @@ def judge_balancer(evidence: Evidence, unreachable: str | None) -> Part:
         down.append(f"{share} cannot reach it: {proxies.detail}")
     stopped = [f"its health checks of {short_list(dropped)} have stopped"] if dropped else []
     if down or (dropped and not served):
-        return Part(State.DOWN, problems=(Problem("; ".join(down + stopped), CHECK_BALANCER),))
+        return Part(State.DOWN, problems=(Diagnosis("; ".join(down + stopped), CHECK_BALANCER),))
     if dropped:
-        return Part(State.ATTENTION, problems=(Problem(stopped[0], CHECK_BALANCER),))
+        return Part(State.ATTENTION, problems=(Diagnosis(stopped[0], CHECK_BALANCER),))
+    if proxies and proxies.state.is_fault:
+        text = f"{proxies.agreeing} of {proxies.asked} proxies cannot use it: {proxies.detail}"
+        return Part(State.ATTENTION, problems=(Diagnosis(text, CHECK_BALANCER),))
     if served:
         return Part(State.READY, note=f"it checks or uses the gates on {short_list(served)}")
     if proxies:
@@ -63,7 +66,7 @@ def draw_paths(
         if PartName.GATE in node.parts
     }
     gate = _with_drift(_hop(PartName.GATE, gates), drift)
-    first = next(iter(balancer.problems), Problem(balancer.note))
+    first = next(iter(balancer.problems), Diagnosis(balancer.note))
     return paths_of(
         {
             **{str(part): hop for part, hop in hops.items()},
@@ -90,11 +93,11 @@ def paths_of(hops: Mapping[str, Hop]) -> tuple[NetworkPath, ...]:
 
 
 def _api_servers(parts: Mapping[str, Part]) -> Hop:
-    """One behind a dead gate cannot be seen. The gate is then the hop that is marked."""
+    """The hop, which also names those that no gate or proxy is there to look at."""
     hop = _hop(API_SERVER, parts)
     hidden = [name for name, part in parts.items() if part.state is State.ABSENT]
-    if hidden and hop.state is not State.ABSENT:
-        return replace(hop, detail=f"{hop.detail}; unknown on {short_list(hidden)}")
+    if hidden and hop.state is State.READY:
+        return replace(hop, detail=f"{hop.detail}, and not seen on {short_list(hidden)}")
     return hop
 
 
@@ -119,7 +122,7 @@ def _hop(name: str, parts: Mapping[str, Part]) -> Hop:
     if not state.is_wrong:
         return Hop(str(name), state, f"{len(having)} of {len(parts)} {state}" if parts else "")
     example = parts[having[0]]
-    problem = next(iter(example.problems), Problem(example.note))
+    problem = next(iter(example.problems), Diagnosis(example.note))
     detail = f"{len(having)} of {len(parts)} {state}; on {having[0]}, {problem.text}"
     wrong = tuple(node for node, part in parts.items() if part.state.is_wrong)
     return Hop(str(name), state, detail, problem.cure, wrong)

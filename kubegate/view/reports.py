@@ -4,14 +4,15 @@ A report names no node and holds no clock. So it cannot be about another node, i
 something has changed, and the thousands of nodes that are well all send the same one.
 """
 
+import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from kubegate.cluster import objects
 from kubegate.link.messages import MAX_MEMBERS
-from kubegate.view.model import PartName, Problem, State
+from kubegate.view.model import Diagnosis, PartName, State
 
 REPORT_SECONDS = 5.0  # How often an agent looks whether its report has changed.
 MAX_REPORT_BYTES = 16 << 10  # A healthy worker's is under 1 KiB.
@@ -56,7 +57,7 @@ class PartReport:
 
     state: State
     version: str = ""
-    problems: tuple[Problem, ...] = ()
+    problems: tuple[Diagnosis, ...] = ()
     settings: Mapping[str, str] = field(default_factory=dict)
     sightings: tuple[Sighting, ...] = ()
 
@@ -80,6 +81,11 @@ class PartReport:
 HostReport: TypeAlias = Mapping[PartName, PartReport]
 
 
+def list_setting(values: Iterable[object]) -> str:
+    """A setting with several values, whose order does not count."""
+    return ", ".join(sorted(map(str, values))) or "none"
+
+
 def parse_part(fields: object) -> PartReport:
     """Read what `PartReport.to_json` wrote. What is missing, too long or unknown is left out."""
     settings = objects.field(fields, "settings")
@@ -88,10 +94,10 @@ def parse_part(fields: object) -> PartReport:
         _state(fields),
         name_in(fields, "version"),
         tuple(
-            Problem(text_in(each, "text"), text_in(each, "cure"))
+            Diagnosis(text_in(each, "text"), text_in(each, "cure"))
             for each in objects.items(fields, "problems")[:MAX_PROBLEMS]
         ),
-        {name_in(key): text_in(value) for key, value in named},
+        {name_in(key): _setting(value) for key, value in named},
         tuple(
             Sighting(
                 text_in(each, "peer"),
@@ -132,6 +138,15 @@ def text_in(fields: object, *path: str, limit: int = MAX_TEXT_LENGTH) -> str:
 
 def name_in(fields: object, *path: str) -> str:
     return text_in(fields, *path, limit=MAX_NAME_LENGTH)
+
+
+def _setting(value: object) -> str:
+    """A value that is too long starts with a digest of all of it, so any difference still shows."""
+    text = objects.text(value)
+    if len(text) > MAX_TEXT_LENGTH:
+        digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()
+        text = f"(digest {digest[:8]}) {text}"
+    return text_in(text)
 
 
 def _state(fields: object) -> State:

@@ -16,7 +16,7 @@ from admin.ui.app import create_app
 from admin.ui.feed import Feed
 from admin.ui.remote import MAX_KEYS, MAX_ROWS, MAX_TEXT, checked_report
 from kubegate.view.merge import unanswered
-from kubegate.view.model import Problem
+from kubegate.view.model import Diagnosis
 from tests.admin.reading import section
 from tests.admin.specimen import ODD_NAME
 from tests.admin.views import ScriptedReader, fleet_view
@@ -97,7 +97,7 @@ def test_what_a_node_reports_stays_text(ui, reader):
 def test_with_no_answer_it_says_so_and_offers_the_last_view_with_its_age(ui, reader):
     reader.current = replace(reader.current, taken_at=time.time() - 600)
     ui("/")
-    reader.current = unanswered([Problem("no tunnel answers", "start one")], time.time(), None)
+    reader.current = unanswered([Diagnosis("no tunnel answers", "start one")], time.time(), None)
     html = ui("/").text
     assert "worker1" not in html
     assert "Cannot see the cluster" in section(html, "verdict")

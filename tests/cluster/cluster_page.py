@@ -19,6 +19,7 @@ def assert_shows_the_scene(page, *, audit, gate, tunnel, proxy):
         expect(page.locator(f"#node-{node} .daemons")).to_contain_text(f"{part}: down")
         problem = page.locator("#problems li", has_text=re.compile(f"{part}: down\\s+{node}", re.I))
         expect(problem).to_contain_text("Cure")
+    expect(page.locator('#path-clients .hop.unknown[data-hop="API server"]')).to_contain_text(gate)
     expect(page.locator('#path-to-nodes .hop.good[data-hop="agent"]')).to_be_visible()
     expect(
         page.locator(f'#node-{proxy} .reach[data-label="{tunnel}"] .way.bad').first

@@ -74,6 +74,7 @@ def test_a_healthy_cluster_shows_every_part_and_exits_0(stack, reader, capsys):
 
 
 def test_each_daemons_own_status_can_be_fetched(stack, reader):
+    view_when(reader, lambda view: view.ok and len(states(view)) == 8)
     for host in stack.hosts:
         for part, daemon in host.daemons.items():
             fetched = reader.daemon_status(host.name, PartName(part))
@@ -112,6 +113,14 @@ def test_the_scraped_tunnels_share_the_nodes_and_each_is_scraped_once(stack):
         eventually(lambda host=host: scraped(host, "/metrics/all") == everything)
 
 
+def test_no_metric_of_a_real_daemon_is_dropped(stack):
+    def names(text):
+        return {line.split("{")[0].split()[0] for line in text.splitlines() if line[0] != "#"}
+
+    own = set().union(*(names(d.get("/metrics").body.decode()) for d in stack.daemons))
+    eventually(lambda: own <= names(ask(stack.control_planes[0], "/metrics/all")[1]), "all names")
+
+
 def test_a_dead_balancer_is_marked_and_the_control_planes_are_asked_directly(stack):
     reader, other = reader_of(stack, [stack.control_planes[0].api.address]), reader_of(stack)
     with stopped(stack.balancer):
@@ -130,10 +139,8 @@ def test_a_gate_left_in_audit_and_dead_daemons_are_each_named_once(
     (cp1, cp2), (worker,) = stack.control_planes, stack.workers
     cp2.gate.command += ["--mode", "audit"]
     cp2.gate.restart().wait_ready()
-    view = view_when(reader, lambda view: view.drift and len(view.nodes) == 3)
-    assert [(d.setting, d.values) for d in view.drift] == [
-        ("gate mode", {"audit": ("cp2",), "enforce": ("cp1",)})
-    ]
+    drift = [("gate mode", {"audit": ("cp2",), "enforce": ("cp1",)})]
+    view = view_when(reader, lambda view: [(d.setting, d.values) for d in view.drift] == drift)
     code, text = run(stack, capsys, "doctor", "--check=drift", f"--admin={cp1.agent.admin}")
     assert (code, view.drift[0].text in text) == (1, True)
 
@@ -167,11 +174,12 @@ def test_daemons_of_the_release_show_as_such_and_work_with_new_ones(tmp_path):
     with stack:
         stack.wait_linked()
         expected = {("cp2", "tunnel"), ("worker1", "agent"), ("worker1", "proxy")}
-        view = view_when(
-            reader_of(stack),
-            lambda view: {k for k, s in states(view).items() if s is State.OLD} >= expected,
-        )
-        assert not any(state.is_wrong for state in states(view).values())
+
+        def is_settled(view):
+            older = {key for key, state in states(view).items() if state is State.OLD}
+            return older >= expected and not any(s.is_wrong for s in states(view).values())
+
+        view = view_when(reader_of(stack), is_settled)
         assert [drift.setting for drift in view.drift] == ["version"]
         assert {name for name, _ in scraped(cp1)} == {"cp1", "cp2"}
         assert {daemon.status()["version"] for daemon in old} == {"0.1.0"}

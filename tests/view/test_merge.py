@@ -8,16 +8,24 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
+from admin.host_answers import summarize
 from cli.cluster_status import lines
 from gateway.gate.balancer import Balancers, PeerTable
 from gateway.gate.report import ProcessReport
 from gateway.gate.settings import Settings
 from gateway.gate.sightings import balancer_sighting, observe
+from gateway.tunnel import view_reports
 from gateway.tunnel.view_metrics import MAX_SAMPLES, Exposition
 from kubegate.link.messages import Readiness
 from kubegate.view.merge import merge
 from kubegate.view.model import State
-from kubegate.view.reports import MAX_REPORT_BYTES, encode_report, parse_report
+from kubegate.view.reports import (
+    MAX_REPORT_BYTES,
+    Observations,
+    Sighting,
+    encode_report,
+    parse_report,
+)
 from kubegate.view.snapshot import parse_snapshot
 from kubegate.wire.address import HostPort, parse_ip
 from tests.view.scenes import hops, node, states
@@ -95,7 +103,7 @@ def test_a_control_plane_without_power_is_reported_as_itself_and_not_on_each_nod
     assert found(view) == [(State.DOWN, name, "cp2") for name in ("gate", "tunnel", "agent")]
     assert [each.name for each in view.nodes if each.state.is_wrong] == ["cp2"]
     assert node(view, "w1").reach["cp2"].proxy is State.DOWN
-    assert view.paths[0].hops[-1].detail == "2 of 3 ready; unknown on cp2"
+    assert (view.paths[0].hops[-1].state, view.paths[0].hops[-1].nodes) == (State.UNKNOWN, ("cp2",))
     assert "nothing reports from cp2" in view.unseen[0].text
 
 
@@ -106,6 +114,45 @@ def test_a_node_that_alone_misses_a_control_plane_has_the_problem_itself(hosts):
         assert not states(view)["cp2", "tunnel"].is_wrong
         assert found(view)[-2:] == [(State.ATTENTION, name, "w1") for name in ("agent", "proxy")]
         assert hops(view)["link"] is State.DOWN
+
+
+def test_an_api_server_behind_a_dead_gate_is_not_green_with_or_without_proxies(hosts):
+    hosts["cp2"]["gate"] = DOWN
+    for name in ("w1", "w2", "w3"):
+        hosts[name]["proxy"] = seeing(6443, cp2="down")
+    for view in (view_of(hosts), view_of({name: hosts[name] for name in PLANES})):
+        hop = view.paths[0].hops[-1]
+        assert (hop.state, hop.nodes) == (State.UNKNOWN, ("cp2",))
+        assert found(view) == [(State.DOWN, "gate", "cp2")]
+
+
+def test_api_servers_that_nothing_looks_at_are_named_and_not_wrong():
+    view = view_of({name: {"tunnel": part(), "agent": seeing(8180)} for name in PLANES})
+    assert view.ok
+    assert view.paths[0].hops[-1].detail == "1 of 3 ready, and not seen on cp2, cp3"
+
+
+@pytest.mark.parametrize("name", ["agent", "proxy"])
+@pytest.mark.parametrize("peer", ["10.0.0.9:6443", "cp.example:6443", "10.0.0.2:7000"])
+def test_a_failing_address_that_stands_for_no_control_plane_is_the_nodes_problem(hosts, name, peer):
+    hosts["w1"][name]["sightings"].append({"peer": peer, "state": "down", "detail": "refused"})
+    view = view_of(hosts)
+    assert (view.ok, found(view)) == (False, [(State.ATTENTION, name, "w1")])
+    assert view.findings[0].text == f"it cannot use {peer}: refused"
+
+
+def test_a_relay_does_not_hide_an_agent_that_fails_to_link(hosts):
+    hosts["w1"]["agent"] = seeing(8180, cp1="down")
+    snapshots = [snapshot(hosts, unlinked=["w1"], has_relay=True), snapshot(hosts, of="cp2")]
+    assert found(merge(snapshots, 0.0)) == [(State.ATTENTION, "agent", "w1")]
+
+
+def test_a_report_leaves_out_only_the_warnings_that_a_sighting_repeats():
+    texts = [f"no link to {peer}" for peer in ("10.0.0.1:81", "110.0.0.1:81", "10.0.0.1:8180")]
+    warnings = [{"text": text, "cure": "", "severity": "warning"} for text in texts]
+    observed = Observations(sightings=(Sighting("10.0.0.1:81", State.DOWN),))
+    report = summarize({"problems": warnings, "version": "0.2.0"}, observed)
+    assert [each.text for each in report.problems] == texts[1:]
 
 
 def test_a_dead_agent_does_not_hide_the_proxy_beside_it(hosts):
@@ -146,12 +193,15 @@ def test_the_balancer_as_the_gates_find_it(hosts):
     assert balancer_sighting(peers.rows, 1100).state is State.DOWN
 
 
-def test_the_balancer_as_the_proxies_find_it(hosts):
-    for name, state in {"w1": "down", "w2": "ready", "w3": "ready"}.items():
+@pytest.mark.parametrize(
+    ("fault", "verdict"), [("down", State.DOWN), ("not ready", State.ATTENTION)]
+)
+def test_the_balancer_as_the_proxies_find_it(hosts, fault, verdict):
+    for name, state in {"w1": fault, "w2": "ready", "w3": "ready"}.items():
         hosts[name]["proxy"]["sightings"].append({"peer": "balancer", "state": state})
     assert found(view_of(hosts)) == [(State.ATTENTION, "proxy", "w1")]
     hosts["w2"] = hosts["w1"]
-    assert found(view_of(hosts)) == [(State.DOWN, "balancer")]
+    assert found(view_of(hosts)) == [(verdict, "balancer")]
 
 
 def test_trusted_keys_and_issuers_are_compared_however_many_there_are(tmp_path):
@@ -165,6 +215,19 @@ def test_trusted_keys_and_issuers_are_compared_however_many_there_are(tmp_path):
     many = [f"{number:016x}" for number in range(100)]
     assert trusted(*many) == trusted(*reversed(many)) != trusted(*many[:-1])
     assert trusted(ci="one") != trusted(ci="another")
+
+
+def test_the_tunnels_ranges_are_compared_however_many_there_are(hosts):
+    many = [f"10.{number}.0.0/16" for number in range(100)]
+    for name, ranges in {"cp1": many, "cp2": many[::-1], "cp3": many[:-1]}.items():
+        bounds = SimpleNamespace(pod_cidrs=ranges, service_cidrs=(), node_cidrs=())
+        observed = view_reports.observe(SimpleNamespace(bounds=bounds, accept_relays=False))
+        hosts[name]["tunnel"] = part(settings=observed.settings)
+    # The second reading, which the client does after the tunnel, changes nothing.
+    hosts["cp2"] = json.loads(encode_report(parse_report(hosts["cp2"])))
+    [drift] = view_of(hosts).drift
+    assert drift.setting == "tunnel pod-cidr"
+    assert list(drift.values.values()) == [("cp1", "cp2"), ("cp3",)]
 
 
 def test_drift_names_the_odd_host_last(hosts):
@@ -249,6 +312,12 @@ def samples_of(metrics):
         "kubegate_ready 1e999",
         "kubegate_ready zero",
         "kubegate_scrape_agent_missing 1",
+        "kubegate_gate_enforcing 0",
+        "kubegate_tunnel_links 0",
+        "kubegate_proxy_control_planes 0",
+        'kubegate_stalled_calls{severity="a"} 1',
+        'kubegate_stalled_calls{alertname="a"} 1',
+        'kubegate_ready{kubegate_control_plane="cp1"} 0',
         "up 0",
         "# EOF",
     ],
