@@ -2,12 +2,15 @@
 
 import json
 import os
+from collections import defaultdict
 from http.client import HTTPConnection
+from unittest.mock import patch
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from cli.main import main
+from demo.query import Query
 from demo.stack import Stack
 from kubegate.view.client import ViewError
 from kubegate.view.model import PartName, State
@@ -24,7 +27,20 @@ from tests.view.scenes import (
 
 
 @pytest.fixture(scope="module")
-def stack():
+def verbs():
+    """What each user has asked of the API servers' objects, from the start."""
+    asked, authorize = defaultdict(set), Query.authorize
+
+    def record(query, user):
+        asked[user].add(query.verb)
+        authorize(query, user)
+
+    with patch.object(Query, "authorize", record):
+        yield asked
+
+
+@pytest.fixture(scope="module")
+def stack(verbs):
     with Stack(control_planes=2, workers=1) as stack:
         stack.wait_linked()
         yield stack
@@ -119,6 +135,14 @@ def test_no_metric_of_a_real_daemon_is_dropped(stack):
 
     own = set().union(*(names(d.get("/metrics").body.decode()) for d in stack.daemons))
     eventually(lambda: own <= names(ask(stack.control_planes[0], "/metrics/all")[1]), "all names")
+
+
+def test_the_view_and_the_scrape_add_no_watch_and_no_write(stack, reader, verbs):
+    view_when(reader, lambda view: len(states(view)) == 8)
+    eventually(lambda: ("worker1", "proxy") in scraped(stack.control_planes[0], "/metrics/all"))
+    assert verbs["operator"] == {"get", "list"}
+    assert verbs["system:node:worker1"] <= {"get"}
+    assert set().union(*list(verbs.values())) == {"get", "list", "watch"}
 
 
 def test_a_dead_balancer_is_marked_and_the_control_planes_are_asked_directly(stack):
