@@ -48,11 +48,12 @@ class Plugin:
         self.id = self.source.id if self.source else cache.digest(json.dumps(user, sort_keys=True))
         """What the names of its entries in the cache start with."""
 
-    def ticket(self, interactive: bool = False) -> str:
-        """The ticket to show now. Raises SettingError."""
+    def ticket(self, interactive: bool = False, cluster: Mapping[str, Any] | None = None) -> str:
+        """The ticket to show now. A wrapped plugin may ask for `cluster`. Raises SettingError."""
         if self.source:
             return self.source.ticket(interactive)
-        return _own_ticket(credential_of(self.user, {"interactive": interactive}))
+        request = {"interactive": interactive, "cluster": cluster}
+        return _own_ticket(credential_of(self.user, request))
 
     def answer(self, request: Request) -> Answer:
         own = credential_of(self.user, request)

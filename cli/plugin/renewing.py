@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -82,7 +83,8 @@ def main(client: str, due: str, expires_at: str, thumbprint: str, *arguments: st
     path = os.path.join(cache.folder(), f"renewer-{name}.lock")
     with suppress(filelock.Timeout), filelock.FileLock(path, timeout=0, mode=0o600):
         schedule = Schedule(float(due), float(expires_at))
-        renew_while_running(int(client), schedule, plugin.ticket, _sender(cluster, thumbprint))
+        ticket = partial(plugin.ticket, cluster=cluster)
+        renew_while_running(int(client), schedule, ticket, _sender(cluster, thumbprint))
         os.unlink(path)
 
 

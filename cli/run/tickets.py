@@ -4,6 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from gateway.tickets.kubeconfig import ticket_in
 from kubegate.cluster import objects
 from kubegate.cluster.kubeconfig import Kubeconfig
 from kubegate.cluster.kubeconfig_files import KubeconfigFiles
+from kubegate.cluster.plugin import cluster_info
 from kubegate.runtime import log
 from kubegate.runtime.documents import read_text
 from kubegate.runtime.errors import SettingError
@@ -57,13 +59,16 @@ class TicketRenewer:
         if settings.get("ticket-file") == "-":
             piped = read_ticket(Path("-"))[0].token
             self._ask = lambda _: piped
-        elif source := source_of(settings) or plugin:
+        elif source := source_of(settings):
             self._ask = source.ticket
+        elif plugin:
+            self._ask = partial(plugin.ticket, cluster=cluster_info(config.user["exec"], config))
         else:
             self._ask = lambda _: _ticket_in_files(files, config)
         plugin_key_file = plugin.settings.get(CLIENT_KEY_FLAG) if plugin else None
         self._key_file = settings.get(CLIENT_KEY_FLAG) or plugin_key_file
         self._user = entry.unwrap(config.user)
+        self._cluster = cluster_info(self._user.get("exec"), config)
         self._credentials = credentials
         self._ticket: str | None = None
         self._problem = ""
@@ -113,7 +118,8 @@ class TicketRenewer:
             origin, pem = self._key_file, read_text(Path(self._key_file))
         else:
             origin = "the user's client-key"
-            pem = credential_of(self._user, {"interactive": interactive and os.isatty(0)}).key
+            request = {"interactive": interactive and os.isatty(0), "cluster": self._cluster}
+            pem = credential_of(self._user, request).key
         if not pem:
             raise SettingError(f"the ticket is bound to a key; name it with --{CLIENT_KEY_FLAG}")
         try:

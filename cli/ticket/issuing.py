@@ -24,6 +24,7 @@ from gateway.tickets.policy import Policy
 from gateway.tickets.ticket import Ticket, UnverifiedToken
 from gateway.tickets.verify import Reason, TicketRefusedError, issuer_token, verify
 from kubegate.cluster.kubeconfig_files import load_kubeconfig
+from kubegate.cluster.plugin import cluster_info
 from kubegate.runtime.durations import flag_duration
 from kubegate.runtime.errors import SettingError, describe
 from kubegate.wire.address import IPNetwork
@@ -159,8 +160,9 @@ def inspect(
 
 def _embedded(path: Path | None, context: str | None) -> tuple[UnverifiedToken, Ticket]:
     config = load_kubeconfig(path, context)
-    plugin = plugin_in(config.user)
-    token = ticket_in(config) or (plugin.ticket(sys.stderr.isatty()) if plugin else None)
+    token = ticket_in(config)
+    if token is None and (plugin := plugin_in(config.user)):
+        token = plugin.ticket(sys.stderr.isatty(), cluster_info(config.user["exec"], config))
     if token is None:
         raise SettingError(f"{config.path} holds no ticket; name one with --ticket-file")
     return inputs.open_ticket(token, str(config.path))

@@ -10,15 +10,14 @@ from functools import lru_cache
 from http import HTTPStatus
 from pathlib import Path
 from urllib.parse import urlsplit
-from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
 
 from gateway.oidc.jwks import KeySet, KeySetError
 from gateway.oidc.urls import https_address
 from kubegate.cluster.connect import connect_named, connect_through
 from kubegate.cluster.http import HttpConnection, HttpError, parse_object
+from kubegate.cluster.web_proxy import proxy_from_environment
 from kubegate.runtime.errors import describe
 from kubegate.runtime.threads import DISK
-from kubegate.wire.address import HostPort
 from kubegate.wire.certificates import TlsBundle, client_context
 from kubegate.wire.http_connect import printable
 from kubegate.wire.sockets import deadline
@@ -99,18 +98,9 @@ def _check_status(status: int) -> None:
 def _connect(url: str, ca: str) -> TlsSocket:
     address = https_address(url)
     bundle = DISK.call("reading the trusted CAs", _authorities, ca, timeout=None)
-    if proxy := proxy_for(address):
+    if proxy := proxy_from_environment(address):
         return connect_through(proxy, address, None, bundle, FETCH_SECONDS)
     return connect_named(address, address.host, bundle, FETCH_SECONDS)
-
-
-def proxy_for(address: HostPort) -> str | None:
-    """The web proxy that the environment names for an address. As in Go, loopback has none."""
-    proxy = getproxies_environment().get("https")
-    is_local = address.host == "localhost" or (address.ip and address.ip.is_loopback)
-    if not proxy or is_local or proxy_bypass_environment(str(address)):
-        return None
-    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 @lru_cache(maxsize=8)

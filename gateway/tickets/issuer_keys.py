@@ -156,6 +156,9 @@ class IssuerKeys:
         """If this is a trusted issuer's token and its key is unknown, wait briefly for a fetch."""
         if not self._fetchers or (token := issuer_token(text, self._policy)) is None:
             return
+        issuers = [each for each in self._policy.issuers.values() if each.url == token.issuer]
+        if any(each.keys and each.keys.named(token.key_id) for each in issuers):
+            return
         same_url = [it for it, _ in self._fetchers.values() if it.source.url == token.issuer]
         give_up_at = time.monotonic() + AWAIT_KEY_SECONDS
         for fetcher in same_url:

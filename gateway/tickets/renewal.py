@@ -40,7 +40,10 @@ def send_renewal(host: str, port: int, ca_pem: bytes, token: str, client_key: st
         raise RenewalRefusedError("the ticket is not a signed JWT")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    context.load_verify_locations(cadata=ca_pem.decode("ascii", "ignore"))
+    if ca_pem:
+        context.load_verify_locations(cadata=ca_pem.decode("ascii", "ignore"))
+    else:
+        context.load_default_certs()  # As client-go does for a cluster that names no CA.
     with (
         socket.create_connection((host, port), TIMEOUT_SECONDS) as sock,
         context.wrap_socket(sock, server_hostname=_DOOR_NAME) as tls,

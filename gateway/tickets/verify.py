@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from enum import StrEnum
 
 from gateway.oidc.jwks import KeySet
-from gateway.oidc.token import Token, TokenError, UnknownKeyError
+from gateway.oidc.token import CLOCK_LEEWAY_SECONDS, Token, TokenError, UnknownKeyError
 from gateway.tickets.carrier import MAX_TOKEN_BYTES
 from gateway.tickets.fields import show_time
 from gateway.tickets.issuers import TrustedIssuer
@@ -12,9 +12,6 @@ from gateway.tickets.policy import Policy
 from gateway.tickets.ticket import BadTicketError, EndlessTicketError, Ticket, UnverifiedToken
 from kubegate.runtime.durations import flag_duration
 from kubegate.wire.address import IPAddress
-
-# How far the issuer's clock may run ahead of a gate's. Expiry gets no such grace.
-CLOCK_LEEWAY_SECONDS = 60
 
 _ASK = "ask the cluster's operator for a new one"
 _SIGN_IN = "get a new one from its issuer, as with `kubegate login`"

@@ -53,7 +53,7 @@ def run_credential_plugin(kubeconfig: Kubeconfig) -> PluginCredential:
     return PluginCredential(token, cert, key)
 
 
-def _cluster_info(plugin: object, kubeconfig: Kubeconfig) -> dict[str, object]:
+def cluster_info(plugin: object, kubeconfig: Kubeconfig) -> dict[str, object]:
     """What the plugin is told of the cluster. Only on request does it get more than the server."""
     info: dict[str, object] = {"server": kubeconfig.server}
     if objects.field(plugin, "provideClusterInfo") is not True:
@@ -82,7 +82,7 @@ def _run(plugin: object, kubeconfig: Kubeconfig) -> bytes:
     request = {
         "apiVersion": objects.text(plugin, "apiVersion"),
         "kind": "ExecCredential",
-        "spec": {"interactive": interactive, "cluster": _cluster_info(plugin, kubeconfig)},
+        "spec": {"interactive": interactive, "cluster": cluster_info(plugin, kubeconfig)},
     }
     variables = {
         objects.text(entry, "name"): objects.text(entry, "value")

@@ -2,10 +2,12 @@
 
 import time
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 
 from demo.client import ConnectRefusedError
+from gateway.oidc.jwks import KeySet
 from gateway.tickets.client_key import generate_client_key
 from gateway.tickets.issuer_keys import FETCH_BURST, SAVED_KEYS, SECONDS_PER_FETCH
 from kubegate.link.control import RefusedError
@@ -74,6 +76,17 @@ def test_no_token_steers_or_multiplies_the_fetches(r, idp, tmp_path):
         assert other.server.accepted == 0
     allowed = FETCH_BURST + (time.monotonic() - began + 2) / SECONDS_PER_FETCH
     assert 1 < idp.asked.count("/keys") <= allowed + 1
+
+
+def test_a_token_of_an_issuer_with_fixed_keys_causes_no_fetch_from_its_namesake(r, idp):
+    signer = Signer()
+    twin = replace(idp.trusted(), name="twin", keys=KeySet.parse({"keys": [signer.jwk()]}))
+    r.change_policy(lambda policy: policy.trust_issuer(twin))
+    eventually(lambda: "twin" in issuers(r), "the second issuer")
+    asked = len(idp.asked)
+    assert status(r.holder(signer.sign(idp.url, groups="dev"))) == 200
+    assert len(idp.asked) == asked
+    r.change_policy(lambda policy: policy.untrust_issuer("twin"))
 
 
 def test_the_saved_keys_serve_a_gate_that_starts_while_the_issuer_is_down(r, idp):

@@ -298,6 +298,31 @@ def test_a_user_who_serves_another_cluster_too_is_copied(laptop, use_plugin, tic
     assert laptop.credential()["token"] == "own-token"
 
 
+def test_every_context_of_the_cluster_gets_the_plugin_or_a_warning(
+    laptop, use_plugin, kubegate, ticket_file
+):
+    document = laptop.document()
+    for name, user in (("viewer", {"token": "other"}), ("old", {"auth-provider": {"name": "a"}})):
+        document["users"].append({"name": name, "user": user})
+        document["contexts"].append({"name": name, "context": {"cluster": "prod", "user": name}})
+    laptop.kubeconfig.write_text(json.dumps(document))
+    warned = use_plugin("--ticket-file", ticket_file).err
+    wrapped = [entry.runs_plugin(each["user"]) for each in laptop.document()["users"]]
+    assert wrapped == [True, True, False]
+    assert "context 'old' of this cluster gets no ticket" in warned
+    kubegate("ticket", "kubeconfig", "--remove", "--in-place")
+    assert laptop.document() == document
+
+
+def test_a_wrapped_plugin_that_asks_for_the_cluster_is_told_of_it(laptop, use_plugin):
+    user = printing(laptop, {"token": a_ticket()})
+    user["exec"]["provideClusterInfo"] = True
+    laptop.write_kubeconfig(user)
+    use_plugin()
+    laptop.start("kubegate", "ticket", "inspect").communicate(timeout=60)
+    assert '"server": "https://127.0.0.1:1"' in (laptop.home / "inner.env").read_text()
+
+
 @pytest.mark.parametrize(
     ("user", "flags", "cause"),
     [

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import ssl
 
 import psutil
 import pytest
@@ -10,7 +11,7 @@ from cli.plugin.claims import last_use_time
 from cli.plugin.renewing import LAST_FAILURE, Schedule
 from demo.serving import RequestHandler, Server
 from gateway.tickets.client_key import certificate_thumbprint
-from gateway.tickets.renewal import CLIENT_KEY_HEADER
+from gateway.tickets.renewal import CLIENT_KEY_HEADER, send_renewal
 from kubegate.wire.address import HostPort
 from tests.login.test_plugin import a_ticket
 from tests.support import eventually, gone
@@ -80,3 +81,12 @@ def test_one_renewer_serves_a_client_for_as_long_as_that_runs(laptop, use_plugin
             client.communicate()
     eventually(lambda: gone(renewer), "the renewer to end with its client")
     assert not list(laptop.cache.glob("renewer-*"))
+
+
+def test_a_cluster_that_names_no_ca_is_held_to_the_hosts_own(authority):
+    context = authority.server_context(authority.api_server("cp1"))
+    with (
+        Server(HostPort("127.0.0.1", 0), lambda sock: None, context) as gate,
+        pytest.raises(ssl.SSLCertVerificationError),
+    ):
+        send_renewal(gate.address.host, gate.address.port, b"", "ticket", "key")

@@ -4,7 +4,8 @@ import pytest
 
 from demo.authority import Authority
 from gateway.oidc import discovery
-from gateway.oidc.discovery import MAX_DOCUMENT_BYTES, FetchError, fetch_keys, proxy_for
+from gateway.oidc.discovery import MAX_DOCUMENT_BYTES, FetchError, fetch_keys
+from kubegate.cluster.web_proxy import proxy_from_environment
 from kubegate.wire.address import HostPort
 from tests.oidc.provider import DISCOVERY, provider
 from tests.support import frozen, in_thread, server
@@ -99,4 +100,4 @@ def test_https_proxy_and_no_proxy_are_honoured(idp, monkeypatch):
         assert fetch(idp, "https://id.test/keys") == fetch(idp)
     assert targets == ["id.test:443"]
     monkeypatch.setenv("NO_PROXY", "example.com,.test")
-    assert proxy_for(HostPort("id.test", 443)) is None
+    assert proxy_from_environment(HostPort("id.test", 443)) is None
