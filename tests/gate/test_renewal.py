@@ -31,7 +31,9 @@ KEY, OTHER_KEY = generate_client_key(), generate_client_key()
 @pytest.fixture(scope="module")
 def r():
     with rig("--workers=2", control_planes=2) as made:
-        await_workers(made, 2)
+        # A worker that starts after a key is trusted reads it from disk, and logs no change.
+        for host in made.stack.control_planes:
+            await_workers(made, 2, gate=host.gate)
         yield made
         assert_no_defect(*made.stack.daemons)
 

@@ -43,13 +43,13 @@ def steady_traffic(r, new_client=None):
     assert set(served) == {200}
 
 
-def workers(r):
-    return [row["pid"] for row in r.table("workers") if row["ok"]]
+def workers(r, gate=None):
+    return [row["pid"] for row in (gate or r.gate).status()["tables"]["workers"] if row["ok"]]
 
 
-def await_workers(r, count, without=()):
+def await_workers(r, count, without=(), gate=None):
     def all_there():
-        pids = workers(r)
+        pids = workers(r, gate)
         return pids if len(pids) == count and not set(pids) & set(without) else None
 
     return eventually(all_there, f"{count} workers")
