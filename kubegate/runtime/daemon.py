@@ -1,9 +1,7 @@
 """Runs a daemon: start, serve until a signal, drain, exit."""
 
-import gc
 import signal
 import sys
-import time
 from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, Protocol
@@ -13,17 +11,12 @@ from gevent.event import Event
 from prometheus_client import CollectorRegistry
 
 from kubegate import __version__
-from kubegate.runtime import files, log, state
+from kubegate.runtime import files, log, memory, state
 from kubegate.runtime.backoff import Backoff
 from kubegate.runtime.status import Check, Status
 from kubegate.runtime.systemd import Notifier
 from kubegate.runtime.tasks import Tasks, spawn_job
 
-# Garbage collector thresholds. With Python's own, it rescans every link while many nodes connect.
-COLLECT_EVERY = (2000, 10, 30)
-# They count allocations, so a quiet daemon would keep the cycles of closed connections for hours.
-FULL_COLLECTION_SECONDS = 60.0
-FULL_COLLECTION_CPU_SHARE = 0.0005  # With thousands of links one takes long, and so comes seldom.
 NOTIFY_RETRY_SECONDS = (0.1, 10.0)
 
 
@@ -66,8 +59,7 @@ def _run(daemon: Daemon, also_start: Sequence[Callable[[Tasks], object]]) -> int
     tasks.every("poll files", files.POLL_SECONDS, files.poll_files)
     for start in (daemon.start, *also_start):
         start(tasks)
-    gc.freeze()  # Imports made most objects, and no collection needs to visit them again.
-    tasks.spawn("collect garbage", _keep_collecting_garbage)
+    memory.collect_regularly(tasks)
     log.info("started", daemon=daemon.name, version=__version__)
     if not notifier.send("READY=1"):
         tasks.spawn("notify systemd", _keep_announcing_readiness, notifier)
@@ -97,15 +89,6 @@ def _keep_announcing_readiness(notifier: Notifier) -> None:
         gevent.sleep(backoff.next())
 
 
-def _keep_collecting_garbage() -> None:
-    took = 0.0
-    while True:
-        gevent.sleep(max(FULL_COLLECTION_SECONDS, took / FULL_COLLECTION_CPU_SHARE))
-        began = time.thread_time()
-        gc.collect()
-        took = time.thread_time() - began
-
-
 def raise_descriptor_limit() -> None:
     """Raise this process's limit on open descriptors to the hard limit."""
     import resource  # Here, since Windows has none.
@@ -117,7 +100,7 @@ def raise_descriptor_limit() -> None:
 def _prepare_process(tasks: Tasks) -> None:
     if sys.platform == "linux":  # macOS refuses its own hard limit.
         raise_descriptor_limit()
-    gc.set_threshold(*COLLECT_EVERY)
+    memory.tune_allocators(tasks)
     gevent.config.track_greenlet_tree = False  # It records a stack for every greenlet spawned.
 
     def on_stray_error(

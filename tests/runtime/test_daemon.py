@@ -1,5 +1,6 @@
 """A small daemon as a real process: signals, systemd, and crashes."""
 
+import platform
 import signal
 import socket
 import subprocess
@@ -13,8 +14,8 @@ from kubegate.runtime.tasks import MAX_CRASHES
 from tests.support import REPOSITORY
 
 PROGRAM = """
-import gc, sys, weakref, gevent
-from kubegate.runtime import daemon, log
+import gc, resource, sys, weakref, gevent
+from kubegate.runtime import daemon, log, memory
 
 def crash():
     raise KeyError("a secret")
@@ -24,6 +25,15 @@ def abandon_an_old_cycle():
     cycle.itself = cycle
     weakref.finalize(cycle, log.info, "freed")
     gc.collect()
+
+def faults_of_one_turn():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    buffers = [b"x" * (256 << 10) for _ in range(16)]
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+def report_faults():
+    first, _, third = (faults_of_one_turn() for _ in range(3))
+    log.info("faults", third_is_free=third < first / 10)
 
 class Sample:
     name, runs = "sample", 0
@@ -128,7 +138,13 @@ def test_what_cannot_be_run_again_ends_the_process(launch, start):
 
 
 def test_a_quiet_daemon_frees_what_only_the_garbage_collector_can(launch):
-    hurry = "daemon.FULL_COLLECTION_SECONDS = 0.1; daemon.FULL_COLLECTION_CPU_SHARE = 1"
+    hurry = "memory.FULL_COLLECTION_SECONDS = 0.1; memory.FULL_COLLECTION_CPU_SHARE = 1"
     process = launch(f"{hurry}; gevent.spawn(abandon_an_old_cycle)")
     assert logs(process, "freed")
     assert process.poll() is None
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Other C libraries are not tuned")
+def test_the_buffers_of_one_turn_are_used_again_in_the_next(launch):
+    process = launch("report_faults()")
+    assert "third_is_free=True" in next(line for line in process.stderr if "faults" in line)

@@ -30,6 +30,7 @@ NAMES: dict[str, str] = {
     "kubegate.runtime.tasks:at_work": "kubegate.runtime.tasks:running_greenlets",
     "kubegate.runtime.words:some": "kubegate.runtime.text:short_list",
     "kubegate.runtime.status:Certificate": "kubegate.runtime.status:CertificateInfo",
+    "kubegate.runtime.daemon:COLLECT_EVERY": "kubegate.runtime.memory:COLLECT_EVERY",
     "admin.report:Source": "admin.report:DaemonView",
     "admin.history:Drawing": "admin.history:Plot",
     "demo.story:Story": "demo.walkthrough:Walkthrough",
