@@ -11,12 +11,12 @@ from werkzeug.exceptions import Forbidden, HTTPException, NotFound
 
 from admin import page
 from admin.assets import STATIC_FILES
-from admin.history import SAMPLE_SECONDS, History
+from admin.history import History
 from admin.layout import LAYOUTS, Layout
 from admin.metrics import with_common_metrics
 from admin.report import DaemonView, readiness_text, report
 from kubegate.runtime import log
-from kubegate.runtime.tasks import Tasks, spawn_job
+from kubegate.runtime.tasks import Tasks
 from kubegate.wire.address import HostPort
 
 _HEADERS = {
@@ -31,20 +31,20 @@ _HEADERS = {
 }
 
 
-def create_app(daemon: DaemonView, names: Collection[str], tasks: Tasks) -> Flask:
-    """The admin app. `names` are the host names, beside `localhost`, that it answers to."""
+def create_app(daemon: DaemonView, names: Collection[str], tasks: Tasks | None = None) -> Flask:
+    """The admin app. `names` are the host names, beside `localhost`, that it answers to.
+
+    It starts no task. Programs written against release 0.1.0 pass `tasks`.
+    """
     app = Flask(__name__, static_folder=None)
     registry = with_common_metrics(daemon)
     layout = LAYOUTS.get(daemon.name, Layout())
     history = History(daemon.registry, layout.charts)
-    # As a job, whose crash is only logged: a fault in a metric must not end the daemon.
-    tasks.every(
-        "charts", SAMPLE_SECONDS, lambda: spawn_job("charts", history.sample, time.monotonic())
-    )
     add_request_hooks(app, names)
 
     @app.get("/")
     def index() -> str:
+        history.keep_sampling()
         document = report(daemon, platform.node(), time.time())
         return page.render(document, layout, history.draw(time.monotonic()), request.args.to_dict())
 

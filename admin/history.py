@@ -1,15 +1,18 @@
-"""The last minutes of a few metrics, sampled from the registry and drawn as small charts."""
+"""The last minutes of a few metrics, sampled while somebody looks and drawn as small charts."""
 
 import math
+import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import gevent
 from prometheus_client import CollectorRegistry
 from prometheus_client.samples import Sample
 
 from admin import formatting
 from kubegate.runtime.durations import readable_duration
+from kubegate.runtime.tasks import Greenlet, spawn_job
 
 SAMPLE_SECONDS = 2
 LONGEST_SPAN = 300
@@ -81,6 +84,24 @@ class History:
             for chart in charts
             for series in chart.series
         }
+        self._sampler: Greenlet | None = None
+        self._wanted_until = 0.0
+
+    def keep_sampling(self) -> None:
+        """Sample from now on, for as long as the charts reach back. Call it for each page."""
+        self._wanted_until = time.monotonic() + LONGEST_SPAN
+        if self._sampler is None or self._sampler.dead:
+            self._totals.clear()  # No rate is taken across a pause.
+            # As a job, whose crash is only logged: a fault in a metric must not end the daemon.
+            self._sampler = spawn_job("charts", self._sample_while_wanted)
+            gevent.sleep(0)  # The page gets its first sample.
+
+    def _sample_while_wanted(self) -> None:
+        while (now := time.monotonic()) < self._wanted_until:
+            self.sample(now)
+            gevent.sleep(SAMPLE_SECONDS)
+        for points in self._points.values():
+            points.clear()
 
     def sample(self, now: float) -> None:
         """Take a sample of each series. `now` is monotonic, as for `draw`."""

@@ -3,7 +3,9 @@
 import pickle
 import re
 from html import unescape
+from unittest.mock import Mock
 
+import gevent
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -134,6 +136,21 @@ def test_a_problem_travels_to_a_gate_of_any_release_as_a_plain_string():
 @given(st.dictionaries(st.sampled_from(["nodes.sort", "nodes.page"]), st.text()))
 def test_no_order_or_page_number_empties_a_table(query):
     assert names(query)
+
+
+def test_charts_are_sampled_only_while_somebody_looks(monkeypatch):
+    registry = Mock(CollectorRegistry, **{"collect.return_value": []})
+    history = History(registry, [Chart("Links", [Series("links", "links")])])
+    monkeypatch.setattr("admin.history.SAMPLE_SECONDS", 0.01)
+    monkeypatch.setattr("admin.history.LONGEST_SPAN", 0.1)
+    gevent.sleep(0.05)
+    assert not registry.collect.called
+    history.keep_sampling()
+    assert registry.collect.called
+    gevent.sleep(0.2)
+    registry.collect.reset_mock()
+    gevent.sleep(0.05)
+    assert not registry.collect.called
 
 
 def test_charts_show_counters_as_rates_and_gauges_as_they_are():
