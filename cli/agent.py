@@ -1,6 +1,7 @@
 """`kubegate agent`."""
 
-from typing import Any
+import sys
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 import click
@@ -20,6 +21,10 @@ def _parse_proxy_url(text: str) -> str:
     if urlsplit(url).scheme != "http":
         raise ValueError("it must begin with http://; the link inside has its own TLS")
     return url
+
+
+if TYPE_CHECKING:
+    from kubegate.runtime.daemon import Daemon
 
 
 @click.command("agent")
@@ -108,19 +113,7 @@ def _parse_proxy_url(text: str) -> str:
 )
 @options.admin("agent")
 @options.probe(8184)
-def command(
-    *,
-    node_ip: IPAddress | None,
-    kubelet: HostPort | None,
-    node_ports: tuple[int, ...],
-    pod_cidrs: tuple[IPNetwork, ...],
-    service_cidrs: tuple[IPNetwork, ...],
-    node_cidrs: tuple[IPNetwork, ...],
-    admin: tuple[HostPort, ...],
-    probe_ip: IPAddress | None,
-    probe_port: int,
-    **rest: Any,
-) -> None:
+def command(**given: Any) -> None:
     """Hold this node's end of the tunnel.
 
     It runs on every node, dials the tunnel of every control plane with the kubelet's certificate,
@@ -132,10 +125,29 @@ def command(
       kubegate agent --server tunnels.example.com:8180 --node-port 9100
       kubegate agent --server tenant.example.com:443 --token-file token --ca-file ca.crt
     """
+    from kubegate.runtime.daemon import run
+
+    sys.exit(run(make_daemon(**given)))
+
+
+def make_daemon(
+    *,
+    node_ip: IPAddress | None,
+    kubelet: HostPort | None,
+    node_ports: tuple[int, ...],
+    pod_cidrs: tuple[IPNetwork, ...],
+    service_cidrs: tuple[IPNetwork, ...],
+    node_cidrs: tuple[IPNetwork, ...],
+    admin: tuple[HostPort, ...],
+    probe_ip: IPAddress | None,
+    probe_port: int,
+    **rest: Any,
+) -> "Daemon":
+    """The agent with the command's options. Call it within the command's context."""
     from agent.daemon import Agent
     from agent.guard import DialRules
     from agent.settings import Settings
-    from cli.daemon import serve
+    from cli.daemon import ServedDaemon
 
     _check_login(rest)
     if rest["token_file"] and options.is_default("kubeconfig"):
@@ -150,7 +162,7 @@ def command(
     )
     agent = Agent(Settings(rules=rules, **rest))
     probe = HostPort(str(probe_ip), probe_port) if probe_ip else None
-    serve(agent, admin, host=agent.host, probe=probe)
+    return ServedDaemon(agent, admin, host=agent.host, probe=probe)
 
 
 def _check_login(given: dict[str, Any]) -> None:

@@ -9,7 +9,7 @@ import difflib
 import os
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -132,19 +132,34 @@ def settings_of(
     "config" is the file that it would read. A bad value is left out, or with `strict` raises
     SettingError.
     """
+    with context_of(name, arguments, strict=strict) as ctx:
+        return ctx.params | {"config": ctx.meta[_FILE] or DEFAULT_FILE}
+
+
+@contextmanager
+def context_of(
+    name: str, arguments: Sequence[str] | None = None, *, strict: bool = False
+) -> Iterator[click.Context]:
+    """Within the block, the current context is the one that `settings_of` describes."""
     root = click.get_current_context().find_root()
     command = _command(root, name)
     file = root.meta[_FILE]
     if arguments is None:
         arguments = [f"--config={file}"] if file else []
     try:
-        ctx = command.make_context(name, list(arguments), root, resilient_parsing=not strict)
-        return ctx.params | {"config": root.meta[_FILE] or DEFAULT_FILE}
+        with command.make_context(name, list(arguments), root, resilient_parsing=not strict) as ctx:
+            yield ctx
     except click.UsageError as error:
         bad_value = isinstance(error, click.BadParameter) and bad_value_message(error)
         raise SettingError(bad_value or error.format_message()) from None
     finally:
         root.meta[_FILE] = file
+
+
+def own_options(ctx: click.Context) -> dict[str, Any]:
+    """A command's options, without those that all commands have."""
+    common = {option.name for option in _common_options()}
+    return {name: value for name, value in ctx.params.items() if name not in common}
 
 
 def check_file(file: Path, name: str) -> None:

@@ -1,8 +1,7 @@
-"""Runs a daemon with the admin app beside it."""
+"""Runs a daemon with the admin app beside it, alone or with others in one process."""
 
 import sys
 from collections.abc import Sequence
-from functools import partial
 from typing import NoReturn
 
 from prometheus_client import CollectorRegistry
@@ -32,19 +31,22 @@ def serve(
     With a `host`, it also answers the other daemons there, for the cluster view.
     `probe` is where it answers a kubelet's probes.
     """
-    server = admin if isinstance(admin, AdminServer) else AdminServer(admin)
-    whole = _DaemonWithAdmin(daemon, server, host)
-    if probe is None:
-        sys.exit(run(whole))
-    probes = AdminServer([probe], "--probe-ip")
-    sys.exit(run(whole, partial(probes.start, create_probe_app(whole.checks))))
+    sys.exit(run(ServedDaemon(daemon, admin, host=host, probe=probe)))
 
 
-class _DaemonWithAdmin:
+class ServedDaemon:
     """Wraps a daemon: it adds the admin ports, and a failing check while the daemon drains."""
 
-    def __init__(self, daemon: Daemon, server: AdminServer, host: HostDaemons | None) -> None:
-        self._daemon, self._server, self._host = daemon, server, host
+    def __init__(
+        self,
+        daemon: Daemon,
+        admin: Sequence[HostPort] | AdminServer,
+        *,
+        host: HostDaemons | None = None,
+        probe: HostPort | None = None,
+    ) -> None:
+        self._daemon, self._host, self._probe = daemon, host, probe
+        self._server = admin if isinstance(admin, AdminServer) else AdminServer(admin)
         self._draining = False
 
     @property
@@ -59,9 +61,11 @@ class _DaemonWithAdmin:
         self._daemon.start(tasks)
         source = DaemonView(self.name, self.registry, self.checks, self.status)
         names = {address.host.lower() for address in self._server.addresses}
-        self._server.start(create_app(source, names, tasks), tasks)
+        self._server.start(create_app(source, names), tasks)
         if self._host is not None:
             serve_on_host(source, self._host, tasks)
+        if self._probe is not None:
+            AdminServer([self._probe], "--probe-ip").start(create_probe_app(self.checks), tasks)
 
     def drain(self) -> None:
         self._draining = True
@@ -73,3 +77,25 @@ class _DaemonWithAdmin:
 
     def status(self) -> Status:
         return self._daemon.status()
+
+
+class DaemonGroup:
+    """Daemons that share a process. Each drains while those before it still serve."""
+
+    def __init__(self, name: str, daemons: Sequence[Daemon]) -> None:
+        self.name, self._daemons = name, daemons
+        self.registry = CollectorRegistry()
+
+    def start(self, tasks: Tasks) -> None:
+        for daemon in self._daemons:
+            daemon.start(tasks)
+
+    def drain(self) -> None:
+        for daemon in reversed(self._daemons):
+            daemon.drain()
+
+    def checks(self) -> Sequence[Check]:
+        return [check for daemon in self._daemons for check in daemon.checks()]
+
+    def status(self) -> Status:
+        return Status()

@@ -27,6 +27,7 @@ SECTIONS = {
         "agent": "Hold this node's end of the tunnel.",
         "proxy": "Keep this node connected to a healthy control plane.",
         "repoint": "Keep the kubelet on the proxy for as long as the proxy works.",
+        "worker": "Run the agent, the proxy and repoint in one process.",
     },
     "Access": {
         "ticket": "Make signing keys; issue, inspect and revoke tickets.",

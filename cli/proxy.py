@@ -1,6 +1,7 @@
 """`kubegate proxy`."""
 
-from typing import Any
+import sys
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -10,6 +11,9 @@ from kubegate.wire.address import HostPort
 from proxy.balancer import is_proxy
 from proxy.health import FIRST_PROBATION
 from proxy.settings import ProxySettings
+
+if TYPE_CHECKING:
+    from kubegate.runtime.daemon import Daemon
 
 
 @click.command("proxy")
@@ -74,8 +78,13 @@ from proxy.settings import ProxySettings
     default="2s",
     help="How long a stopping proxy waits for its clients.",
 )
+@click.option(
+    "--plain-relay/--no-plain-relay",
+    default=True,
+    help="From inside the cluster, carry clients to a gate beside the link, and not on it.",
+)
 @options.admin("proxy")
-def command(admin: tuple[HostPort, ...], **given: Any) -> None:
+def command(**given: Any) -> None:
     """Keep this node connected to a healthy control plane.
 
     Relays clients' TLS from a loopback port to every control plane directly, be it a gate or a
@@ -86,14 +95,20 @@ def command(admin: tuple[HostPort, ...], **given: Any) -> None:
       kubegate proxy
       kubegate proxy --balancer lb.example.com:6443 --ca-file ca.crt --ticket-file ticket
     """
-    settings = ProxySettings(**given)
-    _check(settings)
+    from kubegate.runtime.daemon import run
 
-    from cli.daemon import serve
+    sys.exit(run(make_daemon(**given)))
+
+
+def make_daemon(admin: tuple[HostPort, ...], **given: Any) -> "Daemon":
+    """The proxy with the command's options."""
+    from cli.daemon import ServedDaemon
     from proxy.daemon import ProxyDaemon
 
+    settings = ProxySettings(**given)
+    _check(settings)
     proxy = ProxyDaemon(settings)
-    serve(proxy, admin, host=proxy.host)
+    return ServedDaemon(proxy, admin, host=proxy.host)
 
 
 def _check(settings: ProxySettings) -> None:

@@ -1,6 +1,7 @@
 """`kubegate repoint`."""
 
-from pathlib import Path
+import sys
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -8,6 +9,9 @@ from cli import options
 from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import HostPort
 from proxy.repoint.repointer import CONFIRM_WITHIN, Repointer, RepointError, RepointSettings
+
+if TYPE_CHECKING:
+    from kubegate.runtime.daemon import Daemon
 
 
 @click.command("repoint")
@@ -40,17 +44,7 @@ from proxy.repoint.repointer import CONFIRM_WITHIN, Repointer, RepointError, Rep
     multiple=True,
     help="Where to serve health, metrics and the status page; nowhere by default. Repeatable.",
 )
-def command(
-    kubeconfig: Path,
-    state_dir: Path,
-    proxy: HostPort,
-    restart_command: str,
-    interval: float,
-    confirm_within: float,
-    once: bool,
-    undo: bool,
-    admin: tuple[HostPort, ...],
-) -> None:
+def command(once: bool, undo: bool, admin: tuple[HostPort, ...], **given: Any) -> None:
     """Keep the kubelet on the proxy while that works.
 
     Tests each path with an authenticated request, changes `server`, `tls-server-name` and
@@ -63,34 +57,41 @@ def command(
       kubegate repoint --once
       kubegate repoint --undo
     """
-    if not restart_command.strip():
+    try:
+        if undo:
+            _undo(_repointer(given))
+        elif once:
+            _once(_repointer(given))
+        else:
+            from kubegate.runtime.daemon import run
+
+            sys.exit(run(make_daemon(admin, **given)))
+    except RepointError as error:
+        raise click.ClickException(str(error)) from error
+
+
+def make_daemon(
+    admin: tuple[HostPort, ...], once: bool = False, undo: bool = False, **given: Any
+) -> "Daemon":
+    """The repoint daemon with the command's options."""
+    from cli.daemon import ServedDaemon
+    from kubegate.view.host import HostDaemons
+    from kubegate.view.model import PartName
+    from proxy.repoint.daemon import RepointDaemon
+
+    if once or undo:
+        raise SettingError("repoint's settings say `once` or `undo`, so it cannot keep running")
+    host = HostDaemons(given["state_dir"], PartName.REPOINT)
+    return ServedDaemon(RepointDaemon(_repointer(given)), admin, host=host)
+
+
+def _repointer(given: dict[str, Any]) -> Repointer:
+    settings = RepointSettings(**given)
+    if not settings.restart_command.strip():
         raise SettingError(
             "--restart-command is empty, and a kubelet reads its kubeconfig only once"
         )
-    repointer = Repointer(
-        RepointSettings(
-            kubeconfig=kubeconfig,
-            state_dir=state_dir,
-            proxy=proxy,
-            restart_command=restart_command,
-            interval=interval,
-            confirm_within=confirm_within,
-        )
-    )
-    try:
-        if undo:
-            _undo(repointer)
-        elif once:
-            _once(repointer)
-        else:
-            from cli.daemon import serve
-            from kubegate.view.host import HostDaemons
-            from kubegate.view.model import PartName
-            from proxy.repoint.daemon import RepointDaemon
-
-            serve(RepointDaemon(repointer), admin, host=HostDaemons(state_dir, PartName.REPOINT))
-    except RepointError as error:
-        raise click.ClickException(str(error)) from error
+    return Repointer(settings)
 
 
 def _undo(repointer: Repointer) -> None:

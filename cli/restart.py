@@ -11,7 +11,7 @@ from cli.setup.steps import Machine, StepError
 
 # The gate goes first: if the new code cannot start, its reload fails and nothing has stopped.
 # repoint follows the proxy, so that it does not take the proxy's restart for a failure.
-DAEMONS = ("gate", "tunnel", "agent", "proxy", "repoint", "lockdown")
+DAEMONS = ("gate", "tunnel", "agent", "proxy", "repoint", "worker", "lockdown")
 
 
 @click.command("restart")
@@ -41,7 +41,7 @@ def command() -> None:
 
 def _runs_this_installation(machine: Machine, daemon: str) -> bool:
     unit, ours = units.service_name(daemon), Path(sys.argv[0]).absolute()
-    if not services.is_running(machine, unit):
+    if not (services.has_unit(machine, unit) and services.is_running(machine, unit)):
         return False
     program = re.findall(r"path=(\S+)", services.show(machine, unit, "ExecStart"))[0]
     if Path(program).resolve() == ours.resolve():

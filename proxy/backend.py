@@ -18,6 +18,7 @@ from kubegate.wire.socket_end import SocketEnd
 from kubegate.wire.sockets import begin_dial, dial_plain
 from proxy.balancer import is_proxy
 from proxy.health import ANSWERING, BackendState, Health
+from proxy.plain_relay import PlainRelays
 from proxy.resolver import CachingResolver
 from proxy.settings import ProxySettings
 
@@ -31,7 +32,7 @@ SHORTEST_PAUSE = 0.1
 
 @dataclass(eq=False)
 class BackendPath:
-    """How clients reach a backend: as streams of a gate's link or, with no `link`, over TCP.
+    """How clients reach a backend: on or beside a gate's link or, with no `link`, over TCP.
 
     It shares the backend's health until it is detached. From then on it has its own, so the clients
     that remain on an old link are judged by that link and not by its successor.
@@ -42,6 +43,13 @@ class BackendPath:
     link: Link | None = None
     release: str = ""
     """The gate's, from its hello."""
+    relays: PlainRelays | None = None
+    """For clients that go beside the `link`, if the gate was reached directly."""
+
+    @property
+    def usable_relays(self) -> PlainRelays | None:
+        """Where a new client goes in place of the link. Beside an old link is its successor."""
+        return self.relays if self.relays and self.relays.usable and not self.detached else None
 
     @property
     def detached(self) -> bool:

@@ -7,7 +7,7 @@ backend is down. Otherwise each waits out a grace, and then its own random share
 
 import math
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 from proxy.health import GRACE, SERVING, SUSPECT, BackendState, Health
@@ -60,22 +60,27 @@ _PREFERENCE = {state: rank for rank, state in enumerate(BackendState)}
 
 
 def choose(
-    candidates: Sequence[C], rng: random.Random, awaited: Iterable[Candidate] = ()
+    candidates: Sequence[C],
+    rng: random.Random,
+    awaited: Iterable[Candidate] = (),
+    second_tries: Container[Candidate] = (),
 ) -> C | None:
     """The best backend for a new client: the healthiest, then the emptiest, then any.
 
     The balancer comes after every control plane that serves and before those that do not.
     `awaited` have been asked and have not answered yet. While one of them is merely slow, the
-    client is not offered to a worse backend that might be quicker.
+    client is not offered to a worse backend that might be quicker. Those in `second_tries` have
+    failed this client by one route, and come after the others that serve.
     """
     if any(other.health.state in SERVING for other in awaited):
         candidates = [c for c in candidates if c.health.state in SERVING and not c.is_balancer]
 
-    def rank(candidate: C) -> tuple[bool, bool, int, int, float]:
+    def rank(candidate: C) -> tuple[bool, bool, bool, int, int, float]:
         state = candidate.health.state
         serving = state in SERVING
         last = serving and candidate.is_balancer
-        return not serving, last, _PREFERENCE[state], candidate.load, rng.random()
+        again = candidate in second_tries
+        return not serving, last, again, _PREFERENCE[state], candidate.load, rng.random()
 
     return min(candidates, key=rank, default=None)
 

@@ -175,7 +175,15 @@ def _health_row(backend: Backend) -> Row:
         "since": time.time() - (time.monotonic() - health.since),
         "address": str(backend.address),
         "kind": None if path is None else "gate" if path.link else "API server",
+        "route": _route(path),
         "connections": backend.clients,
         "probe_seconds": health.round_trip if path else None,
         "detail": health.detail,
     }
+
+
+def _route(path: BackendPath | None) -> str | None:
+    """The way that a new client takes to a gate."""
+    if path is None or path.link is None:
+        return None
+    return "relay" if path.usable_relays else "link"

@@ -66,6 +66,7 @@ class Forwarder:
             move_within=MOVE_WITHIN,
             drain_timeout=0.0,
             proxy_url=proxy_url,
+            plain_relay=False,
         )
         self.pool = BackendPool(settings, credentials, self._on_change)
         # A firewall often hides the control planes from a person, so no client waits for them.

@@ -21,6 +21,7 @@ from kubegate.link.messages import (
     Overdue,
     Readiness,
     Refusal,
+    RelayOffer,
     Renewal,
     Role,
 )
@@ -32,6 +33,7 @@ from proxy.backend import Backend, BackendPath
 from proxy.bare import OnMembers
 from proxy.dark import DarkDetector
 from proxy.health import OVERDUE, BackendState
+from proxy.plain_relay import PlainRelays
 
 # A gate without clients is pinged once in this many probe intervals.
 IDLE_INTERVALS = 10
@@ -124,7 +126,7 @@ class GateSession:
         self._repeat_renewal_at = math.inf
         self._control: ControlStream  # Set by the handshake.
         self._backend, self._on_members = backend, on_members
-        peer = HostPort(*tls.sock.getpeername()[:2])
+        peer = self._peer = HostPort(*tls.sock.getpeername()[:2])
         self._transport = tls.into_end()
         self._link: Link  # Set by the handshake.
         self._path = BackendPath(backend, backend.health)
@@ -132,7 +134,7 @@ class GateSession:
             self._transport,
             peer,
             backend.settings.silence_timeout,
-            lambda: self._link.stream_count > 0,
+            self._has_clients,
             self._path.report_dark,
         )
         self.state = SessionState.GREETING
@@ -194,8 +196,14 @@ class GateSession:
                 self._backend.probe_now()  # Wakes `run`.
         if state is SessionState.CLOSED:
             self._backend.withdraw_path(self._path)
+            if self._path.relays is not None:
+                self._path.relays.close(self._link.cause or "the link has closed")
         elif state is SessionState.DRAINING:
             self._report()
+
+    def _has_clients(self) -> bool:
+        relays = self._path.relays
+        return self._link.stream_count > 0 or (relays is not None and relays.in_use)
 
     def _should_stay_active(self) -> bool:
         """Whether to keep this link as the backend's current one.
@@ -228,6 +236,13 @@ class GateSession:
         self._control, self._shown_ticket = gate.control, hello.ticket
         self._path.release = gate.hello.release
         self.fleet_size, self._gate_address = gate.hello.links, gate.hello.address
+        # Behind any other address a new connection might reach another control plane.
+        if (
+            hello.plain_relay
+            and self._peer in gate.hello.addresses
+            and not self._backend.is_balancer
+        ):
+            self._path.relays = PlainRelays(self._peer)
         try:
             with deadline(HELLO_TIMEOUT, "the wait for the gate's readiness"):
                 while self._readiness is None:
@@ -254,6 +269,8 @@ class GateSession:
                 raise RefusedError(reason)
             case MemberList(members):
                 self._on_members(members)
+            case RelayOffer(is_open) if self._path.relays is not None:
+                self._path.relays.offered = is_open
             case Draining(replaced):
                 self._handle(_DRAINING_EVENTS[replaced])
             case Readiness():
@@ -295,10 +312,13 @@ class GateSession:
         return True
 
     def _serve_remaining_clients(self) -> None:
-        link = self._link
         try:
-            while not link.closed and (link.stream_count or self._backend.path is self._path):
+            while not self._link.closed and (self._has_clients() or self._takes_new_clients()):
                 self._ping()
                 gevent.sleep(self._backend.settings.probe_interval)
         finally:
-            link.close("it is no longer needed")
+            self._link.close("it is no longer needed")
+
+    def _takes_new_clients(self) -> bool:
+        """Whether to keep an old link that has no clients. A stopping gate waits for its end."""
+        return self._backend.path is self._path and self.state is not SessionState.DRAINING

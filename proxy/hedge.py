@@ -3,6 +3,8 @@
 An open port proves little: a frozen server's kernel accepts too, and so does a balancer with
 nothing behind it. So the client's first bytes, which are a ClientHello and ask for nothing, are
 kept and repeated to one control plane after another. The first to answer gets the client.
+
+A gate whose plain relay fails gets a second try, on its link.
 """
 
 import random
@@ -12,12 +14,14 @@ from typing import Any, Protocol
 
 import gevent
 
+from kubegate.link.messages import RELAY_PREAMBLE
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
 from kubegate.runtime.tasks import Greenlet, spawn_job
 from kubegate.wire.ends import Bytes, End, join
 from proxy.backend import Backend, BackendPath
 from proxy.choice import choose, worth_waiting
+from proxy.plain_relay import PlainRelays, is_unacknowledged
 
 # How long one control plane has to itself, beyond its usual round trips (as in RFC 8305).
 HEDGE_DELAY = 0.25
@@ -51,7 +55,7 @@ class ConnectOwner(Protocol):
 class _Attempt(End):
     """One try at one backend. It is joined to the server's End in the client's place."""
 
-    __slots__ = ("_connect", "backend", "dial", "path")
+    __slots__ = ("_connect", "backend", "dial", "path", "relays")
 
     def __init__(self, connect: "HedgedConnect", backend: Backend) -> None:
         super().__init__()
@@ -59,6 +63,12 @@ class _Attempt(End):
         self.dial: Greenlet | None = None
         self.path: BackendPath | None = None
         """Set once there is an End for the server, which is then `peer`."""
+        self.relays: PlainRelays | None = None
+        """Set if this is a plain relay to a gate."""
+
+    def opening(self, data: bytes) -> bytes:
+        """What the server is sent for the client's first bytes."""
+        return RELAY_PREAMBLE + data if data and self.relays else data
 
     def write(self, data: Bytes) -> None:
         if not self.closed:
@@ -92,6 +102,7 @@ class HedgedConnect(End):
         "_eof",
         "_failure",
         "_owner",
+        "_second_tries",
         "_sent",
         "_timer",
         "_tried",
@@ -105,6 +116,7 @@ class HedgedConnect(End):
         self._sent, self._eof = b"", False
         self._attempts: list[_Attempt] = []
         self._tried: list[Backend] = []
+        self._second_tries: list[Backend] = []
         self._failure, self._cause = "abandoned", "no control plane is known"
         self._timer: Any = None
 
@@ -116,10 +128,11 @@ class HedgedConnect(End):
     # From the client
 
     def write(self, data: Bytes) -> None:
+        is_first = not self._sent
         self._sent += bytes(data)
         for attempt in list(self._attempts):
             if attempt.path is not None:
-                attempt.peer.write(data)
+                attempt.peer.write(attempt.opening(self._sent) if is_first else data)
         self._commit_if_unrepeatable()
 
     def write_eof(self) -> None:
@@ -146,6 +159,8 @@ class HedgedConnect(End):
         for overtaken in self._attempts[: self._attempts.index(attempt)]:
             self._owner.passed_over(overtaken.backend, None)
         self._attempts.remove(attempt)
+        if attempt.relays and answer:
+            attempt.relays.succeeded()
         attempt.detach()
         self._close(None)
         self._owner.place(client, server, attempt.path, bytes(answer))
@@ -159,7 +174,14 @@ class HedgedConnect(End):
         self._attempts.remove(attempt)
         self._cause = f"{attempt.backend}: {cause}"
         self._owner.passed_over(attempt.backend, cause)
+        self._fall_back_on_link(attempt, cause)
         self._try_another()
+
+    def _fall_back_on_link(self, attempt: _Attempt, cause: str) -> None:
+        if attempt.relays and attempt.backend not in self._second_tries:
+            attempt.relays.failed(cause)
+            self._second_tries.append(attempt.backend)
+            self._tried.remove(attempt.backend)
 
     # Dialling
 
@@ -171,7 +193,8 @@ class HedgedConnect(End):
             self._after(BOOT_POLL, self._try_another)
             return None
         untried = [backend for backend in backends if backend not in self._tried]
-        backend = choose(untried, _rng, [attempt.backend for attempt in self._attempts])
+        awaited = [attempt.backend for attempt in self._attempts]
+        backend = choose(untried, _rng, awaited, self._second_tries)
         if backend is None:
             if self._attempts:
                 self._after(HEDGE_DELAY, self._on_slow)
@@ -189,7 +212,7 @@ class HedgedConnect(End):
         if (attempt := self._next_attempt()) is None:
             return
         try:
-            opened = attempt.backend.open_nowait()
+            opened = self._open_nowait(attempt)
         except OSError as error:
             attempt.abort(describe(error))
             return
@@ -197,6 +220,13 @@ class HedgedConnect(End):
             self._offer(attempt, *opened)
         else:
             attempt.dial = spawn_job("dial", self._dial, attempt)
+
+    def _open_nowait(self, attempt: _Attempt) -> tuple[End, BackendPath] | None:
+        backend, path = attempt.backend, attempt.backend.path
+        if path and backend not in self._second_tries and (relays := path.usable_relays):
+            attempt.relays = relays
+            return relays.dial(), path
+        return backend.open_nowait()
 
     def _dial(self, attempt: _Attempt) -> None:
         try:
@@ -211,7 +241,7 @@ class HedgedConnect(End):
     def _offer(self, attempt: _Attempt, server: End, path: BackendPath) -> None:
         attempt.path = path
         # `reply` is written to the first End, here the server: this sends it the ClientHello.
-        join(server, attempt, reply=self._sent)
+        join(server, attempt, reply=attempt.opening(self._sent))
         self._commit_if_unrepeatable()
 
     def _on_slow(self) -> None:
@@ -226,6 +256,8 @@ class HedgedConnect(End):
         else:
             for attempt in self._attempts:
                 attempt.backend.probe_now()
+                if attempt.relays and is_unacknowledged(attempt.peer):
+                    self._fall_back_on_link(attempt, "its host did not acknowledge a connection")
             self._try_another()
 
     def _after(self, seconds: float, step: Callable[[], None]) -> None:

@@ -4,6 +4,7 @@ import errno
 import random
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from kubegate.cluster.connect import NoCredentialsError, connect_control_plane
 from kubegate.link.connection import ALPN
@@ -153,7 +154,8 @@ class BackendMonitor:
             if anonymous:  # That was meant for the API server that was here before.
                 self._anonymous_until = 0.0
                 return
-            hello, ticket = self._credentials.hello(tls), self._credentials.ticket
+            plain_relay, ticket = self.backend.settings.plain_relay, self._credentials.ticket
+            hello = replace(self._credentials.hello(tls), plain_relay=plain_relay)
             session = self._last_gate = GateSession(self.backend, tls, self._on_members, ticket)
         try:
             session.run(hello, self._keep_going, previous)

@@ -25,3 +25,4 @@ class ProxySettings:
     drain_timeout: float
     proxy_url: str | None = None
     """A web or SOCKS5 proxy to dial through. It has no flag, and only `kubegate run` sets it."""
+    plain_relay: bool = True

@@ -123,9 +123,11 @@ def _node_kubeconfig(parts: Mapping[str, LocalDaemon]) -> Path | None:
 
 def _settings(name: str, process: ProcessInfo | None) -> dict[str, Any]:
     """What the daemon was started with, or if it does not run, what it would be."""
-    if process is None or name not in process.arguments:
+    words = process.arguments if process else []
+    at = next((at for at, word in enumerate(words) if word in (name, "worker")), None)
+    if process is None or at is None:
         return config.settings_of(name, strict=True)
-    arguments = process.arguments[process.arguments.index(name) + 1 :]
+    arguments = words[at + 1 :]
     with _started_like(process):
         found = config.settings_of(name, arguments, strict=True)
     return {key: _anchored(value, process.folder) for key, value in found.items()}

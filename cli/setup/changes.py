@@ -23,6 +23,7 @@ from cli.setup import (
     proof,
     services,
     settings,
+    units,
     worker,
 )
 from cli.setup.api_server import MANIFEST
@@ -54,6 +55,8 @@ class NodeChange(SetupChange):
 
     def check(self, steps: Sequence[Step]) -> Iterator[Finding]:
         affected = {step.affects for step in steps}
+        if "worker" in affected:
+            affected |= set(units.IN_WORKER).intersection(self.daemons)
         if not self.undo:
             wanted = self.wanted_config()
             starting = {name: wanted.effective(name) for name in self.daemons if name in affected}

@@ -255,6 +255,12 @@ def set_up_control_plane(
 @click.option("--ticket-file", type=options.FILE, help="The ticket that lets such a node in.")
 @options.cidrs("--pod-cidr", "pod_cidrs", "The pod network, for lockdown.")
 @options.cidrs("--node-range", "node_ranges", "A range that holds only nodes, for lockdown.")
+@click.option(
+    "--separate/--combined",
+    default=None,
+    help="Run the agent, the proxy and repoint as three processes, or as one. Later runs keep it."
+    "  [default: one, unless a daemon has drop-ins or log settings of its own]",
+)
 def set_up_worker(
     apply: bool,
     undo: bool,
@@ -270,6 +276,7 @@ def set_up_worker(
     no_rollback: bool = False,
     check: bool = False,
     as_json: bool = False,
+    separate: bool | None = None,
 ) -> None:
     """Set up the agent, and the proxy with the service that points the kubelet at it.
 
@@ -293,6 +300,7 @@ def set_up_worker(
             ticket_file=ticket_file,
             pod_cidrs=tuple(map(str, pod_cidrs)),
             node_ranges=tuple(map(str, node_ranges)),
+            separate=separate,
         )
         if (pod_cidrs or node_ranges) and "lockdown" not in request.parts:
             raise SettingError("--pod-cidr and --node-range are for lockdown: add --part lockdown")
@@ -300,7 +308,8 @@ def set_up_worker(
             files = render.worker(worker.installation(request, Config(None)), request.executable)
             _render(files, render_to, apply or undo or check or as_json)
             return
-        if machine.exists(api_server.MANIFEST):
+        was_worker = undo and services.is_installed(machine, "worker")
+        if machine.exists(api_server.MANIFEST) and not was_worker:
             raise SettingError(
                 "this node runs an API server: run `kubegate setup control-plane` here"
             )

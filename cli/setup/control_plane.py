@@ -221,6 +221,10 @@ class ControlPlanePlanner:
         self.pod = api_server.read_pod(machine)
         if self.pod is None and machine.exists(options.KUBELET_KUBECONFIG):
             raise SettingError(f"this node has no {MANIFEST}: run `kubegate setup worker` here")
+        if services.is_installed(machine, "worker"):
+            raise SettingError(
+                "this node is still set up as a worker: run `kubegate setup worker --undo --apply`"
+            )
 
     def target(self) -> tuple[Pod | None, Installation]:
         """The API server and the node's files, as they will be once it is set up."""

@@ -49,6 +49,13 @@ def is_installed(machine: Machine, daemon: str) -> bool:
     return machine.exists(f"{units.FOLDER}/{units.service_name(daemon)}")
 
 
+def has_unit(machine: Machine, unit: str) -> bool:
+    """Whether the unit has a file of its own, and is not just another name of the worker's."""
+    file = f"{units.FOLDER}/{unit}"
+    is_alias = unit != units.WORKER and machine.path(file).resolve().name == units.WORKER
+    return machine.exists(file) and not is_alias
+
+
 def is_running(machine: Machine, unit: str) -> bool:
     """Whether systemd runs the unit, or is about to again."""
     return show(machine, unit, "ActiveState") in ("active", "activating", "reloading")
@@ -60,7 +67,8 @@ def is_enabled(machine: Machine, unit: str) -> bool:
 
 def check_settings(machine: Machine, daemons: Collection[str]) -> None:
     """Raise SettingError for a slip in the config file, which would stop a daemon at a restart."""
-    for daemon in daemons if machine.exists(settings.FILE) else ():
+    readers = [*daemons, *units.IN_WORKER] if "worker" in daemons else daemons
+    for daemon in readers if machine.exists(settings.FILE) else ():
         check_file(machine.path(settings.FILE), daemon)
 
 
@@ -101,7 +109,7 @@ def stop(machine: Machine, unit: str) -> Steps:
             machine.run("systemctl", "kill", "--kill-who=main", "-sWINCH", unit, check=False)
         machine.run("systemctl", "disable", "--now", unit)
 
-    if machine.exists(f"{units.FOLDER}/{unit}"):
+    if has_unit(machine, unit):
         yield Step(f"stop and disable {unit}", run, affects=_daemon_of(unit))
 
 
@@ -111,7 +119,7 @@ def remove(machine: Machine, unit: str) -> Steps:
         mark_current(machine, unit)
         machine.run("systemctl", "daemon-reload")
 
-    if machine.exists(f"{units.FOLDER}/{unit}"):
+    if has_unit(machine, unit):
         yield Step(f"remove {units.FOLDER}/{unit}", run)
 
 
@@ -143,7 +151,8 @@ def _refresh(machine: Machine, wanted: Installation, unit: str) -> str | None:
     ):
         return "restart"
     current = Config(machine.read(settings.FILE))
-    if pending or current.effective(daemon) != wanted.config.effective(daemon):
+    readers = (daemon, *units.IN_WORKER) if unit == units.WORKER else (daemon,)
+    if pending or any(current.effective(name) != wanted.config.effective(name) for name in readers):
         return "reload" if daemon == "gate" else "restart"
     return None
 

@@ -27,14 +27,15 @@ _RENEWED_BY_KUBEADM = (SERVING_KEY, ADMIN_KUBECONFIG)
 
 # In the order in which to stop them: the gate holds the port that the API server needs back, and
 # the kubelet must leave the proxy before that goes.
-_DAEMONS = ("lockdown", "gate", "tunnel", "repoint", "agent", "proxy")
+_DAEMONS = ("lockdown", "gate", "tunnel", "worker", *units.IN_WORKER)
 _TRIGGERS = (f"{units.RENEWAL}.timer", f"{units.CLIENT_IP}.path")
 _UNITS = (*map(units.service_name, _DAEMONS), *_TRIGGERS, *units.TRIGGERED)
 _OWN_FILES = (settings.FILE, replaced.FILE, identity.KUBECONFIG, EGRESS_FILE, PROBE_PATCH)
+_REPOINTING = (units.service_name("repoint"), units.WORKER)
 # What a daemon leaves in force when it stops, and the command that takes it away.
 _CLEANUP = {
     units.service_name("lockdown"): ("lockdown", "remove"),
-    units.service_name("repoint"): ("repoint", "--undo"),
+    **dict.fromkeys(_REPOINTING, ("repoint", "--undo")),
     f"{units.CLIENT_IP}.service": ("client-ip", "remove"),
 }
 
@@ -58,9 +59,10 @@ class NodeSnapshot:
             return base64.b64encode(content).decode(), machine.path(name).stat().st_mode & 0o7777
 
         names = (*_OWN_FILES, *more_files, *map(_unit_file, _UNITS), MANIFEST)
-        present = [unit for unit in _UNITS if machine.exists(_unit_file(unit))]
+        present = [unit for unit in _UNITS if services.has_unit(machine, unit)]
+        absent = {_unit_file(unit) for unit in _UNITS if unit not in present}
         return cls(
-            files={name: saved(name) for name in names},
+            files={name: None if name in absent else saved(name) for name in names},
             running=[
                 unit
                 for unit in present
@@ -95,11 +97,13 @@ class NodeSnapshot:
         read_by_units = {settings.FILE, *map(_unit_file, _UNITS)}
         yield from self._rewrite(machine, [n for n in self.files if n not in read_by_units])
         for unit in _UNITS:
-            if unit not in self.running and machine.exists(_unit_file(unit)):
+            if unit not in self.running and services.has_unit(machine, unit):
                 yield from services.stop(machine, unit)
-                if unit in _CLEANUP and self.files[_unit_file(unit)] is None:
+                if unit in _CLEANUP and not self._had_the_like_of(unit):
                     cleanup = partial(machine.run, executable, *_CLEANUP[unit])
                     yield Step(f"run `kubegate {' '.join(_CLEANUP[unit])}`", cleanup)
+                if self.files[_unit_file(unit)] is None:  # Its name may be due to an alias.
+                    yield from machine.remove(_unit_file(unit))
         # systemd starts no timer or path unit whose service is missing.
         triggered = [unit for unit in units.TRIGGERED if self.files[_unit_file(unit)]]
         texts = {
@@ -108,7 +112,8 @@ class NodeSnapshot:
         }
         config = Config(self.content(settings.FILE))
         yield from list(services.install(machine, Installation(texts, config, {})))
-        yield from self._rewrite(machine, read_by_units)
+        saved_units = [name for name in map(_unit_file, _UNITS) if self.files[name]]
+        yield from self._rewrite(machine, [settings.FILE, *saved_units])
         yield Step("reload systemd", partial(machine.run, "systemctl", "daemon-reload"))
         for unit in _UNITS:
             wanted = unit in self.enabled
@@ -116,6 +121,11 @@ class NodeSnapshot:
                 verb = "enable" if wanted else "disable"
                 yield Step(f"{verb} {unit}", partial(machine.run, "systemctl", verb, unit))
             services.mark_current(machine, unit)
+
+    def _had_the_like_of(self, unit: str) -> bool:
+        """Whether the node had this unit, or another that does its job."""
+        alike = _REPOINTING if unit in _REPOINTING else (unit,)
+        return any(self.files[_unit_file(each)] for each in alike)
 
     def _rewrite(self, machine: Machine, names: Collection[str]) -> Steps:
         for name in names:

@@ -1,6 +1,7 @@
 """The text of the systemd units."""
 
 import re
+from collections.abc import Iterable
 
 from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import HostPort
@@ -8,8 +9,13 @@ from kubegate.wire.address import HostPort
 FOLDER = "/etc/systemd/system"
 RENEWAL = "kubegate-renew"
 CLIENT_IP = "kubegate-client-ip"
-TRIGGERED = (f"{RENEWAL}.service", f"{CLIENT_IP}.service")
+WORKER = "kubegate-worker.service"
+IN_WORKER = ("repoint", "agent", "proxy")
+"""Its daemons, in the order in which to stop them. Their units' names are its aliases."""
+RESCUE = "kubegate-rescue.service"
+TRIGGERED = (f"{RENEWAL}.service", f"{CLIENT_IP}.service", RESCUE)
 """The services that other units start."""
+SEPARATE = "# Kept apart by `kubegate setup worker --separate`.\n"
 HIDDEN_FOLDERS = ("/tmp", "/var/tmp")  # By PrivateTmp.
 
 _STORED_SOCKETS = 16
@@ -20,6 +26,7 @@ _DESCRIPTIONS = {
     "agent": "holds this node's end of the tunnel",
     "proxy": "keeps this node connected to a healthy control plane",
     "repoint": "keeps the kubelet on the proxy while that works",
+    "worker": "runs the agent, the proxy and repoint",
     "lockdown": "keeps this host's firewall table in step with the cluster",
 }
 
@@ -35,7 +42,7 @@ Type=notify
 ExecStart={executable} {arguments}
 Restart=always
 RestartSec=1
-WatchdogSec=30
+WatchdogSec={watchdog}
 TimeoutStopSec=60
 LimitNOFILE=1048576
 # A core dump would hold keys and tickets.
@@ -48,7 +55,7 @@ StateDirectoryMode=0700
 
 [Install]
 WantedBy=multi-user.target
-"""
+{aliases}"""
 
 # MemoryDenyWriteExecute is left out: pyOpenSSL's callbacks need executable memory.
 _SANDBOX = """\
@@ -87,6 +94,30 @@ KillMode=mixed
 _TUNNEL = """\
 # Across a restart systemd holds the egress socket, so the API server's dials wait and do not fail.
 FileDescriptorStoreMax=1
+"""
+
+_WORKER = f"""\
+# Repoint ends with this process, so another one checks the kubelet's path whenever it has.
+ExecStopPost=-+/bin/systemctl --no-block start {RESCUE}
+"""
+
+_RESCUE = """\
+[Unit]
+Description=KubeGate: moves the kubelet back if the proxy has not returned
+ConditionPathExists={kubeconfig}
+StartLimitIntervalSec=0
+
+[Service]
+ExecStartPre=/bin/sleep 5
+# A slip in the config file may be what stopped the proxy, so the defaults get a try too.
+ExecStart=/bin/sh -c '{executable} repoint --once || {executable} repoint --once --config=/dev/null'
+Restart=on-failure
+RestartSec=10
+LimitCORE=0
+StateDirectory=kubegate
+StateDirectoryMode=0700
+{own}
+{sandbox}RestrictAddressFamilies=AF_INET AF_INET6 AF_UNIX AF_NETLINK
 """
 
 _RENEWAL_SERVICE = """\
@@ -156,28 +187,41 @@ def daemon(
     `low_port` lets it listen below port 1024. `addresses` is how many a gate serves.
     """
     gate = _GATE.format(sockets=max(_STORED_SOCKETS, addresses))
-    own = {"gate": gate, "tunnel": _TUNNEL}.get(name, "")
+    own = {"gate": gate, "tunnel": _TUNNEL, "worker": _WORKER}.get(name, "")
     needs = {
         "CAP_NET_ADMIN": name == "lockdown",
         "CAP_NET_BIND_SERVICE": low_port,
         "CAP_NET_RAW": bool(preserves_client_ip),
     }
-    ordering = "Before=kubelet.service\n" if name in ("gate", "proxy") else ""
+    ordering = "Before=kubelet.service\n" if name in ("gate", "proxy", "worker") else ""
     if preserves_client_ip is not None:
         own += client_ip_setting(preserves_client_ip)
     if preserves_client_ip:
         ordering += f"Wants={CLIENT_IP}.service\nAfter={CLIENT_IP}.service\n"
-    for folder in map(_word, writes_to):
-        own += f"ExecStartPre=+/bin/mkdir -p {folder}\nReadWritePaths=-{folder}\n"
+    aliases = " ".join(map(service_name, IN_WORKER))
     return _HEAD.format(unit=service_name(name)) + _DAEMON.format(
         name=name,
         description=_DESCRIPTIONS[name],
         ordering=ordering,
         executable=_word(executable),
         arguments="lockdown watch" if name == "lockdown" else name,
-        own=own,
+        # A hung worker must be serving again before its node is NotReady, after 40 s at the least.
+        watchdog=20 if name == "worker" else 30,
+        own=own + _writable(writes_to),
+        aliases=f"Alias={aliases}\n" if name == "worker" else "",
         sandbox=_SANDBOX.format(capabilities=" ".join(each for each in needs if needs[each])),
     )
+
+
+def rescue(executable: str, kubeconfig: str, *writes_to: str) -> dict[str, str]:
+    """The service that the worker's unit starts when it ends, by unit name."""
+    text = _RESCUE.format(
+        executable=_word(executable),
+        kubeconfig=_word(kubeconfig),
+        own=_writable(writes_to),
+        sandbox=_SANDBOX.format(capabilities=""),
+    )
+    return _headed({RESCUE: text})
 
 
 def renewal(executable: str) -> dict[str, str]:
@@ -204,6 +248,13 @@ def client_ip(executable: str, server: HostPort, repair_file: str) -> dict[str, 
     )
     path = _CLIENT_IP_PATH.format(file=_word(repair_file))
     return _headed({f"{CLIENT_IP}.service": service, f"{CLIENT_IP}.path": path})
+
+
+def _writable(folders: Iterable[str]) -> str:
+    return "".join(
+        f"ExecStartPre=+/bin/mkdir -p {folder}\nReadWritePaths=-{folder}\n"
+        for folder in map(_word, dict.fromkeys(folders))
+    )
 
 
 def _headed(texts: dict[str, str]) -> dict[str, str]:

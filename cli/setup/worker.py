@@ -1,7 +1,10 @@
-"""The plan for the daemons that dial out: the agent, the proxy and repoint."""
+"""The plan for the daemons that dial out: the agent, the proxy and repoint.
+
+A node that has all three runs them in one process, unless it is told not to or has customised one.
+"""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cli import options
@@ -28,6 +31,8 @@ class Request:
     ticket_file: Path | None = None
     pod_cidrs: tuple[str, ...] = ()
     node_ranges: tuple[str, ...] = ()
+    separate: bool | None = None
+    """Whether each daemon gets a process of its own. None leaves that to the node."""
 
     @property
     def daemons(self) -> list[str]:
@@ -35,14 +40,15 @@ class Request:
 
 
 def default_parts(machine: Machine) -> Sequence[str]:
-    present = [part for part in PARTS if services.is_installed(machine, part)]
+    present = [part for part in PARTS if _has_part(machine, part)]
     return present if set(USUAL_PARTS).intersection(present) else USUAL_PARTS
 
 
 def installation(request: Request, config: Config) -> Installation:
+    """The units and settings of exactly these parts."""
     folders = {daemon: config.paths(daemon, "state-dir") for daemon in request.daemons}
+    kubeconfig = Path(config.effective("repoint").get("kubeconfig", options.KUBELET_KUBECONFIG))
     if "proxy" in request.parts:
-        kubeconfig = Path(config.effective("repoint").get("kubeconfig", options.KUBELET_KUBECONFIG))
         folders["repoint"].append(str(kubeconfig.parent))
         given = {
             "balancer": request.balancer,
@@ -53,10 +59,12 @@ def installation(request: Request, config: Config) -> Installation:
     if "lockdown" in request.parts:
         ranges = {"pod-cidr": request.pod_cidrs, "node-range": request.node_ranges}
         config.update("lockdown", {key: list(value) for key, value in ranges.items() if value})
-    texts = {
-        units.service_name(daemon): units.daemon(daemon, request.executable, *writes_to)
-        for daemon, writes_to in folders.items()
-    }
+    texts: dict[str, str] = {}
+    if folders.keys() >= set(units.IN_WORKER) and not request.separate:
+        texts |= units.rescue(request.executable, str(kubeconfig), *folders["repoint"])
+        folders["worker"] = [each for daemon in units.IN_WORKER for each in folders.pop(daemon)]
+    for daemon, writes_to in folders.items():
+        texts[units.service_name(daemon)] = units.daemon(daemon, request.executable, *writes_to)
     return Installation(texts, config, {})
 
 
@@ -64,22 +72,98 @@ def install(machine: Machine, request: Request) -> Steps:
     for flag, file in {"--ca-file": request.ca_file, "--ticket-file": request.ticket_file}.items():
         if file:
             _require_in_reach(machine, flag, file.absolute())
-    wanted = installation(request, Config(machine.read(settings.FILE)))
+    config = Config(machine.read(settings.FILE))
+    if not set(USUAL_PARTS).intersection(request.parts):
+        yield from services.install(machine, installation(request, config))
+        return
+    asked_apart = _was_kept_apart(machine) if request.separate is None else request.separate
+    obstacle = _why_not_combined(machine, config)
+    if obstacle and request.separate is False:
+        raise SettingError(f"--combined: {obstacle}")
+    separate = asked_apart or bool(obstacle)
+    parts = list(request.parts)
+    if _is_combined(machine) or not separate:  # The other part shares the process, or is about to.
+        parts += [p for p in USUAL_PARTS if p not in parts and _has_part(machine, p)]
+    wanted = installation(replace(request, parts=parts, separate=separate), config)
+    if asked_apart:
+        marked = map(units.service_name, units.IN_WORKER)
+        texts = {
+            unit: units.SEPARATE + wanted.units[unit] for unit in marked if unit in wanted.units
+        }
+        wanted = replace(wanted, units={**wanted.units, **texts})
+    if units.WORKER in wanted.units:
+        for daemon in units.IN_WORKER:
+            yield from services.uninstall(machine, daemon, request.executable)
+    else:
+        yield from _uninstall_worker(machine, request)
     yield from services.install(machine, wanted)
 
 
 def undo(machine: Machine, request: Request) -> Steps:
-    if "proxy" in request.parts and services.is_installed(machine, "proxy"):
+    if _is_combined(machine) and set(USUAL_PARTS).intersection(request.parts):
+        yield from _undo_combined(machine, request)
+    elif "proxy" in request.parts and services.is_installed(machine, "proxy"):
         repoint = units.service_name("repoint")
         yield from services.stop(machine, repoint)
-        if machine.exists(options.KUBELET_KUBECONFIG):
-            yield Step("put the kubelet back on its own server", lambda: _release(machine, request))
-        else:  # `kubeadm reset` has run. Its record must not name this cluster to the next one.
-            yield from machine.remove(str(RecordFile(Path(options.KUBELET_KUBECONFIG)).path))
+        yield from _release_kubelet(machine, request)
         yield from services.remove(machine, repoint)
     for part in request.parts:
         yield from services.uninstall(machine, part, request.executable)
     yield from services.forget_settings(machine, request.parts)
+
+
+def _undo_combined(machine: Machine, request: Request) -> Steps:
+    """Remove the worker's unit. A part that stays gets its own."""
+    release = list(_release_kubelet(machine, request)) if "proxy" in request.parts else []
+    yield from release
+    yield from _uninstall_worker(machine, request)
+    # Until the process stopped, its repoint could move the kubelet again.
+    yield from (replace(step, summary=f"once more, {step.summary}") for step in release)
+    if staying := [part for part in USUAL_PARTS if part not in request.parts]:
+        wanted = installation(
+            Request(staying, request.executable), Config(machine.read(settings.FILE))
+        )
+        yield from (replace(step, affects="") for step in services.install(machine, wanted))
+
+
+def _uninstall_worker(machine: Machine, request: Request) -> Steps:
+    """The rescue goes first, or the worker's stop would start it."""
+    yield from services.stop(machine, units.RESCUE)
+    yield from services.remove(machine, units.RESCUE)
+    yield from services.uninstall(machine, "worker", request.executable)
+
+
+def _release_kubelet(machine: Machine, request: Request) -> Steps:
+    if machine.exists(options.KUBELET_KUBECONFIG):
+        yield Step("put the kubelet back on its own server", lambda: _release(machine, request))
+    else:  # `kubeadm reset` has run. Its record must not name this cluster to the next one.
+        yield from machine.remove(str(RecordFile(Path(options.KUBELET_KUBECONFIG)).path))
+
+
+def _is_combined(machine: Machine) -> bool:
+    return services.is_installed(machine, "worker")
+
+
+def _has_part(machine: Machine, part: str) -> bool:
+    """A worker's unit that is disabled has no aliases."""
+    return services.is_installed(machine, part) or (part in USUAL_PARTS and _is_combined(machine))
+
+
+def _was_kept_apart(machine: Machine) -> bool:
+    texts = (machine.read(f"{units.FOLDER}/{units.service_name(name)}") for name in units.IN_WORKER)
+    return any(text and text.startswith(units.SEPARATE.encode()) for text in texts)
+
+
+def _why_not_combined(machine: Machine, config: Config) -> str | None:
+    """What the operator has set for one daemon, and one process would apply to all or to none."""
+    for daemon in units.IN_WORKER:
+        folder = f"{units.FOLDER}/{units.service_name(daemon)}.d"
+        if any(machine.path(folder).glob("*.conf")):
+            return f"the drop-ins in {folder} are for the {daemon} alone"
+        for key in ("log-level", "log-format"):
+            if config.effective(daemon).get(key) != config.effective("worker").get(key):
+                return f"the {daemon} has a {key} of its own in {settings.FILE}"
+    return None
 
 
 def _require_in_reach(machine: Machine, flag: str, file: Path) -> None:

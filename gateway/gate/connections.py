@@ -3,6 +3,7 @@
 import heapq
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from enum import StrEnum
 from typing import Any
@@ -43,6 +44,7 @@ class Connection:
         "decision",
         "link",
         "node",
+        "on_review",
         "route",
         "sent_header",
         "source",
@@ -67,6 +69,8 @@ class Connection:
         self.link: Link | None = None
         self.node: str | None = None
         """The name in a link's verified certificate."""
+        self.on_review: Callable[[], None] | None = None
+        """Called when a review lets it stay, but for another reason than before."""
         self.traffic = RelaySet()
         """Its relays and their bytes. Only a link has more than one relay."""
 
@@ -199,6 +203,8 @@ class ConnectionTable:
         self._refused_renewals.flush()
 
     def _apply_review(self, connection: Connection, found: GateDecision) -> None:
+        if found.lets_in and connection.on_review is not None:
+            connection.on_review()
         if found.verdict is GateVerdict.ADMITTED and _is_conditional(connection, found):
             self._conditional[connection] = found
             return

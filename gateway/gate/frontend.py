@@ -31,6 +31,7 @@ from gateway.gate.rules import (
 from gateway.gate.settings import Settings
 from gateway.gate.upstream import UNREACHABLE, Upstream
 from kubegate.cluster.identity import Credentials
+from kubegate.link.messages import RELAY_PREAMBLE
 from kubegate.runtime.errors import describe
 from kubegate.runtime.tasks import spawn_job
 from kubegate.wire.address import IPAddress, parse_ip
@@ -103,6 +104,14 @@ class _ClientSocket:
             raise not_admitted(RefusalReason.BAD_PROXY_HEADER, explanation)
         self.buffered = self.buffered[size:]
         return header
+
+    def take_preamble(self) -> bool:
+        """Whether this is a proxy's plain relay. If so, its preamble is removed from `buffered`."""
+        while RELAY_PREAMBLE.startswith(self.buffered) and self.buffered != RELAY_PREAMBLE:
+            self.buffered += self._recv()
+        found = self.buffered.startswith(RELAY_PREAMBLE)
+        self.buffered = self.buffered.removeprefix(RELAY_PREAMBLE)
+        return found
 
     def peek_hello(self) -> ClientHello:
         """Read the TLS ClientHello, and leave it in `buffered`."""
@@ -209,6 +218,9 @@ class Frontend:
             if connection.sent_header is None:
                 connection.sent_header = bool(starts_proxy_header(client.buffered))
             with _NO_LIMIT if inside else self._limits.throttled(connection.source):
+                if client.take_preamble():
+                    decision = self._rules.in_place_of_link(connection.source, time.time())
+                    return self._admit_relay(connection, client, decision)
                 hello, mode = client.peek_hello(), self._settings.mode
                 connection.route = choose_route(hello, inside=bool(inside), mode=mode)
                 if connection.route is GateRoute.RELAY:
@@ -237,14 +249,14 @@ class Frontend:
         return self._limits.admission_slot(connection, client.waitable(), inside=inside)
 
     def _admit_relay(
-        self, connection: Connection, client: _ClientSocket, inside: GateDecision | None = None
+        self, connection: Connection, client: _ClientSocket, decision: GateDecision | None = None
     ) -> StartCarrying:
         """Decide on a connection whose TLS goes to the API server untouched.
 
-        `inside` saves asking the rules again. Pass it only if nothing has waited since it was made.
+        Pass a `decision` only if nothing has waited since the rules made it.
         """
         connection.route = GateRoute.RELAY
-        decision = inside or self._rules.relay(connection.source, time.time())
+        decision = decision or self._rules.relay(connection.source, time.time())
         if not decision.lets_in:
             raise NotAdmittedError(decision)
         return partial(self._start_relay, connection, decision, client)

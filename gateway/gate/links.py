@@ -7,6 +7,7 @@ from functools import partial
 
 import gevent
 
+from gateway.gate.balancer import ClientSource
 from gateway.gate.connections import Connection, ConnectionTable
 from gateway.gate.rules import AdmissionRules, GateDecision, NotAdmittedError
 from gateway.gate.upstream import UNREACHABLE, ReadinessMonitor, Upstream
@@ -17,7 +18,7 @@ from kubegate.link.connection import ALPN, Link
 from kubegate.link.control import ControlStream
 from kubegate.link.handshake import WaitingPeer, await_hello
 from kubegate.link.keepalive import KeepaliveConfig
-from kubegate.link.messages import Draining, Hello, MemberList, Message, Renewal, Role
+from kubegate.link.messages import Draining, Hello, MemberList, Message, RelayOffer, Renewal, Role
 from kubegate.link.proof import proof_claims
 from kubegate.link.stream import Stream
 from kubegate.runtime.tasks import spawn_job
@@ -56,6 +57,7 @@ class LinkServer:
         self._own, self._members, self._monitor = own, members, monitor
         self._rules, self._table, self._upstream = rules, table, upstream
         self._controls: dict[Link, ControlStream] = {}
+        self._offers: dict[Link, RelayOffer | None] = {}  # The last, to each proxy that takes them.
         self._draining: Draining | None = None
         self.proxies: dict[Link, tuple[str, str]] = {}
         """The Node and the release of each proxy that a certificate names."""
@@ -125,6 +127,10 @@ class LinkServer:
             hello = Hello(socket.gethostname(), Role.GATE, self._own, None, addresses, links)
             proxy.admit(hello, partial(self._relay_stream, connection))
             control.send(MemberList(self._members.members))
+            if proxy.hello.plain_relay:
+                self._offers[link] = None
+                connection.on_review = partial(self._offer_relay, link, connection.source)
+                connection.on_review()
             if self._draining is not None:
                 control.send(self._draining)
             control.send(self._monitor.state)
@@ -133,8 +139,16 @@ class LinkServer:
             cause = link.cause or "internal error"
             del self._controls[link]
             self.proxies.pop(link, None)
+            self._offers.pop(link, None)
             connection.end(cause)
             self._table.close(connection, cause)
+
+    def _offer_relay(self, link: Link, source: ClientSource) -> None:
+        """Tell a proxy whether its clients may use plain relays, unless it knows."""
+        offer = RelayOffer(self._rules.in_place_of_link(source, time.time()).lets_in)
+        if offer != self._offers[link]:
+            self._offers[link] = offer
+            self._controls[link].send(offer)
 
     def _on_message(self, connection: Connection, message: Message) -> None:
         if isinstance(message, Renewal) and connection.decision.ticket is not None:
@@ -168,8 +182,10 @@ class LinkServer:
         spawn_job("push to proxies", send_to_all)
 
     def _close_idle_links(self) -> None:
+        """A proxy that takes offers closes its own link: only it knows if it has plain relays."""
         while True:
-            idle = [link for link in self._controls if not link.stream_count]
+            ours = self._controls.keys() - self._offers.keys()
+            idle = [link for link in ours if not link.stream_count]
             gevent.sleep(IDLE_SECONDS)
             for link in idle:
                 if not link.stream_count:

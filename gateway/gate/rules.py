@@ -88,6 +88,9 @@ _NODE = GateDecision(GateVerdict.ADMITTED, AdmitReason.NODE)
 _OUTSIDE = GateDecision(
     GateVerdict.REFUSED, Reason.MISSING, "its address is not inside the cluster"
 )
+_LINK_ONLY = GateDecision(
+    GateVerdict.REFUSED, RefusalReason.SOURCE, "a proxy outside the cluster must use its link"
+)
 _LOOPBACK = (parse_ip("127.0.0.1"), parse_ip("::1"))
 
 
@@ -157,6 +160,13 @@ class AdmissionRules:
         An outside source counts as `no_ticket`, so only audit mode lets it in.
         """
         return self.inside(source, now) or self._apply_mode(_OUTSIDE)
+
+    def in_place_of_link(self, source: ClientSource, now: float) -> GateDecision:
+        """Decide on a proxy's plain relay, whatever the mode: a refused one still has its link.
+
+        An admission does not count, since a link can outlive it and a relay cannot.
+        """
+        return _INSIDE if self.inside(source, now) is _INSIDE else _LINK_ONLY
 
     def door(
         self, source: ClientSource, token: str, now: float, client_key: str | None = None

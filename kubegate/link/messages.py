@@ -20,6 +20,9 @@ MAX_MEMBERS = 64
 MAX_TEXT_LENGTH = 512
 # How long a gate has waited for /readyz when it first calls the answer overdue.
 OVERDUE_SECONDS = 1.0
+# What a proxy sends first on a plain relay. A gate that will not relay it closes the connection,
+# where it would answer a bare ClientHello from its ticket door.
+RELAY_PREAMBLE = b"kubegate.1 relay\n"
 
 
 class ControlError(ConnectionError):
@@ -54,6 +57,7 @@ class Hello:
     links: int = 0  # how many nodes it serves, by which they pace their return after a restart
     release: str = __version__
     proof: str | None = field(default=None, repr=False)  # of the key that a ticket may be bound to
+    plain_relay: bool = False  # whether a proxy takes a RelayOffer
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,7 +141,16 @@ class NodeExists:
     exists: bool
 
 
-Message = Renewal | NodeExists | Hello | MemberList | Readiness | Draining | Refusal | Report
+@dataclass(frozen=True)
+class RelayOffer:
+    """Whether a gate relays this proxy's clients over plain TCP, beside the link."""
+
+    open: bool
+
+
+Message = (
+    Hello | MemberList | Readiness | Draining | Refusal | Report | Renewal | NodeExists | RelayOffer
+)
 
 
 def encode(message: Message) -> bytes:
@@ -173,6 +186,7 @@ def _fields(message: Message) -> dict[str, Any]:
                 "links": message.links or None,
                 "ticket": message.ticket,
                 "proof": message.proof,
+                "plain_relay": message.plain_relay or None,
             }
         case MemberList(members, indirect):
             listed = [member.to_json() for member in members]
@@ -192,6 +206,8 @@ def _fields(message: Message) -> dict[str, Any]:
             return {"type": "renewal", "ticket": ticket}
         case NodeExists(exists):
             return {"type": "node", "exists": exists}
+        case RelayOffer(is_open):
+            return {"type": "relay", "open": is_open}
         case Refusal(reason):
             return {"type": "refusal", "reason": reason}
         case Report(parts):
@@ -223,6 +239,8 @@ def _message(fields: object) -> Message | None:
             return Renewal(_text(fields, "ticket"))
         case "node":
             return NodeExists(_field(fields, "exists") is not False)
+        case "relay":
+            return RelayOffer(_field(fields, "open") is True)
         case "refusal":
             return Refusal(_printable(fields, "reason"))
         case "report":
@@ -250,6 +268,7 @@ def _hello(fields: object) -> Hello:
         addresses=tuple(HostPort.parse(_as_text(alias)) for alias in aliases),
         links=_count(fields, "links"),
         release=_printable(fields, "release"),
+        plain_relay=_field(fields, "plain_relay") is True,
     )
 
 

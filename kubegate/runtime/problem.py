@@ -40,4 +40,6 @@ def with_cure(warnings: Iterable[str | None], cure: str) -> list[str]:
 def restart_cure(daemon: str) -> str:
     """What to do about a daemon that does not answer."""
     unit = f"kubegate-{daemon}"
-    return f"`systemctl restart {unit}` on its host; `journalctl -u {unit}` says what happened"
+    # journalctl follows no alias, and these may be other names of kubegate-worker.
+    logged = "'kubegate-*'" if daemon in ("agent", "proxy", "repoint") else unit
+    return f"`systemctl restart {unit}` on its host; `journalctl -u {logged}` says what happened"

@@ -33,6 +33,7 @@ STARTING_SECONDS = 60.0  # A unit that has run this long and has no socket is an
 
 ENABLED_UNITS = Path("/etc/systemd/system/multi-user.target.wants")
 RUNNING_UNITS = Path("/run/systemd/units")  # A link for each, to the id of its present run.
+_WORKER_UNIT = "kubegate-worker.service"
 
 
 class Question(StrEnum):
@@ -209,7 +210,10 @@ def load_json(answer: bytes) -> object:
 
 
 def _unit(part: PartName) -> str:
-    return f"kubegate-{part}.service"
+    """The unit that runs a part. In `kubegate worker`, the part's own name is an alias of it."""
+    name = f"kubegate-{part}.service"
+    runs_in_worker = (ENABLED_UNITS.parent / name).resolve().name == _WORKER_UNIT
+    return _WORKER_UNIT if runs_in_worker else name
 
 
 def _invocation(part: PartName) -> Path:

@@ -1,4 +1,4 @@
-"""The repoint daemon. It is not part of the proxy's process, since it must act when that dies."""
+"""The repoint daemon, which checks the kubelet's path at every interval."""
 
 from gevent.lock import Semaphore
 from prometheus_client import CollectorRegistry, Counter, Gauge

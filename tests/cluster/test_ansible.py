@@ -187,7 +187,7 @@ def test_check_mode_shows_the_whole_rollout_on_a_stock_cluster(cluster):
         f"install {built('deb').name}",
         f"install {built('rpm').name}",
         "signing.key.pub in the ConfigMap",
-        "+ExecStart=/opt/kubegate/bin/kubegate proxy",
+        "+ExecStart=/opt/kubegate/bin/kubegate worker",
         "--bind-address=127.0.0.1",
         "mode: enforce",
         "start kubegate-lockdown.service",

@@ -93,6 +93,41 @@ def test_the_balancer_serves_a_node_that_reaches_no_control_plane(worker):
     assert worker.ask()
 
 
+def relay_routes(worker):
+    return {worker.row(cp)["route"] for cp in worker.cluster.cp_names}
+
+
+@pytest.fixture
+def relaying(worker):
+    if worker.row("cp1")["kind"] != "gate":
+        pytest.skip("Only a gate has a link to fall back on")
+    assert relay_routes(worker) == {"relay"}
+    return worker
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "filter hook output priority 0; tcp dport 6443 tcp flags syn drop",
+        "nat hook postrouting priority 0; tcp dport 6443 tcp flags syn snat to {other}",
+    ],
+    ids=["new connections are dropped", "they come from an unknown address"],
+)
+def test_clients_fall_back_on_the_link_when_plain_relays_fail(relaying, rule):
+    host, held = relaying.cluster.host("w1"), relaying.connect()
+    other = host.ip.rpartition(".")[0] + ".201"
+    table = f"table ip fault {{ chain c {{ type {rule.format(other=other)}; }}; }}"
+    with ExitStack() as undo:
+        undo.callback(held.close)
+        host.run(["ip", "address", "add", f"{other}/32", "dev", "eth0"])
+        undo.callback(host.run, ["ip", "address", "del", f"{other}/32", "dev", "eth0"])
+        host.run(["nft", "-f", "-"], input=table)
+        undo.callback(host.run, ["nft", "delete", "table", "ip", "fault"])
+        assert all(relaying.ask() for _ in range(5))
+        assert "link" in relay_routes(relaying)
+        assert relaying.server_of(held)
+
+
 def test_the_balancer_is_looked_up_afresh(worker):
     cluster, proxy = worker.cluster, worker.proxy
     host = cluster.host("w1")

@@ -103,6 +103,42 @@ def test_the_worker_moves_to_its_proxy_before_bare_api_servers(cluster, manual):
     assert_serves(cluster, "admin.conf")
 
 
+def test_a_hung_worker_is_replaced_and_one_that_cannot_start_has_its_kubelet_moved_back(cluster):
+    kubelet_conf, host = cluster.host("w1").path(KUBELET_CONF), cluster.host("w1")
+
+    def pid():
+        return cluster.shell("w1", "systemctl show --value -pMainPID kubegate-proxy").stdout.strip()
+
+    cluster.shell("w1", f"kill -STOP {(hung := pid())}")
+    wait_for("a new worker", lambda: pid() not in (hung, "0"))
+    assert cluster.is_ready("node", "w1")
+
+    host.write("/etc/kubegate/config.yaml", "proxy: [a slip\n")
+    cluster.shell("w1", "systemctl restart kubegate-agent", check=False)
+    wait_for("the rescue", lambda: ":7443" not in kubelet_conf.read_text())
+    cluster.wait_for_heartbeat("w1")
+    cluster.shell("w1", "rm -r /etc/kubegate")
+    wait_for("repointing", lambda: ":7443" in kubelet_conf.read_text())
+    cluster.shell("w1", "systemctl restart kubegate-worker")  # It resets the count of restarts.
+
+
+def test_the_worker_takes_either_form_without_a_restart_of_its_kubelet(cluster):
+    def pids(*names):
+        return set(
+            cluster.shell(
+                "w1", f"systemctl show --value -pMainPID {' '.join(names)}"
+            ).stdout.split()
+        )
+
+    cluster.wait_for_heartbeat("w1")
+    kubelet = pids("kubelet")
+    for flag, count in (("--separate", 3), ("--combined", 1)):
+        cluster.shell("w1", f"kubegate setup worker {flag} --apply")
+        assert len(pids("kubegate-agent", "kubegate-proxy", "kubegate-repoint") - {"0"}) == count
+        assert cluster.shell("w1", "kubegate setup worker").stdout == "Nothing to change.\n"
+    assert pids("kubelet") == kubelet
+
+
 def test_the_api_servers_move_behind_gate_and_tunnel(cluster, manual):
     manual.follow("A running cluster", "2. Put each API server behind its gate and tunnel")
     cluster.refuse_inbound("w1")

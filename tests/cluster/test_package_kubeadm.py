@@ -180,7 +180,7 @@ def test_a_slip_in_the_config_stops_an_upgrade_before_any_daemon(cluster):
     assert result.returncode == 1
     assert "drain-timeout" in result.stderr
     assert main_pids(cluster) == before
-    assert "restarted kubegate-proxy" in sh(cluster, "w1", "dpkg --configure kubegate").stdout
+    assert "restarted kubegate-worker" in sh(cluster, "w1", "dpkg --configure kubegate").stdout
 
 
 def test_an_upgrade_reaches_every_daemon_and_the_gate_drops_nobody(cluster):

@@ -48,9 +48,10 @@ def connect(r):
     assert all(link.wait_closed(TIMEOUT) for link in links)
 
 
-def greet(link, ticket=None):
+def greet(link, ticket=None, **more):
     control = ControlStream.open(link, TIMEOUT)
-    assert control.greet(Hello("proxy", Role.PROXY, ticket=ticket), TIMEOUT).role is Role.GATE
+    hello = Hello("proxy", Role.PROXY, ticket=ticket, **more)
+    assert control.greet(hello, TIMEOUT).role is Role.GATE
     return control
 
 

@@ -84,6 +84,23 @@ def test_an_expired_certificate_does_not_spoil_a_ticket(far):
     s.stack.authority.node(s.worker.name)
 
 
+def relayed(s):
+    gates = (host.gate for host in s.stack.control_planes)
+    return sum(gate.metric("kubegate_gate_connections_total", path="relay") for gate in gates)
+
+
+@pytest.mark.parametrize(
+    ("flag", "route"), [("--plain-relay", "relay"), ("--no-plain-relay", "link")]
+)
+def test_a_node_inside_goes_beside_the_link_unless_told_not_to(s, flag, route):
+    s.boot(*LONG_TIMEOUT, flag)
+    s.await_state("ready")
+    assert {s.row(host)["route"] for host in s.stack.control_planes} == {route}
+    before = relayed(s)
+    assert works(s.client())
+    assert relayed(s) - before == (route == "relay")
+
+
 def test_a_long_silence_timeout_also_holds_for_what_a_gate_reports(far):
     s = far
     balancer = boot_outside(s)
@@ -98,7 +115,7 @@ def test_a_link_through_the_balancer_leaves_an_unready_gate(far):
     s = far
     balancer = boot_outside(s)
     held = s.client()
-    assert (balancer()["kind"], balancer()["connections"]) == ("gate", 1)
+    assert [balancer()[key] for key in ("kind", "route", "connections")] == ["gate", "link", 1]
     with setting(held.server.api, "ready", False):
         s.await_moved("unready")
         assert s.client().server is not held.server

@@ -5,12 +5,14 @@ from unittest.mock import Mock
 
 import pytest
 
+from kubegate.link.messages import RELAY_PREAMBLE
 from kubegate.wire.address import HostPort
 from kubegate.wire.socket_end import SocketEnd
 from kubegate.wire.sockets import Socket, deadline
 from proxy.backend import Backend
 from proxy.health import BackendState
 from proxy.hedge import MAX_REPEATED_BYTES, HedgedConnect
+from proxy.plain_relay import PlainRelays
 from proxy.settings import ProxySettings
 from tests.support import read_exactly
 from tests.wire.bench import Bench, reset, until
@@ -47,6 +49,14 @@ class Scene(Bench):
         server = self.enter_context(self.listeners[number].accept()[0])
         assert read_exactly(server, len(expected)) == expected
         return server
+
+    def offer_relays(self, number, at=None):
+        """Its listener stands for the gate's link too, whose streams have no preamble."""
+        relays = self.backends[number].path.relays = PlainRelays(
+            at or self.backends[number].address
+        )
+        relays.offered = True
+        return relays
 
     def place(self, client, server, path, answer):
         self.placed.append(self.backends.index(path.backend))
@@ -136,3 +146,48 @@ def test_a_defect_in_a_timer_ends_one_client_and_not_the_loop(s):
     s.backends[0].probe_now = Mock(side_effect=RuntimeError)
     assert_reset(s.connect())
     assert s.ended == ["unreachable"]
+
+
+@pytest.mark.parametrize("early", [True, False])
+def test_a_plain_relay_begins_with_its_preamble_and_only_once(s, early):
+    relays = s.offer_relays(0)
+    client = s.connect(HELLO if early else b"")
+    server = s.accept(0, RELAY_PREAMBLE + HELLO if early else b"")
+    client.sendall(b"more")
+    expected = b"more" if early else RELAY_PREAMBLE + b"more"
+    assert read_exactly(server, len(expected)) == expected
+    server.sendall(b"answer")
+    assert client.recv(9) == b"answer"
+    assert relays.usable
+    assert relays.in_use
+
+
+def test_a_gate_that_refuses_a_plain_relay_is_tried_on_its_link_after_the_others(s):
+    relays, client = s.offer_relays(0), s.connect()
+    s.accept(0, RELAY_PREAMBLE + HELLO).close()
+    s.accept(1).close()
+    s.accept(0).sendall(b"answer")
+    assert client.recv(9) == b"answer"
+    assert s.passed == [(0, "failed"), (1, "failed")]
+    assert not relays.usable
+
+
+def test_a_plain_relay_whose_packets_are_dropped_gives_way_to_the_link(s):
+    full = s.enter_context(Socket())
+    full.bind(("127.0.0.1", 0))
+    full.listen(0)
+    s.enter_context(Socket()).connect(full.getsockname())  # Linux now drops every further SYN.
+    relays = s.offer_relays(0, at=HostPort(*full.getsockname()))
+    s.listeners[1].close()
+    client = s.connect()
+    s.accept(0).sendall(b"answer")
+    assert client.recv(9) == b"answer"
+    assert not relays.usable
+
+
+def test_a_slow_api_server_is_not_held_against_the_plain_relay(s):
+    relays, client = s.offer_relays(0), s.connect()
+    s.accept(0, RELAY_PREAMBLE + HELLO)
+    s.accept(1).sendall(b"answer")
+    assert client.recv(9) == b"answer"
+    assert relays.usable

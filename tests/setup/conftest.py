@@ -1,6 +1,7 @@
 """A control plane under a scratch root. tests/cluster/test_install.py has the real one."""
 
 import copy
+import re
 import shlex
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from cli.setup import cluster as cluster_module
 from cli.setup.api_server import MANIFEST, dump
 from cli.setup.control_plane import ControlPlanePlanner, Request
 from cli.setup.steps import Machine, StepError
+from cli.setup.units import FOLDER
 from kubegate.cluster.api import ApiError
 
 KUBEADM_CONFIG = "/api/v1/namespaces/kube-system/configmaps/kubeadm-config"
@@ -45,6 +47,8 @@ class ScratchMachine(Machine):
         if shlex.join(command) in self.failing:
             raise StepError("told to fail")
         self.commands.append(shlex.join(command))
+        if command[1] in ("enable", "disable"):
+            self._link_aliases(command[-1], command[1] == "enable")
         if command[1] == "enable":
             unit["UnitFileState"] = "enabled"
         elif command[1] in ("restart", "reload"):
@@ -52,6 +56,15 @@ class ScratchMachine(Machine):
         elif command[1] == "disable":
             unit.clear()
         return ""
+
+    def _link_aliases(self, unit, enabled):
+        text = (self.read(f"{FOLDER}/{unit}") or b"").decode()
+        for alias in " ".join(re.findall("^Alias=(.*)", text, re.MULTILINE)).split():
+            link = self.path(f"{FOLDER}/{alias}")
+            assert link.is_symlink() or not link.exists(), "systemd would refuse the alias"
+            link.unlink(missing_ok=True)
+            if enabled:
+                link.symlink_to(unit)
 
     def files(self):
         found = (path for path in self.root.rglob("*") if path.is_file())

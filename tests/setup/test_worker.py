@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -6,13 +7,32 @@ import yaml
 
 from cli.main import main
 from cli.options import KUBELET_KUBECONFIG
-from cli.setup import commands, settings, worker
+from cli.setup import commands, services, settings, units, worker
+from cli.setup.settings import Config
+from cli.setup.snapshot import NodeSnapshot
 from cli.setup.steps import StepError
 from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import HostPort
 from tests.setup.conftest import carry_out
 
 REQUEST = worker.Request(worker.USUAL_PARTS, "/usr/local/bin/kubegate")
+SEPARATE = replace(REQUEST, separate=True)
+THREE = {"kubegate-agent.service", "kubegate-proxy.service", "kubegate-repoint.service"}
+ONE = {units.WORKER}
+
+
+def running(machine):
+    return {unit for unit, facts in machine.units.items() if facts.get("ActiveState") == "active"}
+
+
+def commands_of(machine, plan):
+    machine.commands.clear()
+    carry_out(plan)
+    return [command for command in machine.commands if "daemon-reload" not in command]
+
+
+def install_as_the_release_did(machine):
+    carry_out(services.install(machine, worker.installation(SEPARATE, Config(None))))
 
 
 def point_kubelet(machine, authority, server):
@@ -20,21 +40,82 @@ def point_kubelet(machine, authority, server):
     machine.store(KUBELET_KUBECONFIG, kubeconfig.read_bytes())
 
 
-def test_the_kubelet_leaves_the_proxy_before_the_proxy_stops(machine, authority):
+@pytest.mark.parametrize(
+    ("request_", "expected"),
+    [
+        (SEPARATE, ["stop repoint", "undo", "stop agent", "stop proxy"]),
+        (REQUEST, ["undo", "stop rescue", "stop worker", "undo"]),
+    ],
+)
+def test_the_kubelet_leaves_the_proxy_before_the_proxy_stops(
+    machine, authority, request_, expected
+):
     point_kubelet(machine, authority, "https://192.0.2.2:6443")
-    carry_out(worker.install(machine, REQUEST))
+    carry_out(worker.install(machine, request_))
     assert carry_out(worker.install(machine, REQUEST)) == []
-    machine.commands.clear()
 
-    carry_out(worker.undo(machine, REQUEST))
-
-    assert [command for command in machine.commands if "daemon-reload" not in command] == [
-        "systemctl disable --now kubegate-repoint.service",
-        "/usr/local/bin/kubegate repoint --undo",
-        "systemctl disable --now kubegate-agent.service",
-        "systemctl disable --now kubegate-proxy.service",
+    assert commands_of(machine, worker.undo(machine, REQUEST)) == [
+        "/usr/local/bin/kubegate repoint --undo"
+        if step == "undo"
+        else f"systemctl disable --now kubegate-{step.split()[1]}.service"
+        for step in expected
     ]
     assert [*machine.files()] == [KUBELET_KUBECONFIG]
+
+
+def test_three_units_become_one_and_the_kubelet_is_left_alone(machine):
+    install_as_the_release_did(machine)
+    commands = commands_of(machine, worker.install(machine, REQUEST))
+    assert running(machine) == ONE
+    assert "kubegate-proxy" in commands[-3], "the proxy stops last"
+    assert not any("--undo" in command for command in commands)
+    assert all(services.is_installed(machine, daemon) for daemon in units.IN_WORKER)
+
+
+def test_separate_stays_until_combined_is_asked_for(machine):
+    for separate, expected in [(None, ONE), (True, THREE), (None, THREE), (False, ONE)]:
+        carry_out(worker.install(machine, replace(REQUEST, separate=separate)))
+        assert running(machine) == expected
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "cause"),
+    [
+        (f"{units.FOLDER}/kubegate-repoint.service.d/proxy.conf", "", "for the repoint alone"),
+        (settings.FILE, "agent: {log-level: debug}", "the agent has a log-level of its own"),
+    ],
+)
+def test_what_is_set_for_one_daemon_keeps_them_apart(machine, file, text, cause):
+    install_as_the_release_did(machine)
+    machine.store(file, text.encode())
+    assert carry_out(worker.install(machine, REQUEST)) == []
+    with pytest.raises(SettingError, match=cause):
+        list(worker.install(machine, replace(REQUEST, separate=False)))
+
+
+def test_parts_come_and_go_one_at_a_time(machine):
+    agent, proxy = (replace(REQUEST, parts=[part]) for part in worker.USUAL_PARTS)
+    for plan, request, expected in [
+        (worker.install, agent, {"kubegate-agent.service"}),
+        (worker.install, proxy, ONE),
+        (worker.install, agent, ONE),
+        (worker.undo, agent, THREE - {"kubegate-agent.service"}),
+        (worker.install, agent, ONE),
+        (worker.undo, proxy, {"kubegate-agent.service"}),
+    ]:
+        carry_out(plan(machine, request))
+        assert running(machine) == expected
+
+
+@pytest.mark.parametrize("was_separate", [True, False])
+def test_a_change_of_form_is_put_back_without_moving_the_kubelet(machine, was_separate):
+    carry_out(worker.install(machine, replace(REQUEST, separate=was_separate)))
+    before, files, units_before = NodeSnapshot.take(machine), machine.files(), running(machine)
+    carry_out(worker.install(machine, replace(REQUEST, separate=not was_separate)))
+    for step in before.restore(machine, REQUEST.executable):
+        step.run()
+    assert (machine.files(), running(machine)) == (files, units_before)
+    assert not any("--undo" in command for command in machine.commands)
 
 
 def test_the_proxy_stays_under_a_kubelet_that_knows_nothing_else(machine, authority):
@@ -42,16 +123,17 @@ def test_the_proxy_stays_under_a_kubelet_that_knows_nothing_else(machine, author
     carry_out(worker.install(machine, REQUEST))
     with pytest.raises(StepError, match="the proxy stays"):
         carry_out(worker.undo(machine, REQUEST))
-    assert machine.units["kubegate-proxy.service"]["ActiveState"] == "active"
+    assert running(machine) == ONE
 
 
-def test_join_settings_restart_the_proxy_alone_and_outlast_a_plain_run(machine):
-    carry_out(worker.install(machine, REQUEST))
+@pytest.mark.parametrize(("request_", "unit"), [(SEPARATE, "proxy"), (REQUEST, "worker")])
+def test_join_settings_restart_the_proxy_alone_and_outlast_a_plain_run(machine, request_, unit):
+    carry_out(worker.install(machine, request_))
     machine.store("/etc/ca.crt", b"")
     joining = worker.Request(
         REQUEST.parts, REQUEST.executable, HostPort("2001:db8::2", 6443), Path("/etc/ca.crt")
     )
-    assert carry_out(worker.install(machine, joining))[1:] == ["restart kubegate-proxy.service"]
+    assert carry_out(worker.install(machine, joining))[1:] == [f"restart kubegate-{unit}.service"]
     assert carry_out(worker.install(machine, REQUEST)) == []
     assert yaml.safe_load(machine.read(settings.FILE)) == {
         "proxy": {"balancer": "[2001:db8::2]:6443", "ca-file": "/etc/ca.crt"}
@@ -87,9 +169,11 @@ def test_a_ticket_that_the_proxy_could_not_read_is_refused(machine, file, compla
 
 def test_the_sandbox_opens_for_a_state_folder_of_the_operators(machine):
     machine.store(settings.FILE, b"proxy: {state-dir: /srv/kubegate}")
-    carry_out(worker.install(machine, REQUEST))
+    carry_out(worker.install(machine, SEPARATE))
     opened = [name for name, text in machine.files().items() if b"Paths=-/srv/kubegate\n" in text]
     assert opened == ["/etc/systemd/system/kubegate-proxy.service"]
+    carry_out(worker.install(machine, replace(REQUEST, separate=False)))
+    assert b"Paths=-/srv/kubegate\n" in machine.read(f"{units.FOLDER}/{units.WORKER}")
 
 
 def test_a_node_with_the_agent_alone_gets_no_proxy_unasked(machine):
