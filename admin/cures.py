@@ -1,5 +1,7 @@
 """What to do about a failing check, by daemon and check. A warning brings its own cure."""
 
+from kubegate.runtime.problem import log_command
+
 _CHECKS = {
     ("gate", "listening"): (
         "Free the port: kube-apiserver must listen on loopback only. `kubegate doctor` names "
@@ -16,6 +18,7 @@ _CHECKS = {
     ("tunnel", "certificate"): "Correct the files that --cert, --key and --kubeconfig name.",
     ("tunnel", "nodes"): "Check that the API server is up, and accepts the tunnel's --kubeconfig.",
     ("tunnel", "agents"): "Wait: it is ready once they link, or when --await-agents has passed.",
+    ("agent", "replicas"): "Wait. If it lasts, check that --server leads to every replica.",
     ("agent", "token"): "Check the projected ServiceAccount token that --token-file names.",
     (
         "lockdown",
@@ -45,4 +48,4 @@ def cure_of_check(daemon: str, check: str) -> str:
 
 def general_cure(daemon: str) -> str:
     """For a problem that names no cure."""
-    return f"Run `kubegate doctor` on that host, and read `journalctl -u kubegate-{daemon}`."
+    return f"Run `kubegate doctor` on that host, and read `{log_command(daemon)}`."

@@ -1,5 +1,6 @@
 """`kubegate agent`: wires its parts together, and reports their state."""
 
+import time
 from collections.abc import Iterator, Sequence
 
 import gevent
@@ -31,6 +32,8 @@ MAINTAIN_SECONDS = 2.0
 # The API server is asked only while no tunnel answers: often if none is known, else ever less so.
 FIRST_DISCOVERY_SECONDS = (0.25, 2.0)
 DISCOVERY_SECONDS = (2.0, 30.0)
+# A new pod is unready until it holds every replica, so that the old one stays. It waits this long.
+AWAIT_REPLICAS_SECONDS = 120.0
 
 
 class Agent(Collector):
@@ -63,6 +66,7 @@ class Agent(Collector):
         self._reporter = Reporter(settings.state_dir, self._links)
         self.host = self._reporter.host
         self._discovery_problem: str | None = None
+        self._awaits_replicas_until = time.monotonic() + AWAIT_REPLICAS_SECONDS
         self.registry.register(self)
 
     def start(self, tasks: Tasks) -> None:
@@ -89,7 +93,15 @@ class Agent(Collector):
         return [
             Check(self._connector.proof, problem is None, problem or ""),
             Check("link", linked, "" if linked else self._why_no_link()),
+            *([self._replicas_check()] if self._settings.token_file and linked else []),
         ]
+
+    def _replicas_check(self) -> Check:
+        """Once it has passed, it passes for good."""
+        if self._links.holds_every_replica():
+            self._awaits_replicas_until = 0.0
+        waiting = time.monotonic() < self._awaits_replicas_until
+        return Check("replicas", not waiting, "not yet linked to every replica" * waiting)
 
     def status(self) -> Status:
         links = self._links

@@ -73,6 +73,8 @@ class TunnelLink:
     """The tunnels that it lists behind `via`, which are neither dialled nor remembered."""
     node_exists: bool = True
     """What the tunnel last said of this agent's Node."""
+    has_listed: bool = False
+    """Whether the tunnel's list of members has arrived."""
 
     def __str__(self) -> str:
         address = self.peer.hello.address or self.via
@@ -170,6 +172,10 @@ class TunnelLinks:
         held = {address for link in links for address in link.addresses}
         return {m: link.via for link in links for m in link.replicas if m.address not in held}
 
+    def holds_every_replica(self) -> bool:
+        listed = any(link.has_listed for link in self.linked().values())
+        return listed and not self.missing_replicas()
+
     def age_members(self) -> None:
         """Tell `members` which of them answer, from which it finds the retired ones."""
         coverage = self.coverage()
@@ -218,6 +224,8 @@ class TunnelLinks:
                     break
             if monotonic() - began > REDIAL_SECONDS[1]:
                 pauses.reset()
+                if address in self.missing_replicas().values():  # The whole fleet has just heard.
+                    gevent.sleep(_search_pause(dial.fleet) * random.random())
             began = monotonic()
             pause = max(self._dial(address, dial), pauses.next())
             if self.members.is_retired(address):
@@ -240,8 +248,7 @@ class TunnelLinks:
         if link.tunnel in self.linked():
             self.results["duplicate"] += 1
             link.peer.link.close("this tunnel is already held")
-            share = link.peer.hello.links / SEARCH_HANDSHAKES_PER_SECOND
-            return min(share, MAX_SEARCH_PAUSE_SECONDS) * random.uniform(0.5, 1.5)
+            return _search_pause(dial.fleet) * random.uniform(0.5, 1.5)
         self.results["linked"] += 1
         self.open.add(link)
         link.peer.admit(
@@ -300,7 +307,7 @@ class TunnelLinks:
         match message:
             # An outdated link may lead to a cluster that this host has left.
             case MemberList(members, indirect) if link.state in _CURRENT:
-                link.replicas = members if indirect else ()
+                link.replicas, link.has_listed = members if indirect else (), True
                 # The shared address is then the one member. Having a name, it retires the others.
                 self.members.learn(
                     link.via, [Member(link.via, "replicas")] if indirect else members
@@ -341,3 +348,7 @@ class TunnelLinks:
 
     def _is_retired(self, link: TunnelLink) -> bool:
         return self.members.is_retired(link.peer.hello.address or link.via)
+
+
+def _search_pause(fleet: int) -> float:
+    return min(fleet / SEARCH_HANDSHAKES_PER_SECOND, MAX_SEARCH_PAUSE_SECONDS)

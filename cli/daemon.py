@@ -1,7 +1,7 @@
 """Runs a daemon with the admin app beside it, alone or with others in one process."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
 from prometheus_client import CollectorRegistry
@@ -11,7 +11,9 @@ from admin.host_answers import serve_on_host
 from admin.probes import create_probe_app
 from admin.report import DaemonView
 from admin.server import AdminServer
+from kubegate.runtime import log
 from kubegate.runtime.daemon import Daemon, run
+from kubegate.runtime.errors import SettingError
 from kubegate.runtime.status import Check, Status
 from kubegate.runtime.tasks import Tasks
 from kubegate.view.host import HostDaemons
@@ -80,15 +82,24 @@ class ServedDaemon:
 
 
 class DaemonGroup:
-    """Daemons that share a process. Each drains while those before it still serve."""
+    """Daemons that share a process. Each drains while those before it still serve.
 
-    def __init__(self, name: str, daemons: Sequence[Daemon]) -> None:
-        self.name, self._daemons = name, daemons
+    A slip in the settings of one of `others` leaves that one out, and never stops `main`.
+    """
+
+    def __init__(self, name: str, main: Daemon, others: Mapping[str, Callable[[], Daemon]]) -> None:
+        self.name, self._daemons, self._others = name, [main], others
         self.registry = CollectorRegistry()
 
     def start(self, tasks: Tasks) -> None:
-        for daemon in self._daemons:
-            daemon.start(tasks)
+        self._daemons[0].start(tasks)
+        for name, make in self._others.items():
+            try:
+                (daemon := make()).start(tasks)
+            except SettingError as error:
+                log.error("cannot start", daemon=name, cause=error)
+            else:
+                self._daemons.append(daemon)
 
     def drain(self) -> None:
         for daemon in reversed(self._daemons):

@@ -41,7 +41,7 @@ def command() -> None:
 
 def _runs_this_installation(machine: Machine, daemon: str) -> bool:
     unit, ours = units.service_name(daemon), Path(sys.argv[0]).absolute()
-    if not (services.has_unit(machine, unit) and services.is_running(machine, unit)):
+    if services.is_alias(machine, unit) or not services.is_running(machine, unit):
         return False
     program = re.findall(r"path=(\S+)", services.show(machine, unit, "ExecStart"))[0]
     if Path(program).resolve() == ours.resolve():

@@ -1,12 +1,16 @@
 """`kubegate worker`."""
 
 import sys
+from functools import partial
+from typing import TYPE_CHECKING
 
 import click
 
 from cli import agent, config, proxy, repoint
 
-# The proxy is the last to drain, so the kubelet keeps its way while the agent's streams end.
+if TYPE_CHECKING:
+    from kubegate.runtime.daemon import Daemon
+
 _PARTS = {"proxy": proxy.make_daemon, "agent": agent.make_daemon, "repoint": repoint.make_daemon}
 
 
@@ -15,7 +19,8 @@ def command() -> None:
     """Run the agent, the proxy and repoint in one process.
 
     That takes about a third of the memory of three. Each keeps its admin port, and takes its
-    settings from its own section of the config file and its own variables.
+    settings from its own section of the config file and its own variables. A slip in the
+    agent's or repoint's is logged, and the proxy runs without that one.
 
     Repoint cannot outlive this process, so whatever restarts it should also run `kubegate repoint
     --once` when it ends. The units of `kubegate setup worker` do.
@@ -28,8 +33,11 @@ def command() -> None:
     from cli.daemon import DaemonGroup
     from kubegate.runtime.daemon import run
 
-    daemons = []
-    for name, make_daemon in _PARTS.items():
-        with config.context_of(name, strict=True) as ctx:
-            daemons.append(make_daemon(**config.own_options(ctx)))
-    sys.exit(run(DaemonGroup("worker", daemons)))
+    # The proxy is the last to drain, so the kubelet keeps its way while the agent's streams end.
+    others = {name: partial(_make, name) for name in ("agent", "repoint")}
+    sys.exit(run(DaemonGroup("worker", _make("proxy"), others)))
+
+
+def _make(name: str) -> "Daemon":
+    with config.context_of(name, strict=True) as ctx:
+        return _PARTS[name](**config.own_options(ctx))

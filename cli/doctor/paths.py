@@ -185,7 +185,7 @@ def through_proxy(host: LocalHost) -> Iterator[Result]:
     if kubeconfig and host.api_address is None and not _same_port(kubeconfig.address, listen):
         yield problem(
             f"the kubelet uses {kubeconfig.server}, not the proxy, so it depends on the balancer",
-            "`systemctl enable --now kubegate-repoint`; `kubegate repoint --once` says why not",
+            "`kubegate setup worker --apply` runs repoint; `kubegate repoint --once` says why not",
         )
 
 

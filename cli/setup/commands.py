@@ -259,7 +259,7 @@ def set_up_control_plane(
     "--separate/--combined",
     default=None,
     help="Run the agent, the proxy and repoint as three processes, or as one. Later runs keep it."
-    "  [default: one, unless a daemon has drop-ins or log settings of its own]",
+    "  [default: one, but three with --render, or for a daemon with its own drop-in or log]",
 )
 def set_up_worker(
     apply: bool,

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -33,11 +33,14 @@ class Installation:
     def started(self) -> list[str]:
         """The units to enable: all but those that another starts.
 
-        The gate comes last. If a later unit failed, the gate would be left waiting for the port
-        of an API server that has not moved, and would take it at that server's next restart.
+        The worker comes first, since its kubelet may be waiting for it. The gate comes last: if a
+        later unit failed, the gate would be left waiting for the port of an API server that has not
+        moved, and would take it at that server's next restart.
         """
         names = [unit for unit in self.units if unit not in units.TRIGGERED]
-        return sorted(names, key=lambda unit: unit == units.service_name("gate"))
+        return sorted(
+            names, key=lambda unit: (unit != units.WORKER, unit == units.service_name("gate"))
+        )
 
     def all_files(self) -> dict[str, str]:
         config = {} if self.config.is_blank() else {settings.FILE: self.config.text}
@@ -50,10 +53,18 @@ def is_installed(machine: Machine, daemon: str) -> bool:
 
 
 def has_unit(machine: Machine, unit: str) -> bool:
-    """Whether the unit has a file of its own, and is not just another name of the worker's."""
-    file = f"{units.FOLDER}/{unit}"
-    is_alias = unit != units.WORKER and machine.path(file).resolve().name == units.WORKER
-    return machine.exists(file) and not is_alias
+    """Whether the unit has a file of its own."""
+    return machine.exists(f"{units.FOLDER}/{unit}") and not is_alias(machine, unit)
+
+
+def is_alias(machine: Machine, unit: str) -> bool:
+    """Whether this is another name of the worker's unit."""
+    target = machine.path(f"{units.FOLDER}/{unit}").resolve()
+    return unit != units.WORKER and target.name == units.WORKER
+
+
+def is_masked(machine: Machine, unit: str) -> bool:
+    return machine.path(f"{units.FOLDER}/{unit}").resolve() == Path(os.devnull)
 
 
 def is_running(machine: Machine, unit: str) -> bool:
@@ -77,9 +88,10 @@ def mark_current(machine: Machine, unit: str) -> None:
     machine.discard(f"{RUN_FOLDER}/{unit}")
 
 
-def install(machine: Machine, wanted: Installation) -> Steps:
+def install(machine: Machine, wanted: Installation, make_way: Iterable[Step] = ()) -> Steps:
+    """`make_way` comes once the files are written, and before any unit starts."""
     for unit in wanted.units:
-        if machine.path(f"{units.FOLDER}/{unit}").resolve() == Path(os.devnull):
+        if is_masked(machine, unit):
             raise SettingError(f"{unit} is masked: run `systemctl unmask {unit}` first")
     verbs = {unit: verb for unit in wanted.started if (verb := _refresh(machine, wanted, unit))}
 
@@ -91,6 +103,7 @@ def install(machine: Machine, wanted: Installation) -> Steps:
     for name, text in wanted.all_files().items():
         for step in machine.write(name, text):
             yield Step(step.summary, partial(write, step), step.diff)
+    yield from make_way
     for unit in wanted.started:
         start, daemon = partial(_start, machine, unit), _daemon_of(unit)
         if show(machine, unit, "ActiveState") != "active":

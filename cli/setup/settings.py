@@ -39,7 +39,7 @@ class Config:
         return not self.text.strip()
 
     def effective(self, daemon: str) -> dict[str, Any]:
-        """The settings that the file gives a daemon, by the rules with which it reads them."""
+        """The settings that the file gives a daemon, as it reads them. With "", the top level's."""
         return {
             entry.key: entry.value
             for entry in entries_for(_parse(self.text), FILE, [daemon])

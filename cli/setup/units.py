@@ -109,8 +109,8 @@ StartLimitIntervalSec=0
 
 [Service]
 ExecStartPre=/bin/sleep 5
-# A slip in the config file may be what stopped the proxy, so the defaults get a try too.
-ExecStart=/bin/sh -c '{executable} repoint --once || {executable} repoint --once --config=/dev/null'
+# 2 is a slip in the settings. It may be what stopped the proxy, so the defaults then get a try.
+ExecStart=/bin/sh -c '{once}; c=$$?; [ $$c = 2 ] || exit $$c; exec {once} --config=/dev/null'
 Restart=on-failure
 RestartSec=10
 LimitCORE=0
@@ -216,7 +216,7 @@ def daemon(
 def rescue(executable: str, kubeconfig: str, *writes_to: str) -> dict[str, str]:
     """The service that the worker's unit starts when it ends, by unit name."""
     text = _RESCUE.format(
-        executable=_word(executable),
+        once=f"{_word(executable)} repoint --once",
         kubeconfig=_word(kubeconfig),
         own=_writable(writes_to),
         sandbox=_SANDBOX.format(capabilities=""),

@@ -5,6 +5,7 @@ A node that has all three runs them in one process, unless it is told not to or 
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 from cli import options
@@ -44,8 +45,8 @@ def default_parts(machine: Machine) -> Sequence[str]:
     return present if set(USUAL_PARTS).intersection(present) else USUAL_PARTS
 
 
-def installation(request: Request, config: Config) -> Installation:
-    """The units and settings of exactly these parts."""
+def installation(request: Request, config: Config, *, combine: bool = False) -> Installation:
+    """The units and settings of exactly these parts. `combine` holds unless the request decides."""
     folders = {daemon: config.paths(daemon, "state-dir") for daemon in request.daemons}
     kubeconfig = Path(config.effective("repoint").get("kubeconfig", options.KUBELET_KUBECONFIG))
     if "proxy" in request.parts:
@@ -60,11 +61,14 @@ def installation(request: Request, config: Config) -> Installation:
         ranges = {"pod-cidr": request.pod_cidrs, "node-range": request.node_ranges}
         config.update("lockdown", {key: list(value) for key, value in ranges.items() if value})
     texts: dict[str, str] = {}
-    if folders.keys() >= set(units.IN_WORKER) and not request.separate:
+    combine = combine if request.separate is None else not request.separate
+    if combine and folders.keys() >= set(units.IN_WORKER):
         texts |= units.rescue(request.executable, str(kubeconfig), *folders["repoint"])
         folders["worker"] = [each for daemon in units.IN_WORKER for each in folders.pop(daemon)]
     for daemon, writes_to in folders.items():
-        texts[units.service_name(daemon)] = units.daemon(daemon, request.executable, *writes_to)
+        mark = units.SEPARATE if request.separate and daemon in units.IN_WORKER else ""
+        text = units.daemon(daemon, request.executable, *writes_to)
+        texts[units.service_name(daemon)] = mark + text
     return Installation(texts, config, {})
 
 
@@ -76,27 +80,24 @@ def install(machine: Machine, request: Request) -> Steps:
     if not set(USUAL_PARTS).intersection(request.parts):
         yield from services.install(machine, installation(request, config))
         return
-    asked_apart = _was_kept_apart(machine) if request.separate is None else request.separate
+    if request.separate is None and _was_kept_apart(machine):
+        request = replace(request, separate=True)
     obstacle = _why_not_combined(machine, config)
     if obstacle and request.separate is False:
         raise SettingError(f"--combined: {obstacle}")
-    separate = asked_apart or bool(obstacle)
     parts = list(request.parts)
-    if _is_combined(machine) or not separate:  # The other part shares the process, or is about to.
-        parts += [p for p in USUAL_PARTS if p not in parts and _has_part(machine, p)]
-    wanted = installation(replace(request, parts=parts, separate=separate), config)
-    if asked_apart:
-        marked = map(units.service_name, units.IN_WORKER)
-        texts = {
-            unit: units.SEPARATE + wanted.units[unit] for unit in marked if unit in wanted.units
-        }
-        wanted = replace(wanted, units={**wanted.units, **texts})
+    if _is_combined(machine) or not (
+        request.separate or obstacle
+    ):  # They share a process, or will.
+        parts += [part for part in USUAL_PARTS if part not in parts and _has_part(machine, part)]
+    wanted = installation(replace(request, parts=parts), config, combine=not obstacle)
     if units.WORKER in wanted.units:
-        for daemon in units.IN_WORKER:
-            yield from services.uninstall(machine, daemon, request.executable)
-    else:
-        yield from _uninstall_worker(machine, request)
-    yield from services.install(machine, wanted)
+        old = (services.uninstall(machine, name, request.executable) for name in units.IN_WORKER)
+        yield from services.install(machine, wanted, make_way=chain.from_iterable(old))
+    else:  # The worker's aliases hold the names. Its rescue stays until the proxy is back.
+        yield from services.uninstall(machine, "worker", request.executable)
+        yield from services.install(machine, wanted)
+        yield from services.uninstall(machine, "rescue", request.executable)
 
 
 def undo(machine: Machine, request: Request) -> Steps:
@@ -116,7 +117,8 @@ def _undo_combined(machine: Machine, request: Request) -> Steps:
     """Remove the worker's unit. A part that stays gets its own."""
     release = list(_release_kubelet(machine, request)) if "proxy" in request.parts else []
     yield from release
-    yield from _uninstall_worker(machine, request)
+    for name in ("rescue", "worker"):  # The worker's stop would start the rescue.
+        yield from services.uninstall(machine, name, request.executable)
     # Until the process stopped, its repoint could move the kubelet again.
     yield from (replace(step, summary=f"once more, {step.summary}") for step in release)
     if staying := [part for part in USUAL_PARTS if part not in request.parts]:
@@ -124,13 +126,6 @@ def _undo_combined(machine: Machine, request: Request) -> Steps:
             Request(staying, request.executable), Config(machine.read(settings.FILE))
         )
         yield from (replace(step, affects="") for step in services.install(machine, wanted))
-
-
-def _uninstall_worker(machine: Machine, request: Request) -> Steps:
-    """The rescue goes first, or the worker's stop would start it."""
-    yield from services.stop(machine, units.RESCUE)
-    yield from services.remove(machine, units.RESCUE)
-    yield from services.uninstall(machine, "worker", request.executable)
 
 
 def _release_kubelet(machine: Machine, request: Request) -> Steps:
@@ -157,11 +152,14 @@ def _was_kept_apart(machine: Machine) -> bool:
 def _why_not_combined(machine: Machine, config: Config) -> str | None:
     """What the operator has set for one daemon, and one process would apply to all or to none."""
     for daemon in units.IN_WORKER:
-        folder = f"{units.FOLDER}/{units.service_name(daemon)}.d"
-        if any(machine.path(folder).glob("*.conf")):
-            return f"the drop-ins in {folder} are for the {daemon} alone"
+        unit = units.service_name(daemon)
+        if services.is_masked(machine, unit):
+            return f"{unit} is masked"
+        if any(machine.path(f"{units.FOLDER}/{unit}.d").glob("*.conf")):
+            return f"the drop-ins in {units.FOLDER}/{unit}.d are for the {daemon} alone"
         for key in ("log-level", "log-format"):
-            if config.effective(daemon).get(key) != config.effective("worker").get(key):
+            shared = config.effective("").get(key), config.effective("worker").get(key)
+            if config.effective(daemon).get(key) not in shared:
                 return f"the {daemon} has a {key} of its own in {settings.FILE}"
     return None
 

@@ -40,7 +40,7 @@ class LinkServer:
     """The gate's end of every proxy's link.
 
     `own` is the address that it gives in its hello. `await_key` waits for an issuer's new key, if
-    a ticket needs one.
+    a ticket needs one. `offers_relays` is for a gate of one process, for which a link speaks.
     """
 
     def __init__(
@@ -52,7 +52,9 @@ class LinkServer:
         table: ConnectionTable,
         upstream: Upstream,
         await_key: Callable[[str], None] = lambda _: None,
+        offers_relays: bool = False,
     ) -> None:
+        self._offers_relays = offers_relays
         self._await_key = await_key
         self._own, self._members, self._monitor = own, members, monitor
         self._rules, self._table, self._upstream = rules, table, upstream
@@ -127,7 +129,7 @@ class LinkServer:
             hello = Hello(socket.gethostname(), Role.GATE, self._own, None, addresses, links)
             proxy.admit(hello, partial(self._relay_stream, connection))
             control.send(MemberList(self._members.members))
-            if proxy.hello.plain_relay:
+            if proxy.hello.plain_relay and self._offers_relays:
                 self._offers[link] = None
                 connection.on_review = partial(self._offer_relay, link, connection.source)
                 connection.on_review()

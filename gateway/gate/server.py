@@ -83,7 +83,14 @@ class GateServer:
         )
         upstream = Upstream(settings.api_server, self._table, self._preserving)
         self._links: LinkServer = LinkServer(
-            own, self._members, self.monitor, rules, self._table, upstream, issuers.await_key
+            own,
+            self._members,
+            self.monitor,
+            rules,
+            self._table,
+            upstream,
+            issuers.await_key,
+            offers_relays=settings.workers == 1,
         )
         siblings = Siblings(settings.state_dir)
         self._renewals = Renewals(

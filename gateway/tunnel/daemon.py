@@ -76,6 +76,7 @@ class Tunnel:
             settings.await_agents,
             self._sync,
             lambda: report.unserved_nodes(self._topology, self._agents),
+            self._agents,
         )
         self._timeline = Timeline()
         self._events = NodeEvents(self._topology, self._sync, self._agents, self._timeline)

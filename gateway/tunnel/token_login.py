@@ -38,6 +38,7 @@ MIN_KEYS_INTERVAL_SECONDS = 5.0  # Any stranger can ask for a fetch, by naming a
 KEYS_RETRY_SECONDS = 0.5
 # Once the watches have been broken for this long, a deletion may have been missed: no token counts.
 MAX_UNWATCHED_SECONDS = 120.0
+MAX_KEYS_AGE_SECONDS = 180.0  # While they cannot be fetched, one may have been withdrawn.
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +75,7 @@ class TokenLogin:
         self._keys = KeySet()
         self._keys_problem: str | None = None
         self._keys_wanted = Event()
-        self._watched_at = float("-inf")
+        self._watched_at = self._fetched_at = float("-inf")
 
     @property
     def problem(self) -> str | None:
@@ -120,7 +121,7 @@ class TokenLogin:
         return monotonic() - self._watched_at < MAX_UNWATCHED_SECONDS
 
     def _check(self, head: Head) -> TokenAgent:
-        if not (self._keys and self._is_watching()):
+        if monotonic() - self._fetched_at > MAX_KEYS_AGE_SECONDS or not self._is_watching():
             raise LoginError(
                 "the tunnel cannot check tokens yet; if this lasts, read its log",
                 HTTPStatus.SERVICE_UNAVAILABLE,
@@ -158,6 +159,7 @@ class TokenLogin:
                 self._keys_problem = f"{KEYS_PATH}: {error}"
                 gevent.sleep(KEYS_RETRY_SECONDS)
             else:
+                self._fetched_at = monotonic()
                 gevent.sleep(MIN_KEYS_INTERVAL_SECONDS)
                 self._keys_wanted.wait(KEYS_SECONDS - MIN_KEYS_INTERVAL_SECONDS)
 

@@ -19,7 +19,6 @@ from kubegate.link.stream import Stream
 from kubegate.wire.ends import Bytes, End
 from kubegate.wire.tls import TlsEnd
 
-LAST_SECONDS = 4.0  # Streams are ended in this last part of the drain, or in its second half.
 ANSWER_GAP_SECONDS = 0.25  # After this much silence an answer counts as complete.
 IDLE_SECONDS = 1.0  # A connection that is used more often is ended with an answer instead.
 STEP_SECONDS = 0.05
@@ -31,7 +30,7 @@ _ROUTES = (DialRoute.POD, DialRoute.SERVICE, DialRoute.NODE)
 def wind_down(link: Link, drain_seconds: float) -> None:
     """Run until the link has closed, which its agent will do within `drain_seconds`."""
     closes_at = monotonic() + drain_seconds
-    begins_at = closes_at - min(LAST_SECONDS, drain_seconds / 2)
+    begins_at = closes_at - drain_seconds / 2
     while not link.closed and (now := monotonic()) < closes_at:
         for stream in link.streams():
             if isinstance(stream.peer, _Tap):
@@ -53,14 +52,13 @@ class _Tap(End):
         self._stream, self._client = stream, stream.peer
         self._holding = self._ended = False
         self._held = b""
-        self._answered = self._client.received  # The client's byte count when the target spoke.
         self._spoke_at = monotonic()
 
     def step(self, now: float, *, may_end: bool) -> None:
         self._holding, client = may_end, self._client
         if self._ended or not may_end:
             return
-        if client.received != self._answered or client.has_input() or self._stream.paused:
+        if self._stream.wrote_last or client.has_input() or self._stream.paused:
             self._flush()
         elif now - self._spoke_at >= (ANSWER_GAP_SECONDS if self._held else IDLE_SECONDS):
             _shut_out_next_request(client)
@@ -69,7 +67,7 @@ class _Tap(End):
     def write(self, data: Bytes) -> None:
         if self._ended:
             return
-        self._answered, self._spoke_at = self._client.received, monotonic()
+        self._spoke_at = monotonic()
         self._flush()
         if self._holding:
             self._held = bytes(data)

@@ -53,6 +53,7 @@ class Informer(Generic[Item]):
         self.absent = False  # this cluster does not serve the resource
         self.problem: str | None = None
         self.refused = False  # the last try failed, and not for an outage or overload
+        self.forbidden = False  # and our credential was accepted
         self._api = api
         self._project = project
         self._on_change = on_change
@@ -146,6 +147,7 @@ class Informer(Generic[Item]):
 
     def _failed(self, error: ApiError) -> None:
         self.refused = not (error.is_busy or error.status in _TRANSIENT)
+        self.forbidden = self.refused and error.status != HTTPStatus.UNAUTHORIZED
         # Every API server has the core group, so there a 404 comes from something in between.
         if error.status == HTTPStatus.NOT_FOUND and not self.path.startswith("/api/"):
             self.absent = True

@@ -166,6 +166,11 @@ class TopologySync:
         return self._nodes.refused
 
     @property
+    def forbidden(self) -> bool:
+        """Whether it refuses although it knows who we are."""
+        return self.refused and self._nodes.forbidden
+
+    @property
     def complete(self) -> bool:
         """Whether the Nodes are listed, and each kind of range is listed or is refused to us."""
         cidrs = self._ranges.get("servicecidrs")

@@ -55,6 +55,7 @@ class Stream(End):
         "on_settled",
         "request",
         "trailers",
+        "wrote_last",
     )
 
     def __init__(self, link: LinkContext, stream_id: int) -> None:
@@ -70,6 +71,8 @@ class Stream(End):
         self.trailers: Mapping[str, str] | None = None
         """If given to `accept`, `write_eof` ends the stream with these."""
         self.answered = self.may_receive = self.end_received = self.end_sent = False
+        self.wrote_last = False
+        """Whether its latest bytes were written to it, and not received."""
         self.on_settled: Callable[[], object] | None = None
         self._eof_pending = self._eof_delivered = False
         self._unread = bytearray()
@@ -119,7 +122,7 @@ class Stream(End):
         self._settle()
 
     def receive(self, data: Bytes, padding: int = 0) -> None:
-        size, window = len(data), self._window
+        size, window, self.wrote_last = len(data), self._window, False
         window.received(size + padding)
         if self.paused or self._unread:
             self._unread += data
@@ -171,6 +174,7 @@ class Stream(End):
     def write(self, data: Bytes) -> None:
         if self.closed:
             return
+        self.wrote_last = True
         sent = 0 if self._unsent else self._sender.send_data(self.id, data, self._credit)
         self._credit -= sent
         if sent < len(data) and not self.closed:

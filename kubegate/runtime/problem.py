@@ -39,7 +39,11 @@ def with_cure(warnings: Iterable[str | None], cure: str) -> list[str]:
 
 def restart_cure(daemon: str) -> str:
     """What to do about a daemon that does not answer."""
-    unit = f"kubegate-{daemon}"
-    # journalctl follows no alias, and these may be other names of kubegate-worker.
-    logged = "'kubegate-*'" if daemon in ("agent", "proxy", "repoint") else unit
-    return f"`systemctl restart {unit}` on its host; `journalctl -u {logged}` says what happened"
+    restart = f"systemctl restart kubegate-{daemon}"
+    return f"`{restart}` on its host; `{log_command(daemon)}` says what happened"
+
+
+def log_command(daemon: str) -> str:
+    """What shows a daemon's log. journalctl follows no alias, such as those of kubegate-worker."""
+    may_be_alias = daemon in ("agent", "proxy", "repoint")
+    return "journalctl -u 'kubegate-*'" if may_be_alias else f"journalctl -u kubegate-{daemon}"

@@ -51,15 +51,19 @@ def test_one_process_serves_as_all_three_each_with_its_settings_and_port(stack):
     assert worker.wait() == 0
 
 
-@pytest.mark.parametrize(
-    ("text", "complaint"),
-    [
-        ("proxy: {listen: 192.0.2.1}", "is not a loopback address"),
-        ("agent: {drain-timeout: soon}", "agent.drain-timeout in"),
-        ("repoint: {undo: true}", "so it cannot keep running"),
-    ],
-)
-def test_a_slip_in_any_section_is_named(tmp_path, capsys, text, complaint):
-    (config := tmp_path / "config.yaml").write_text(f"state-dir: {tmp_path}\n{text}")
+def test_a_slip_in_the_proxys_section_is_named(tmp_path, capsys):
+    (config := tmp_path / "config.yaml").write_text("proxy: {listen: 192.0.2.1}")
     assert main(["worker", f"--config={config}"]) == 2
-    assert complaint in capsys.readouterr().err
+    assert "is not a loopback address" in capsys.readouterr().err
+
+
+def test_a_slip_in_another_section_leaves_the_kubelet_its_proxy(stack):
+    host, config = stack.workers[0], stack.dir / "worker.json"
+    slips = {"agent": {"drain-timeout": "soon"}, "repoint": {"undo": True}}
+    config.write_text(json.dumps({"proxy": section_of(host.proxy), **slips}))
+    host.proxy.kill()
+    worker = Process(stack.plan.workspace, "worker", [*KUBEGATE, "worker", "--config", config])
+    worker.start()
+    eventually(lambda: host.proxy.get("/readyz").status == 200, "a ready proxy")
+    for complaint in ("agent.drain-timeout in", "so it cannot keep running"):
+        eventually(lambda said=complaint: said in worker.log(), complaint)

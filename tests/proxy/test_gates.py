@@ -101,6 +101,13 @@ def test_a_node_inside_goes_beside_the_link_unless_told_not_to(s, flag, route):
     assert relayed(s) - before == (route == "relay")
 
 
+def test_a_gate_of_several_processes_keeps_its_clients_on_the_link_that_is_pinged():
+    with scene("gate", control_planes=1, flags={"gate": ["--workers", "2"]}) as s:
+        s.boot(*LONG_TIMEOUT)
+        s.await_state("ready")
+        assert s.row(s.stack.control_planes[0])["route"] == "link"
+
+
 def test_a_long_silence_timeout_also_holds_for_what_a_gate_reports(far):
     s = far
     balancer = boot_outside(s)

@@ -34,7 +34,7 @@ def rendered(request, tmp_path_factory):
 def test_the_units_pass_systemd_analyze_verify(rendered):
     units = sorted(rendered.glob("etc/systemd/system/*"))
     result = subprocess.run(["systemd-analyze", "verify", *units], capture_output=True, text=True)
-    assert len(units) >= 3
+    assert len(units) >= 4
     assert result.returncode == 0, result.stderr
     assert "kubegate" not in result.stderr  # It only warns of a key that it does not know.
 
@@ -48,8 +48,7 @@ def test_the_cluster_api_example_carries_the_same_files(rendered):
         if path.is_file()
     }
     assert {file["path"]: file["content"] for file in bootstrap["files"]} == on_disk
-    runs_agent = "kubegate-agent" if "kubeadmConfigSpec" in spec else "kubegate-worker"
-    assert f"{runs_agent}.service" in bootstrap["preKubeadmCommands"][-1]
+    assert "kubegate-agent.service" in bootstrap["preKubeadmCommands"][-1]
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def commands_of(machine, plan):
 
 
 def install_as_the_release_did(machine):
-    carry_out(services.install(machine, worker.installation(SEPARATE, Config(None))))
+    carry_out(services.install(machine, worker.installation(REQUEST, Config(None))))
 
 
 def point_kubelet(machine, authority, server):
@@ -91,6 +91,20 @@ def test_what_is_set_for_one_daemon_keeps_them_apart(machine, file, text, cause)
     assert carry_out(worker.install(machine, REQUEST)) == []
     with pytest.raises(SettingError, match=cause):
         list(worker.install(machine, replace(REQUEST, separate=False)))
+
+
+def test_the_workers_own_log_level_parts_nothing(machine):
+    machine.store(settings.FILE, b"{log-format: json, worker: {log-level: debug}}")
+    carry_out(worker.install(machine, REQUEST))
+    assert running(machine) == ONE
+
+
+def test_a_masked_repoint_is_not_run_inside_the_worker(machine):
+    install_as_the_release_did(machine)
+    (unit := machine.path(f"{units.FOLDER}/kubegate-repoint.service")).unlink()
+    unit.symlink_to("/dev/null")
+    with pytest.raises(SettingError, match="is masked"):
+        list(worker.install(machine, REQUEST))
 
 
 def test_parts_come_and_go_one_at_a_time(machine):

@@ -1,5 +1,6 @@
 """The egress selector's `tcp` transport, and a stopping agent's streams on each transport."""
 
+import threading
 import time
 
 import pytest
@@ -10,7 +11,7 @@ from demo.authority import Authority
 from demo.client import ConnectRefusedError, _connect, dial
 from demo.stack import Stack
 from kubegate.wire.address import HostPort
-from tests.support import assert_echoes, assert_no_defect, echo_server
+from tests.support import assert_echoes, assert_no_defect, echo_server, server
 from tests.tunnel.helpers import PARTS, assert_is_kubelet, await_links
 
 
@@ -98,13 +99,22 @@ def test_flags_that_do_not_go_together(arguments, sentence, capsys):
 
 def test_a_stopping_agents_streams_end_between_two_requests(stack):
     """Last in this file, since it stops the agent. A cut stream over TLS would be reset."""
-    (cp,), (worker,) = stack.control_planes, stack.workers
+    (cp,), (worker,), others_ended = stack.control_planes, stack.workers, threading.Event()
+
+    def answer_late(sock):
+        sock.recv(99)
+        others_ended.wait(60)
+        sock.sendall(b"the answer")
+
     with (
         echo_server(worker.pod_ip(1)) as target,
         cp.dial(target.address) as busy,
         cp.dial(target.address) as idle,
         dial_tcp(stack, target.address) as over_tcp,
+        server(answer_late, worker.pod_ip(2)) as slow_target,
+        cp.dial(slow_target.address) as slow,
     ):
+        slow.sendall(b"a call that is under way when the drain begins")
         for connection in (busy, idle, over_tcp):
             assert_echoes(connection)
         worker.agent.terminate()
@@ -114,3 +124,5 @@ def test_a_stopping_agents_streams_end_between_two_requests(stack):
                 time.sleep(0.005)
         over_tcp.suppress_ragged_eofs = False
         assert idle.recv(1) == over_tcp.recv(1) == b""
+        others_ended.set()
+        assert slow.recv(99) == b"the answer"

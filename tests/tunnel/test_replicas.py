@@ -99,6 +99,23 @@ def test_agents_with_certificates_of_both_releases_find_every_replica(released):
             assert "retired" in tunnel_states(new).values()
 
 
+def test_a_new_pod_is_not_ready_until_it_holds_every_replica():
+    flags = {"tunnel": [*TOKEN_FLAGS, "--lease-namespace", NAMESPACE]}
+    with Stack(2, 1, parts=["tunnel"], flags=flags, autostart=False) as stack:
+        pods, (reached, hidden) = Pods(stack), stack.control_planes
+        for cp in stack.control_planes:
+            cp.tunnel.start().wait_ready()
+        eventually(lambda: str(hidden.tunnel_address) in str(reached.tunnel.status()["timeline"]))
+        shared = HostPort(stack.plan.balancer.host, stack.workspace.free_port())
+        balancer = Balancer(shared, proxy_protocol=False)
+        balancer.add(Backend(reached.tunnel_address))
+        with balancer:
+            agent = pods.run(pods.create("agent", stack.workers[0].name), shared)
+            eventually(lambda: b"every replica" in agent.get("/readyz?verbose").body)
+            balancer.add(Backend(hidden.tunnel_address))
+            agent.wait_ready()
+
+
 def test_the_server_name_is_the_flags_or_else_the_one_dialled():
     names = set()
 
