@@ -86,6 +86,7 @@ loadtest: $(VENV)/.dev
 	$(BIN)/python -m loadtest.scenarios $(ARGS)
 
 bench: $(VENV)/.dev
+	@[ "$$(id -u)" != 0 ] || tests/lab/setup >&2 || true  # Without the lab, the benchmark says so.
 	@$(BIN)/python -m loadtest.bench $(ARGS)
 
 docs: $(VENV)/.dev

@@ -3,7 +3,7 @@
 import os
 import platform
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import click
@@ -13,6 +13,7 @@ from loadtest.bench import (
     failover,
     flood,
     gate,
+    hosts,
     lab,
     lab_stampede,
     latency,
@@ -23,13 +24,16 @@ from loadtest.bench import (
     stampede,
     throughput,
     view,
+    work,
 )
 from loadtest.bench.peers import KONNECTIVITY_PROGRAMS, find_haproxy
 from loadtest.bench.report import Settings, Table
+from tests.lab import tools
 
 Section = Callable[[Settings], Iterator[Table]]
 
 GROUPS: dict[str, list[Section]] = {
+    "hosts": [hosts.tunnels, hosts.relays, work.work, hosts.worker],
     "throughput": [
         throughput.relay,
         throughput.tunnel,
@@ -48,7 +52,7 @@ GROUPS: dict[str, list[Section]] = {
         gate.gate,
         flood.flood,
     ],
-    "scale": [scale.fleet, scale.idle, scale.rest, view.view, page.page],
+    "scale": [scale.fleet, scale.idle, scale.burst, scale.rest, view.view, page.page],
     "lab": [lab.blackhole, lab.kubelet, lab_stampede.stress],
 }
 SECTIONS = {section.__name__: section for group in GROUPS.values() for section in group}
@@ -94,9 +98,9 @@ def main(
     sizes: tuple[int, ...],
     connections: int,
 ) -> None:
-    """Measure KubeGate on this machine's loopback addresses, and print Markdown tables.
+    """Measure KubeGate on this machine, and print Markdown tables.
 
-    Without a section or a group, run every one that needs no root.
+    Without a section or a group, run every one but `lab`, and `hosts` only where the lab can run.
     """
     for program in KONNECTIVITY_PROGRAMS:
         if konnectivity and not os.access(konnectivity / program, os.X_OK):
@@ -104,10 +108,20 @@ def main(
     raise_descriptor_limit()
     settings = Settings(seconds, rounds, sizes, connections, konnectivity)
     click.echo(_preamble(settings))
-    for name in names or [group for group in GROUPS if group != "lab"]:
-        for section in GROUPS.get(name) or [SECTIONS[name]]:
-            for table in section(settings):
-                click.echo(table)
+    for section in _chosen(names):
+        for table in section(settings):
+            click.echo(table)
+
+
+def _chosen(names: Sequence[str]) -> list[Section]:
+    needing_lab, obstacle = [*GROUPS["hosts"], *GROUPS["lab"]], tools.obstacle()
+    if not names and obstacle:
+        click.echo(f"Nothing is measured between hosts: {obstacle}.\n")
+    usual = [group for group in GROUPS if group != "lab" and not (obstacle and group == "hosts")]
+    chosen = [each for name in names or usual for each in GROUPS.get(name) or [SECTIONS[name]]]
+    if obstacle and any(section in needing_lab for section in chosen):
+        raise click.ClickException(f"the lab cannot run here: {obstacle}")
+    return chosen
 
 
 def _preamble(settings: Settings) -> str:

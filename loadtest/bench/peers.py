@@ -1,9 +1,11 @@
-"""HAProxy and konnectivity, started beside KubeGate with every port on loopback."""
+"""HAProxy and konnectivity: their settings, and starting them beside a stack on loopback."""
 
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
+from demo.authority import Identity
 from demo.client import dial
 from demo.stack import Stack
 from demo.waiting import eventually
@@ -33,55 +35,78 @@ def find_haproxy() -> str | None:
     return shutil.which("haproxy", path=os.environ["PATH"] + os.pathsep + "/usr/sbin")
 
 
+def haproxy_config(bind: object, target: HostPort, *, splice: bool) -> str:
+    """One thread, default buffers, and no log."""
+    return _HAPROXY.format(bind=bind, options="option splice-auto" if splice else "", target=target)
+
+
 def start_haproxy(
     stack: Stack, target: HostPort, *, splice: bool = False, tls: bool = False
 ) -> tuple[HostPort, Process]:
-    """One thread, default buffers, and no log."""
     address = HostPort(target.host, stack.workspace.free_port())
     bind, name = str(address), f"haproxy-{address.port}"
     if tls:
         serving = stack.control_planes[0].serving.combined(stack.dir / f"{name}.pem")
         bind += f" ssl crt {serving.cert} no-tls-tickets"
     config = stack.dir / f"{name}.cfg"
-    options = "option splice-auto" if splice else ""
-    config.write_text(_HAPROXY.format(bind=bind, options=options, target=target))
+    config.write_text(haproxy_config(bind, target, splice=splice))
     process = Process(stack.workspace, name, [find_haproxy(), "-db", "-f", config]).start()
     eventually(lambda: dial(address), "HAProxy to listen").close()
     return address, process
 
 
-def start_konnectivity(stack: Stack, programs: Path, mode: str) -> tuple[Path, list[Process]]:
-    """A server and an agent with mutual TLS and default settings. Returns the server's socket."""
-    host, port = stack.control_planes[0], stack.workspace.free_port
-    socket, agent_port = stack.dir / f"konnectivity-{mode}.socket", port()
-    server = {
+def konnectivity_commands(
+    programs: Path,
+    mode: str,
+    socket: Path,
+    ca: Path,
+    server: tuple[str, Identity],
+    agent: tuple[str, Identity],
+    port: Callable[[], int],
+) -> list[list[str]]:
+    """A server's and an agent's, each at its address, with mutual TLS and default settings."""
+    (server_ip, serving), (agent_ip, identity), agent_port = server, agent, port()
+    of_server = {
         "mode": mode,
         "uds-name": socket,
         "server-port": 0,
-        "server-bind-address": host.ip,
-        "agent-bind-address": host.ip,
+        "server-bind-address": server_ip,
+        "agent-bind-address": server_ip,
         "agent-port": agent_port,
-        "admin-bind-address": host.ip,
+        "admin-bind-address": server_ip,
         "admin-port": port(),
-        "health-bind-address": host.ip,
+        "health-bind-address": server_ip,
         "health-port": port(),
-        "cluster-cert": host.serving.cert,
-        "cluster-key": host.serving.key,
-        "cluster-ca-cert": stack.authority.cert,
+        "cluster-cert": serving.cert,
+        "cluster-key": serving.key,
+        "cluster-ca-cert": ca,
     }
-    agent = {
-        "proxy-server-host": host.ip,
+    of_agent = {
+        "proxy-server-host": server_ip,
         "proxy-server-port": agent_port,
-        "admin-bind-address": host.ip,
+        "admin-bind-address": agent_ip,
         "admin-server-port": port(),
-        "health-server-host": host.ip,
+        "health-server-host": agent_ip,
         "health-server-port": port(),
-        "agent-cert": host.identity.cert,
-        "agent-key": host.identity.key,
-        "ca-cert": stack.authority.cert,
+        "agent-cert": identity.cert,
+        "agent-key": identity.key,
+        "ca-cert": ca,
     }
-    processes = []
-    for program, flags in zip(KONNECTIVITY_PROGRAMS, (server, agent), strict=True):
-        command = [programs / program, *(f"--{flag}={value}" for flag, value in flags.items())]
-        processes.append(Process(stack.workspace, f"{program}-{mode}", command).start())
-    return socket, processes
+    return [
+        [str(programs / program), *(f"--{flag}={value}" for flag, value in flags.items())]
+        for program, flags in zip(KONNECTIVITY_PROGRAMS, (of_server, of_agent), strict=True)
+    ]
+
+
+def start_konnectivity(stack: Stack, programs: Path, mode: str) -> tuple[Path, list[Process]]:
+    """Returns the server's socket, and both processes."""
+    host, socket = stack.control_planes[0], stack.dir / f"konnectivity-{mode}.socket"
+    ends = (host.ip, host.serving), (host.ip, host.identity)
+    commands = konnectivity_commands(
+        programs, mode, socket, stack.authority.cert, *ends, stack.workspace.free_port
+    )
+    names = (f"{program}-{mode}" for program in KONNECTIVITY_PROGRAMS)
+    return socket, [
+        Process(stack.workspace, name, command).start()
+        for name, command in zip(names, commands, strict=True)
+    ]

@@ -5,15 +5,22 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
+from typing import Protocol
 
 import psutil
 
 from demo.waiting import DEADLINE_SECONDS, eventually
-from demo.workspace import Process
 
 MB = 1e6
 
 Row = list[str | float | None]
+
+
+class Running(Protocol):
+    """A process of a stack, or of a host in the lab."""
+
+    @property
+    def pid(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -63,20 +70,25 @@ def time_until(check: Callable[[], object], timeout: float = DEADLINE_SECONDS) -
     return time.monotonic() - began
 
 
-def cpu_seconds(processes: Iterable[Process]) -> float:
+def cpu_seconds(processes: Iterable[Running]) -> float:
     """User and system time so far, workers included."""
     return sum(sum(member.cpu_times()[:2]) for member in _members(processes))
 
 
-def memory(processes: Iterable[Process]) -> int:
+def memory(processes: Iterable[Running]) -> int:
     """Resident bytes, workers included."""
     return sum(member.memory_info().rss for member in _members(processes))
 
 
-def descriptors(processes: Iterable[Process]) -> int:
+def anonymous_memory(processes: Iterable[Running]) -> int:
+    """The resident bytes that no file backs, and that no other process therefore shares."""
+    return sum(each.rss - each.shared for each in (m.memory_info() for m in _members(processes)))
+
+
+def descriptors(processes: Iterable[Running]) -> int:
     return sum(member.num_fds() for member in _members(processes))
 
 
-def _members(processes: Iterable[Process]) -> list[psutil.Process]:
+def _members(processes: Iterable[Running]) -> list[psutil.Process]:
     mains = [psutil.Process(process.pid) for process in processes]
     return [member for main in mains for member in (main, *main.children(recursive=True))]

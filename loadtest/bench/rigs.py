@@ -13,6 +13,7 @@ from demo.workspace import Process
 from kubegate.wire.address import HostPort
 from loadtest.bench.channels import Grpc, Plain
 from loadtest.bench.peers import start_konnectivity
+from loadtest.bench.report import Running
 from loadtest.bench.workloads import Route
 
 
@@ -52,7 +53,7 @@ def pod_rig(*, autostart: bool = True) -> Iterator[tuple[Stack, HostPort]]:
         yield stack, target
 
 
-def tcp_route(name: str, address: HostPort, *processes: Process) -> Route:
+def tcp_route(name: str, address: HostPort, *processes: Running) -> Route:
     return working(Route(name, lambda: Plain(dial(address)), processes))
 
 
@@ -63,7 +64,7 @@ def door_route(stack: Stack) -> Route:
 
 
 def egress_route(
-    name: str, socket: Path, target: HostPort, processes: Sequence[Process], *, grpc: bool = False
+    name: str, socket: Path, target: HostPort, processes: Sequence[Running], *, grpc: bool = False
 ) -> Route:
     if grpc:
         return working(Route(name, partial(Grpc, socket, target), processes))

@@ -10,6 +10,7 @@ from http.client import HTTPException
 from typing import Any
 
 from demo import objects
+from demo.client import dial
 from demo.daemon import DaemonProcess
 from demo.serving import in_thread
 from demo.stack import Stack
@@ -18,12 +19,14 @@ from demo.workspace import Process
 from kubegate.wire.address import HostPort
 from loadtest.bench import workloads
 from loadtest.bench.fleet import POD_CIDR, SimulatedNode
-from loadtest.bench.report import MB, Row, Settings, Table, cpu_seconds, memory, time_until
+from loadtest.bench.report import MB, Row, Running, Settings, Table, cpu_seconds, memory, time_until
 from loadtest.bench.rigs import api_rig, door_route, helper, tcp_route
+from loadtest.bench.target import Service, greeting
 from loadtest.bench.workloads import Route
 
 FLEET_DEADLINE_SECONDS = 300
 KB = 1e3
+BURST = 4000
 FLEET_HEADER = [
     *("", "links", "first linked s", "KB a link", "idle % of a core", "back after restart s"),
     *("CPU s for that", "slowest /healthz s", "failed /healthz", "links dropped"),
@@ -124,7 +127,7 @@ class HealthWatch:
             self.slowest = max(self.slowest, time.monotonic() - began)
 
 
-def _core_share(groups: Sequence[Sequence[Process]], seconds: float) -> list[float]:
+def _core_share(groups: Sequence[Sequence[Running]], seconds: float) -> list[float]:
     """The percentage of a core that each group uses over the coming seconds."""
     before = [cpu_seconds(group) for group in groups]
     time.sleep(seconds)
@@ -155,6 +158,24 @@ def _idle(route_in: Callable[[Stack], Route], settings: Settings) -> Row:
         for channel in channels:
             workloads.echo(channel)
         return [route.name, count, (memory(route.processes) - empty) / count / KB, share]
+
+
+def burst(settings: Settings) -> Iterator[Table]:
+    """A tunnel's memory through a burst of handshakes that never finish."""
+    with Stack(1, 0, parts=["tunnel"]) as stack:
+        host, rows = stack.control_planes[0], list[Row]()
+        for name, first in (("nothing", b""), ("a ClientHello", greeting(Service.ECHO))):
+            host.tunnel.restart().wait_live()
+            before = memory([host.tunnel])
+            with ExitStack() as held:
+                for _ in range(BURST):
+                    held.enter_context(dial(host.tunnel_address)).sendall(first)
+                time.sleep(2 * settings.seconds)
+                during = memory([host.tunnel])
+            time.sleep(settings.quiet_seconds)
+            rows.append([name, before / MB, during / MB, memory([host.tunnel]) / MB])
+    header = ["each sends", "before MB", "during MB", "after MB"]
+    yield Table(f"{BURST:,} silent connections to a tunnel", header, rows)
 
 
 def rest(settings: Settings) -> Iterator[Table]:

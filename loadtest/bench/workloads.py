@@ -8,9 +8,8 @@ from statistics import median
 from time import perf_counter
 
 from demo.client import TIMEOUT
-from demo.workspace import Process
 from loadtest.bench.channels import Channel
-from loadtest.bench.report import MB
+from loadtest.bench.report import MB, Running
 from loadtest.bench.target import Service, greeting
 
 MESSAGE = bytes(256)
@@ -23,7 +22,7 @@ class Route:
 
     name: str
     connect: Callable[[], Channel]
-    processes: Sequence[Process] = ()
+    processes: Sequence[Running] = ()
 
     def open(self, service: Service = Service.ECHO) -> Channel:
         channel = self.connect()
