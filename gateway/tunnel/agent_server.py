@@ -46,6 +46,7 @@ MAX_HANDSHAKES = 2048
 HANDSHAKE_SECONDS = 8.0  # For TLS, and for the login of an agent that has a token.
 HELLO_SECONDS = 8.0
 MAX_AWAITING_HELLO = 64  # Connections with one name that are past TLS and still owe their hello.
+_FIRST_READ = 2048  # A ClientHello fits. The buffer is held while the peer is silent.
 
 
 class _NotAdmittedError(ConnectionError):
@@ -153,9 +154,10 @@ class AgentServer:
         context = server_context(
             bundle, (ALPN,), client_certificate="optional" if tokens else "required"
         )
-        tls = TlsSocket(sock, context, server_side=True)
         try:
             with self._pending.slot(source_key(source), sock):
+                # A peer that sends nothing gets no TLS state, which is most of what it would cost.
+                tls = TlsSocket(sock, context, server_side=True, early=sock.recv(_FIRST_READ))
                 tls.handshake()
                 if tokens and tls.alpn == ALPN and tls.peer_certificate is None:
                     return tls, tokens.serve(tls, accept_relays=self._settings.accept_relays)

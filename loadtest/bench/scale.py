@@ -29,7 +29,13 @@ KB = 1e3
 BURST = 4000
 FLEET_HEADER = [
     *("", "links", "first linked s", "KB a link", "idle % of a core", "back after restart s"),
-    *("CPU s for that", "slowest /healthz s", "failed /healthz", "links dropped"),
+    *(
+        "CPU s for that",
+        "the simulator's",
+        "slowest /healthz s",
+        "failed /healthz",
+        "links dropped",
+    ),
     *("times called silent", "messages for one Node's change"),
 ]
 
@@ -57,6 +63,7 @@ def _fleet(part: str, size: int, settings: Settings) -> Row:
             cost = (memory([daemon]) - empty) / size / KB
             messages = _messages_for_a_change(stack, simulator, size)
         lost, killed_at = tally_of(simulator)["lost"], time.monotonic()
+        simulated = cpu_seconds([simulator])
 
         def is_back() -> bool:
             tally = tally_of(simulator)
@@ -65,7 +72,8 @@ def _fleet(part: str, size: int, settings: Settings) -> Row:
         daemon.restart().wait_live()
         with health.watched():
             time_until(is_back, FLEET_DEADLINE_SECONDS)
-            back = time.monotonic() - killed_at, cpu_seconds([daemon])
+            back = [time.monotonic() - killed_at, cpu_seconds([daemon])]
+            back.append(cpu_seconds([simulator]) - simulated)
             time.sleep(settings.quiet_seconds)
         tally = tally_of(simulator)
     harm = tally["lost"] - size, tally["silences"] if part == "gate" else None
