@@ -1,7 +1,8 @@
 """Runs a daemon with the admin app beside it, alone or with others in one process."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
 from prometheus_client import CollectorRegistry
@@ -88,17 +89,19 @@ class DaemonGroup:
     """
 
     def __init__(self, name: str, main: Daemon, others: Mapping[str, Callable[[], Daemon]]) -> None:
-        self.name, self._daemons, self._others = name, [main], others
+        self.name, self._main = name, main
         self.registry = CollectorRegistry()
+        self._made: list[Daemon] = []  # Now, so that `run` loads their files before they start.
+        self._daemons = [main]
+        for other, make in others.items():
+            with _left_out_on_error(other):
+                self._made.append(make())
 
     def start(self, tasks: Tasks) -> None:
-        self._daemons[0].start(tasks)
-        for name, make in self._others.items():
-            try:
-                (daemon := make()).start(tasks)
-            except SettingError as error:
-                log.error("cannot start", daemon=name, cause=error)
-            else:
+        self._main.start(tasks)
+        for daemon in self._made:
+            with _left_out_on_error(daemon.name):
+                daemon.start(tasks)
                 self._daemons.append(daemon)
 
     def drain(self) -> None:
@@ -110,3 +113,11 @@ class DaemonGroup:
 
     def status(self) -> Status:
         return Status()
+
+
+@contextmanager
+def _left_out_on_error(name: str) -> Iterator[None]:
+    try:
+        yield
+    except SettingError as error:
+        log.error("cannot start", daemon=name, cause=error)

@@ -49,6 +49,7 @@ def test_one_process_serves_as_all_three_each_with_its_settings_and_port(stack):
     stack.control_planes[0].dial(host.kubelet.address).close()
     worker.terminate()
     assert worker.wait() == 0
+    assert "waiting for a certificate" not in worker.log()
 
 
 def test_a_slip_in_the_proxys_section_is_named(tmp_path, capsys):

@@ -12,6 +12,7 @@ from cli.setup.api_server import ClusterConfiguration
 from tests.cluster.rollout import api_server, configuration, give_client_admin_conf, outside
 from tests.lab import wait_for
 from tests.lab.control_plane import ADMIN_CONF, POD_CIDR
+from tests.lab.image import IMAGE
 from tests.lab.kubeadm import KubeadmCluster
 from tests.lab.manual import Manual
 from tests.lab.node import KUBELET_CONF
@@ -203,6 +204,10 @@ def test_kubeadm_upgrade_keeps_what_setup_did(cluster, manual):
     settings = with_goaway(yaml.safe_load(config["data"]["ClusterConfiguration"]), "0.001")
     config["data"]["ClusterConfiguration"] = yaml.safe_dump(settings)
     cluster.kubectl("replace", "-f-", input=json.dumps(config))
+
+    # kubeadm gives a Job 15 s, and the gate that was stopped may have cut the scheduler off.
+    cluster.kubectl("create", "job", "first", f"--image={IMAGE}", "--", "true")
+    wait_for("a Job", lambda: cluster.get("job", "first")["status"].get("succeeded"), 180)
 
     manual.follow("Upgrading", "Kubernetes")
 
