@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from functools import partial
 from http.client import HTTPConnection
 from urllib.parse import urlencode
 
@@ -209,13 +210,18 @@ def test_a_gate_in_audit_is_drift_for_status_and_doctor(lab, viewer):
     gate = lab.daemon("gate", "cp2")
     gate.flags.append("--mode=audit")
     gate.restart()
-    view = view_when(lab, viewer, lambda view: view["drift"])
+    try:
+        view = view_when(lab, viewer, lambda view: view["drift"])
+        doctor = ["kubegate", "doctor", "--check=drift", "--timeout=30s"]
+        # The view may have asked cp2's own tunnel. The one on cp1 has to wait for cp2's report.
+        run = partial(lab.cluster.host("cp1").run, doctor, check=False)
+        result = wait_for("doctor's finding", lambda: (said := run()).returncode and said)
+    finally:
+        gate.flags.pop()
+        gate.restart()
     assert view["drift"][0]["values"] == {"enforce": ["cp1", "cp3"], "audit": ["cp2"]}
-    doctor = ["kubegate", "doctor", "--check=drift", "--timeout=30s"]
-    result = lab.cluster.host("cp1").run(doctor, check=False)
-    assert (result.returncode, view["drift"][0]["text"] in result.stdout) == (1, True)
-    gate.flags.pop()
-    gate.restart()
+    assert view["drift"][0]["text"] in result.stdout
+    assert result.returncode == 1
 
 
 def test_one_gate_one_tunnel_and_one_proxy_dead(lab, viewer, query):
