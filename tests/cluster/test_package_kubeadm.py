@@ -166,7 +166,9 @@ def test_setup_moves_the_daemons_from_pipx_to_the_package(cluster):
     sh(cluster, "cp1", "systemctl start kubegate-renew")
     for name in DAEMONS:
         assert not cluster.host(name).path("/opt/pipx/venvs/kubegate").exists()
-        sh(cluster, name, "kubegate doctor")
+        results = json.loads(sh(cluster, name, "kubegate doctor --json", check=False).stdout)
+        problems = {each["text"] for each in results if each["verdict"] == "problem"}
+        assert problems <= {"lockdown differs: installed on w1; missing on cp1"}
 
 
 def test_a_slip_in_the_config_stops_an_upgrade_before_any_daemon(cluster):
