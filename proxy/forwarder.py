@@ -18,7 +18,7 @@ from proxy.backend import BackendPath
 from proxy.clients import ClientTable
 from proxy.health import ANSWERING, FIRST_PROBATION, UNKNOWN, BackendState
 from proxy.pool import BackendPool
-from proxy.settings import ProxySettings
+from proxy.settings import ForwarderSettings
 from proxy.user_credentials import UserCredentials
 
 # How long to wait for a first answer. kubectl allows a TLS handshake as long.
@@ -52,7 +52,7 @@ class Forwarder:
     ) -> None:
         self._sock = listen_tcp(HostPort("127.0.0.1", 0))
         self.address = HostPort(*self._sock.getsockname())
-        settings = ProxySettings(
+        settings = ForwarderSettings(
             kubeconfig=Path(),  # These three are for a node's credentials, and are not read.
             ca_file=None,
             ticket_file=None,

@@ -23,6 +23,16 @@ class ProxySettings:
     probation: float
     move_within: float
     drain_timeout: float
-    proxy_url: str | None = None
-    """A web or SOCKS5 proxy to dial through. It has no flag, and only `kubegate run` sets it."""
     plain_relay: bool = True
+
+    @property
+    def proxy_url(self) -> str | None:
+        """A web or SOCKS5 proxy to dial through. A node has none."""
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForwarderSettings(ProxySettings):
+    """Those of the proxy inside `kubegate run`, which may have to dial through another."""
+
+    proxy_url: str | None = None

@@ -301,6 +301,7 @@ def set_up_worker(
             pod_cidrs=tuple(map(str, pod_cidrs)),
             node_ranges=tuple(map(str, node_ranges)),
             separate=separate,
+            prefers_one=not render_to,
         )
         if (pod_cidrs or node_ranges) and "lockdown" not in request.parts:
             raise SettingError("--pod-cidr and --node-range are for lockdown: add --part lockdown")

@@ -33,14 +33,13 @@ class Installation:
     def started(self) -> list[str]:
         """The units to enable: all but those that another starts.
 
-        The worker comes first, since its kubelet may be waiting for it. The gate comes last: if a
+        The proxy comes first, since its kubelet may be waiting for it. The gate comes last: if a
         later unit failed, the gate would be left waiting for the port of an API server that has not
         moved, and would take it at that server's next restart.
         """
         names = [unit for unit in self.units if unit not in units.TRIGGERED]
-        return sorted(
-            names, key=lambda unit: (unit != units.WORKER, unit == units.service_name("gate"))
-        )
+        first, last = (units.WORKER, units.service_name("proxy")), units.service_name("gate")
+        return sorted(names, key=lambda unit: (unit not in first, unit == last))
 
     def all_files(self) -> dict[str, str]:
         config = {} if self.config.is_blank() else {settings.FILE: self.config.text}

@@ -34,6 +34,8 @@ class Request:
     node_ranges: tuple[str, ...] = ()
     separate: bool | None = None
     """Whether each daemon gets a process of its own. None leaves that to the node."""
+    prefers_one: bool = False
+    """Whether a node that is left to decide runs them in one process, where it can."""
 
     @property
     def daemons(self) -> list[str]:
@@ -45,8 +47,8 @@ def default_parts(machine: Machine) -> Sequence[str]:
     return present if set(USUAL_PARTS).intersection(present) else USUAL_PARTS
 
 
-def installation(request: Request, config: Config, *, combine: bool = False) -> Installation:
-    """The units and settings of exactly these parts. `combine` holds unless the request decides."""
+def installation(request: Request, config: Config) -> Installation:
+    """The units and settings of exactly these parts."""
     folders = {daemon: config.paths(daemon, "state-dir") for daemon in request.daemons}
     kubeconfig = Path(config.effective("repoint").get("kubeconfig", options.KUBELET_KUBECONFIG))
     if "proxy" in request.parts:
@@ -61,7 +63,7 @@ def installation(request: Request, config: Config, *, combine: bool = False) -> 
         ranges = {"pod-cidr": request.pod_cidrs, "node-range": request.node_ranges}
         config.update("lockdown", {key: list(value) for key, value in ranges.items() if value})
     texts: dict[str, str] = {}
-    combine = combine if request.separate is None else not request.separate
+    combine = request.prefers_one if request.separate is None else not request.separate
     if combine and folders.keys() >= set(units.IN_WORKER):
         texts |= units.rescue(request.executable, str(kubeconfig), *folders["repoint"])
         folders["worker"] = [each for daemon in units.IN_WORKER for each in folders.pop(daemon)]
@@ -85,12 +87,10 @@ def install(machine: Machine, request: Request) -> Steps:
     obstacle = _why_not_combined(machine, config)
     if obstacle and request.separate is False:
         raise SettingError(f"--combined: {obstacle}")
-    parts = list(request.parts)
-    if _is_combined(machine) or not (
-        request.separate or obstacle
-    ):  # They share a process, or will.
+    parts, prefers_one = list(request.parts), request.prefers_one and not obstacle
+    if _is_combined(machine) or (prefers_one and not request.separate):  # They share a process.
         parts += [part for part in USUAL_PARTS if part not in parts and _has_part(machine, part)]
-    wanted = installation(replace(request, parts=parts), config, combine=not obstacle)
+    wanted = installation(replace(request, parts=parts, prefers_one=prefers_one), config)
     if units.WORKER in wanted.units:
         old = (services.uninstall(machine, name, request.executable) for name in units.IN_WORKER)
         yield from services.install(machine, wanted, make_way=chain.from_iterable(old))

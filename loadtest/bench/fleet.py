@@ -167,8 +167,7 @@ def _agents(server: HostPort, kubeconfigs: list[Path], tasks: Tasks, tally: Tall
 
 def _proxies(server: HostPort, kubeconfigs: list[Path], tasks: Tasks, tally: Tally) -> list[LinkOf]:
     defaults = _defaults(cli.proxy.command)
-    names = defaults.keys() & {field.name for field in fields(ProxySettings)}
-    shared = ProxySettings(**{name: defaults[name] for name in names})
+    shared = ProxySettings(**{field.name: defaults[field.name] for field in fields(ProxySettings)})
 
     def start(settings: ProxySettings) -> LinkOf:
         backend, credentials = (

@@ -20,6 +20,7 @@ from tests.lab.node import KUBELET_CONF
 pytestmark = pytest.mark.timeout(900)
 
 NODES = ["cp1", "cp2", "w1"]
+RESCUE_STATE = "systemctl show --value -pActiveState kubegate-rescue"
 
 
 @pytest.fixture(scope="module")
@@ -110,6 +111,7 @@ def test_a_hung_worker_is_replaced_and_one_that_cannot_start_has_its_kubelet_mov
     def pid():
         return cluster.shell("w1", "systemctl show --value -pMainPID kubegate-proxy").stdout.strip()
 
+    cluster.shell("w1", "kubegate repoint --once")  # It waits for repoint to finish its move.
     cluster.shell("w1", f"kill -STOP {(hung := pid())}")
     wait_for("a new worker", lambda: pid() not in (hung, "0"))
     assert cluster.is_ready("node", "w1")
@@ -120,7 +122,10 @@ def test_a_hung_worker_is_replaced_and_one_that_cannot_start_has_its_kubelet_mov
     cluster.wait_for_heartbeat("w1")
     cluster.shell("w1", "rm -r /etc/kubegate")
     wait_for("repointing", lambda: ":7443" in kubelet_conf.read_text())
-    cluster.shell("w1", "systemctl restart kubegate-worker")  # It resets the count of restarts.
+    cluster.wait_for_heartbeat("w1")
+    wait_for("the rescue's end", lambda: cluster.shell("w1", RESCUE_STATE).stdout == "inactive\n")
+    # A later test requires that no unit has restarted by itself.
+    cluster.shell("w1", "kubegate repoint --once; systemctl reset-failed kubegate-worker")
 
 
 def test_the_worker_takes_either_form_without_a_restart_of_its_kubelet(cluster):

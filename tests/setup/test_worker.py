@@ -8,14 +8,13 @@ import yaml
 from cli.main import main
 from cli.options import KUBELET_KUBECONFIG
 from cli.setup import commands, services, settings, units, worker
-from cli.setup.settings import Config
 from cli.setup.snapshot import NodeSnapshot
 from cli.setup.steps import StepError
 from kubegate.runtime.errors import SettingError
 from kubegate.wire.address import HostPort
 from tests.setup.conftest import carry_out
 
-REQUEST = worker.Request(worker.USUAL_PARTS, "/usr/local/bin/kubegate")
+REQUEST = worker.Request(worker.USUAL_PARTS, "/usr/local/bin/kubegate", prefers_one=True)
 SEPARATE = replace(REQUEST, separate=True)
 THREE = {"kubegate-agent.service", "kubegate-proxy.service", "kubegate-repoint.service"}
 ONE = {units.WORKER}
@@ -32,7 +31,7 @@ def commands_of(machine, plan):
 
 
 def install_as_the_release_did(machine):
-    carry_out(services.install(machine, worker.installation(REQUEST, Config(None))))
+    carry_out(worker.install(machine, replace(REQUEST, prefers_one=False)))
 
 
 def point_kubelet(machine, authority, server):
@@ -144,9 +143,7 @@ def test_the_proxy_stays_under_a_kubelet_that_knows_nothing_else(machine, author
 def test_join_settings_restart_the_proxy_alone_and_outlast_a_plain_run(machine, request_, unit):
     carry_out(worker.install(machine, request_))
     machine.store("/etc/ca.crt", b"")
-    joining = worker.Request(
-        REQUEST.parts, REQUEST.executable, HostPort("2001:db8::2", 6443), Path("/etc/ca.crt")
-    )
+    joining = replace(REQUEST, balancer=HostPort("2001:db8::2", 6443), ca_file=Path("/etc/ca.crt"))
     assert carry_out(worker.install(machine, joining))[1:] == [f"restart kubegate-{unit}.service"]
     assert carry_out(worker.install(machine, REQUEST)) == []
     assert yaml.safe_load(machine.read(settings.FILE)) == {
