@@ -19,6 +19,7 @@ from kubegate.link import frames
 from kubegate.link.flow import BufferBudget, WindowBudget
 from kubegate.link.frames import FrameReader, ViolationError
 from kubegate.link.h2_state import H2State
+from kubegate.link.headers import as_text
 from kubegate.link.keepalive import Keepalive, KeepaliveConfig
 from kubegate.link.receiver import Receiver
 from kubegate.link.sender import Sender
@@ -254,7 +255,7 @@ class Link:
 
     def _on_event(self, event: Any) -> None:
         if isinstance(event, events.RequestReceived):
-            self._on_request(event.stream_id, _as_text(event.headers))
+            self._on_request(event.stream_id, as_text(event.headers))
         elif isinstance(event, events.RemoteSettingsChanged):
             if change := self._h2_state.apply_settings():
                 for each in list(self._streams.values()):
@@ -264,7 +265,7 @@ class Link:
             self._end(f"closed by the peer: {reason}" if reason else "closed by the peer")
         elif stream := self._streams.get(getattr(event, "stream_id", 0)):
             if isinstance(event, events.ResponseReceived):
-                stream.receive_answer(_as_text(event.headers))
+                stream.receive_answer(as_text(event.headers))
             elif isinstance(event, events.StreamEnded):
                 stream.receive_end()
             elif isinstance(event, events.StreamReset):
@@ -329,11 +330,6 @@ def _contained(callback: Callable[[Any], object], argument: object) -> None:
         callback(argument)
     except Exception as failure:
         log.defect("link", failure)
-
-
-def _as_text(headers: Any) -> dict[str, str]:
-    """Return h2's headers as a dict. It has decoded them, though its types allow for bytes."""
-    return dict(headers)
 
 
 def _serve(on_stream: Callable[[Stream], object], stream: Stream) -> None:

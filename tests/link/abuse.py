@@ -13,14 +13,15 @@ from kubegate.link.frames import (
     HEADERS,
     PADDED,
     PING,
+    PRIORITY,
     PUSH_PROMISE,
+    RST_STREAM,
     SETTINGS,
     header,
     pack,
     window_update,
 )
 
-PRIORITY, RST_STREAM = 2, 3
 MANY = 2 * flow.IDLE_FRAME_BURST
 CONNECT = hpack.Encoder().encode([(":method", "CONNECT", True), (":authority", "t:1", True)])
 BOMB = hpack.Encoder().encode([("x", "y" * 4000)] * 3000)
@@ -65,6 +66,16 @@ CASES = {
     "data before the request": (pack(DATA, 0, 3, b"x"), "not open"),
     "too much padding": (pack(DATA, PADDED, 1, b"\x09x"), "padding"),
     "short ping": (pack(PING, 0, 0, b"x"), "malformed PING"),
+    "short reset": (pack(RST_STREAM, 0, 1, b"x"), "malformed RST_STREAM"),
+    "a server's stream id": (request(2), "may not open"),
+    "headers on no stream": (request(0), "may not open"),
+    "a second request": (request(1), "trailers"),
+    "damaged headers": (pack(HEADERS, END_HEADERS, 3, b"\xff\xff\xff"), "HPACK"),
+    "short priority": (pack(HEADERS, END_HEADERS | 0x20, 3, b"x"), "malformed HEADERS"),
+    "another stream's continuation": (
+        pack(HEADERS, 0, 3) + pack(CONTINUATION, END_HEADERS, 5, CONNECT),
+        "out of place",
+    ),
     "push": (pack(PUSH_PROMISE, END_HEADERS, 1, bytes(4)), "push"),
 }
 

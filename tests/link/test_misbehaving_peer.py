@@ -10,13 +10,16 @@ from kubegate.link import flow, keepalive
 from kubegate.link.frames import (
     CONTINUATION,
     DATA,
+    END_HEADERS,
+    HEADERS,
+    PADDED,
     PING,
     SETTINGS,
     pack,
     window_update,
 )
 from kubegate.wire.socket_end import SocketEnd
-from tests.link.abuse import CASES, MANY, request, send_until_cut
+from tests.link.abuse import CASES, CONNECT, MANY, request, send_until_cut
 from tests.wire.bench import PlainPeer, passes, until
 
 
@@ -90,6 +93,16 @@ def test_extension_frames_are_ignored(bench):
     peer.request()
     peer.expect(events.ResponseReceived)
     assert not link.closed
+
+
+def test_a_request_may_have_padding_a_priority_and_a_continuation(bench):
+    ours, theirs = bench.pair()
+    link = bench.acceptor(SocketEnd(ours))
+    PlainPeer(theirs, client=True).flush()
+    first = b"\x02" + bytes(5) + CONNECT[:3] + bytes(2)
+    rest = pack(CONTINUATION, END_HEADERS, 1, CONNECT[3:])
+    theirs.sendall(pack(HEADERS, PADDED | 0x20, 1, first) + rest)
+    until(lambda: "t:1" in link.targets)
 
 
 def test_settings_cannot_make_us_keep_more(bench):

@@ -56,7 +56,7 @@ def test_scrapes_leave_no_record_on_a_link(links):
     for link in links:
         for _ in range(30):
             link.scrape()
-        assert [len(end._h2_state._h2._closed_streams) for end in link.ends] == [0, 0]
+        assert [len(end._h2_state._open) - len(end.streams()) for end in link.ends] == [0, 0]
 
 
 def test_an_answer_that_is_too_large_fails_alone(links):
