@@ -26,7 +26,7 @@ FIRST_REDIAL, LONGEST_REDIAL = 0.1, 2.0
 # A refusal lasts until a ticket or a Node changes. A new ticket or a client cuts the wait short.
 AFTER_REFUSAL = 10.0
 # A fleet spreads its return to a gate so that about this many arrive a second.
-ARRIVALS_PER_SECOND = 1000
+ARRIVALS_PER_SECOND = 500
 LONGEST_SPREAD = 15.0
 # A connection that lasted this long was a success, and the next one is dialled without delay.
 STEADY_AFTER = 5.0

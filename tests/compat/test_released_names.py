@@ -158,3 +158,13 @@ def test_no_row_is_hidden_by_a_name_that_is_still_in_use():
 def test_the_check_notices_a_changed_signature(now, complaint):
     why = call_fault(now, "(host, port=)")
     assert why is None if complaint is None else complaint in why.partition("but now")[2]
+
+
+@pytest.mark.parametrize(("target", "adapter"), tables.CALLS.items())
+def test_an_adapter_takes_every_argument_that_its_function_has_today(target, adapter):
+    function = resolve_name(target)
+    function = function.__init__ if isinstance(function, type) else function
+    parameters = inspect.signature(function).parameters.values()
+    positional = [each for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    named = {each.name: None for each in parameters if each.kind is each.KEYWORD_ONLY}
+    assert inspect.signature(resolve_name(adapter)).bind(function, *positional, **named)

@@ -47,10 +47,12 @@ class _ReleasedOwner:
         return getattr(self._owner, name)
 
 
-def make_hedged_connect(init: Callable[..., None], self: object, owner: Any) -> None:
+def make_hedged_connect(
+    init: Callable[..., None], self: object, owner: Any, *rest: Any, **named: Any
+) -> None:
     definers = (vars(each) for each in (owner, *type(owner).__mro__) if hasattr(each, "__dict__"))
     nearest = next((d for d in definers if "connect_ended" in d or "opening_ended" in d), None)
     if nearest is not None and "connect_ended" not in nearest:
         warn("Owner.opening_ended", "connect_ended")
         owner = _ReleasedOwner(owner)
-    init(self, owner)
+    init(self, owner, *rest, **named)
