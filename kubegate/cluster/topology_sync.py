@@ -234,6 +234,7 @@ class TopologySync:
         while True:
             cidrs.follow()
             if cidrs.absent:
+                cidrs.problem = None  # A starting API server's 403 would stand for the whole watch.
                 services.follow()
             elif cidrs.synced:
                 services.replace({})

@@ -5,6 +5,7 @@ import json
 import time
 from ipaddress import ip_address
 
+import gevent
 import pytest
 
 from demo import objects
@@ -74,6 +75,20 @@ def test_ranges_that_the_server_was_too_busy_to_list_are_not_taken_for_none(
     sync.start(tasks)
     eventually(lambda: sync.synced and f"answered {code}" in str(sync.warnings()), "a warning")
     assert sync.complete is complete
+
+
+def test_a_403_for_service_cidrs_that_the_cluster_lacks_leaves_no_warning(api, api_server, tasks):
+    def is_for_cidrs(target):
+        return "servicecidrs" in target
+
+    refuse(api_server, 404, is_for_cidrs)
+    sync = TopologySync(api, Topology(), None)
+    sync.start(tasks)
+    eventually(lambda: sync.complete, "the lists")
+    refused = refuse(api_server, 403, is_for_cidrs)
+    eventually(lambda: refused or api_server.cut_connections(), "the 403", interval=0.5)
+    gevent.sleep(0.5)
+    eventually(lambda: not sync.warnings(), "the warnings to clear", timeout=20)
 
 
 def test_a_write_is_repeated_after_a_429_and_not_after_a_503(api, api_server):
