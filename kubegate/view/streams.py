@@ -13,8 +13,7 @@ from kubegate.wire.sockets import deadline
 REPORT_ROUTE = "report"
 # The authorities. Any other is "PART:1", and asks for that daemon's status.
 METRICS, SHARED_METRICS = "metrics:1", "shared-metrics:1"
-# The answer to SHARED_METRICS if another tunnel gets them. It is no refusal, since h2 would keep a
-# record of each, up to 120 KB a link.
+# The answer to SHARED_METRICS if another tunnel gets them.
 SCRAPED_ELSEWHERE = b"null"
 
 _HEADERS: Mapping[str, str] = {ROUTE_HEADER: REPORT_ROUTE}
