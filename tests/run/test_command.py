@@ -115,6 +115,10 @@ class Terminal:
         before, _, self._unread = self._unread.partition(expect)
         return before
 
+    def has_stopped(self, name):
+        members = psutil.Process(self.shell.pid).children(recursive=True)
+        return [each.status() for each in members if each.name() == name] == [psutil.STATUS_STOPPED]
+
     def close(self):
         for member in psutil.Process(self.shell.pid).children(recursive=True):
             with suppress(psutil.Error):
@@ -146,6 +150,8 @@ sys.exit(3)
         for keys in ("\x1a", "suspend\n", "\x1a"):
             terminal.type(keys, expect="Stopped")
             terminal.type("", expect="ready>")
+            # The shell waits only for its own child. An editor that still runs could read this.
+            eventually(lambda: terminal.has_stopped("editor"), "the editor to stop")
             terminal.type("fg\n", expect="editor")
             assert "interrupted" not in terminal.type("two\n", expect="TWO")
         terminal.type("\x04", expect="ready>")
