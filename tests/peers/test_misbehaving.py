@@ -31,7 +31,8 @@ from tests.tunnel.helpers import assert_is_kubelet, await_links, refusal
 from tests.wire.bench import fill
 
 ABUSE = CASES | {
-    "endless line": (pack(DATA, 0, CONTROL, b"x" * 16000) * 20, "a line longer than"),
+    # Any more could overrun the stream's window first, and end the link for that.
+    "endless line": (pack(DATA, 0, CONTROL, b"x" * 16000) * 5, "a line longer than"),
     "bad line": (pack(DATA, 0, CONTROL, b"not json\n"), "is not JSON"),
     "many lines": (pack(DATA, 0, CONTROL, b'{"type":"x"}\n' * 1000), "flood of control lines"),
 }
