@@ -44,11 +44,16 @@ def environment(ours: Mapping[str, str], kubeconfig: Path) -> dict[str, str]:
 
 
 def run(words: Sequence[str], variables: Mapping[str, str], on_start: Callable[[int], None]) -> int:
-    """Run the command to its end. Returns its exit code, or minus the signal that ended it."""
+    """Run the command to its end. Returns its exit code, or minus the signal that ended it.
+
+    `on_start` gets the command's pid. Where there is fork, the new process calls it before exec, so
+    that the pid is known even if this process is killed as the command starts.
+    """
     if not _HAS_JOB_CONTROL:  # On Windows, the console gives Ctrl-C to each of its programs.
         with _handling(_signals(_ENDING), lambda _: None):
             program = shutil.which(words[0]) or words[0]  # Windows itself finds no .cmd file.
-            process = _start([program, *words[1:]], variables, on_start)
+            process = _start([program, *words[1:]], variables)
+            on_start(process.pid)
             return _threads.call("waiting for the command", process.wait, timeout=None)
 
     def pass_on(number: int) -> None:
@@ -64,7 +69,7 @@ def run(words: Sequence[str], variables: Mapping[str, str], on_start: Callable[[
     signals = _signals(_PASSED_ON)
     # Handlers run on the loop, and so not before `process` is set.
     with _handling(signals, pass_on), closing(GroupWitness(signals)) as witness:
-        process = _start(words, variables, on_start)
+        process = _start(words, variables, before=lambda: on_start(os.getpid()))
         return _wait(process)
 
 
@@ -85,18 +90,16 @@ def exit_like(status: int) -> NoReturn:
 
 
 def _start(
-    words: Sequence[str], variables: Mapping[str, str], on_start: Callable[[int], None]
+    words: Sequence[str], variables: Mapping[str, str], before: Callable[[], None] | None = None
 ) -> "subprocess.Popen[bytes]":
     try:
         # Inherited descriptors stay open, as for `<(...)` and make's job server.
-        process = subprocess.Popen(words, env=variables, close_fds=False)
+        return subprocess.Popen(words, env=variables, close_fds=False, preexec_fn=before)
     except OSError as error:
         failure = click.ClickException(f"cannot run {describe(error)}")
         missing = isinstance(error, FileNotFoundError)
         failure.exit_code = EXIT_NOT_FOUND if missing else EXIT_CANNOT_RUN  # type: ignore[misc]
         raise failure from None
-    on_start(process.pid)
-    return process
 
 
 def _wait(process: "subprocess.Popen[bytes]") -> int:

@@ -48,6 +48,7 @@ class Cleaner(_Helper):
         super().__init__("clean", os.fspath(folder), detached=True)
 
     def also_end(self, pid: int) -> None:
+        """This takes no lock, so a process may call it between fork and exec."""
         self._send(b"%d\n" % pid)
 
 

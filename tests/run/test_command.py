@@ -6,6 +6,7 @@ import select
 import signal
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -83,12 +84,19 @@ def test_a_killed_run_leaves_no_file_and_no_process(laptop, kill):
     words = ("kubegate", "run", "--", "sh", "-c", 'echo "$KUBECONFIG"; exec sleep 600')
     with laptop.start(*words, start_new_session=True) as process:
         assert Path(process.stdout.readline().strip()).exists()
-        # It starts a thread to wait for the command, and has named it to the cleaner by then.
-        eventually(lambda: psutil.Process(process.pid).num_threads() > 1)
         family = psutil.Process(process.pid).children(recursive=True)
         kill(process.pid, signal.SIGKILL)
     eventually(lambda: not list(laptop.temporary.iterdir()))
     eventually(lambda: all(gone(member.pid) for member in family))
+
+
+def test_a_run_that_is_killed_as_its_command_starts_still_ends_it(laptop):
+    # On one core, the command mostly takes its first step before `run` takes its next.
+    pinned = ("taskset", "--cpu-list", str(min(os.sched_getaffinity(0))))
+    script = "echo $$; kill -KILL $PPID; exec sleep 600"
+    for _ in range(5):
+        with laptop.start(*pinned, "kubegate", "run", "--", "sh", "-c", script) as process:
+            eventually(partial(gone, int(process.stdout.readline())))
 
 
 def test_under_nohup_the_command_ignores_a_hangup_too(laptop):
