@@ -16,6 +16,7 @@ from typing import NoReturn
 import click
 import gevent
 from gevent.event import Event
+from gevent.lock import Semaphore
 
 from cli.run.helpers import GroupWitness
 from kubegate.runtime.errors import describe
@@ -56,9 +57,11 @@ def run(words: Sequence[str], variables: Mapping[str, str], on_start: Callable[[
             on_start(process.pid)
             return _threads.call("waiting for the command", process.wait, timeout=None)
 
+    asking = Semaphore()  # Equal calls would share one answer, which holds for one signal only.
+
     def pass_on(number: int) -> None:
         went_to_group = False
-        with suppress(OSError, ValueError):  # The latter once the command has ended.
+        with asking, suppress(OSError, ValueError):  # The latter once the command has ended.
             went_to_group = _threads.call(
                 "asking the witness", witness.also_got, number, timeout=WITNESS_SECONDS
             )

@@ -18,12 +18,14 @@ from tests.login.laptop import finish
 from tests.support import eventually, gone
 
 # Prints its pid, and then each signal that it gets. It ends with its input.
+# It polls, because Python leaves a signal unhandled that comes just before a blocking call.
 COUNTER = """
-import os, signal, sys
+import os, select, signal
 for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
     signal.signal(number, lambda got, _: os.write(1, f"{signal.Signals(got).name}\\n".encode()))
 print(os.getpid(), flush=True)
-sys.stdin.read()
+while not select.select([0], [], [], 0.05)[0]:
+    pass
 """
 
 
@@ -67,7 +69,8 @@ def test_each_signal_arrives_once_whether_it_went_to_run_or_to_its_group(laptop)
     process = laptop.start(*words, stdin=-1, start_new_session=True)
     process.stdout.readline()
     family = psutil.Process(process.pid).children(recursive=True)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    # Many rounds, so that a signal also comes while `run` is still handling the last of its kind.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) * 100:
         for send in (os.killpg, os.kill):
             send(process.pid, number)
             assert process.stdout.readline().strip() == number.name
