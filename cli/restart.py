@@ -6,8 +6,11 @@ from pathlib import Path
 
 import click
 
-from cli.setup import services, units
+from cli.setup import services
 from cli.setup.steps import Machine, StepError
+from kubegate.runtime.unit_names import (
+    service_name,
+)
 
 # The gate goes first: if the new code cannot start, its reload fails and nothing has stopped.
 # repoint follows the proxy, so that it does not take the proxy's restart for a failure.
@@ -30,7 +33,7 @@ def command() -> None:
     daemons = [daemon for daemon in DAEMONS if _runs_this_installation(machine, daemon)]
     services.check_settings(machine, daemons)
     for daemon in daemons:
-        unit = units.service_name(daemon)
+        unit = service_name(daemon)
         if daemon == "gate" and _runs_this_python(services.show(machine, unit, "MainPID")):
             _reload(machine, unit)
             click.echo(f"reloaded {unit}")
@@ -40,7 +43,7 @@ def command() -> None:
 
 
 def _runs_this_installation(machine: Machine, daemon: str) -> bool:
-    unit, ours = units.service_name(daemon), Path(sys.argv[0]).absolute()
+    unit, ours = service_name(daemon), Path(sys.argv[0]).absolute()
     if services.is_alias(machine, unit) or not services.is_running(machine, unit):
         return False
     program = re.findall(r"path=(\S+)", services.show(machine, unit, "ExecStart"))[0]

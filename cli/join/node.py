@@ -14,13 +14,16 @@ from cli import config, options
 from cli.join import carried, kubeadm
 from cli.join.grant import Grant
 from cli.join.printing import SECRETS
-from cli.setup import api_server, live, services, settings, units
+from cli.setup import api_server, live, services, settings
 from cli.setup.settings import Config
 from cli.setup.steps import Machine, StepError, interruptible, poll_until_clear
 from cli.ticket import inputs
 from kubegate.cluster.api import Api, ApiError
 from kubegate.runtime.errors import SettingError
 from kubegate.runtime.files import try_lock
+from kubegate.runtime.unit_names import (
+    service_name,
+)
 from kubegate.wire.address import HostPort
 
 PROGRESS_FILE = f"{options.STATE_DIR}/join-progress"
@@ -149,7 +152,7 @@ class NewWorker(NewNode):
             self.machine.discard(TICKET_FILE)
             self.machine.discard(CA_FILE)
             if services.is_installed(self.machine, "proxy"):
-                self.machine.run("systemctl", "try-restart", units.service_name("proxy"))
+                self.machine.run("systemctl", "try-restart", service_name("proxy"))
 
 
 class NewControlPlane(NewNode):
@@ -185,7 +188,7 @@ class NewControlPlane(NewNode):
         self.configure(self.grant.settings)
         for part in self.grant.settings:  # After an earlier try, one may run with other settings.
             if services.is_installed(self.machine, part):
-                self.machine.run("systemctl", "stop", units.service_name(part))
+                self.machine.run("systemctl", "stop", service_name(part))
         # Lockdown waits for the identity, which setup can issue only after kubeadm.
         parts = [part for part in self.grant.parts if part != "lockdown"]
         address = self.arguments.advertise_address

@@ -23,7 +23,6 @@ from cli.setup import (
     proof,
     services,
     settings,
-    units,
     worker,
 )
 from cli.setup.api_server import MANIFEST
@@ -40,6 +39,9 @@ from cli.setup.steps import API_SERVER, Machine, Step, StepError, Steps, poll_un
 from cli.setup.transaction import SetupChange
 from kubegate.cluster.api import Api, ApiError
 from kubegate.cluster.identity import Credentials
+from kubegate.runtime.unit_names import (
+    IN_WORKER,
+)
 from kubegate.wire.address import HostPort
 
 
@@ -56,7 +58,7 @@ class NodeChange(SetupChange):
     def check(self, steps: Sequence[Step]) -> Iterator[Finding]:
         affected = {step.affects for step in steps}
         if "worker" in affected:
-            affected |= set(units.IN_WORKER).intersection(self.daemons)
+            affected |= set(IN_WORKER).intersection(self.daemons)
         if not self.undo:
             wanted = self.wanted_config()
             starting = {name: wanted.effective(name) for name in self.daemons if name in affected}

@@ -19,6 +19,9 @@ from gateway.client_ip import host_rules
 from gateway.client_ip.dialer import REPAIR_FILE
 from gateway.lockdown import nft
 from kubegate.runtime.errors import SettingError
+from kubegate.runtime.unit_names import (
+    service_name,
+)
 
 KEY = "preserve-client-ip"
 _SERVICE, _PATH = f"{units.CLIENT_IP}.service", f"{units.CLIENT_IP}.path"
@@ -32,7 +35,7 @@ class Decision(NamedTuple):
 
 def recorded(machine: Machine) -> bool | None:
     """What an earlier run decided."""
-    unit = machine.read(f"{units.FOLDER}/{units.service_name('gate')}") or b""
+    unit = machine.read(f"{units.FOLDER}/{service_name('gate')}") or b""
     return next((on for on in (True, False) if units.client_ip_setting(on).encode() in unit), None)
 
 

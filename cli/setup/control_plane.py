@@ -41,12 +41,15 @@ from cli.setup.settings import Config
 from cli.setup.steps import API_SERVER, Machine, Step, StepError, Steps, diff, poll_until_clear
 from kubegate.cluster.api import ApiError
 from kubegate.runtime.errors import SettingError
+from kubegate.runtime.unit_names import (
+    service_name,
+)
 from kubegate.wire.address import HostPort
 
 USUAL_PARTS = ("gate", "tunnel", "agent")
 PARTS = (*USUAL_PARTS, "proxy", "lockdown")
 SERVING_PARTS = frozenset({"gate", "tunnel"})
-_GATE_UNIT = units.service_name("gate")
+_GATE_UNIT = service_name("gate")
 _FIRST_FREE_PORT = 1024  # A lower one needs a capability.
 
 
@@ -131,7 +134,7 @@ def installation(
         config.update("tunnel", {"socket": foreign_socket})
     elif "tunnel" in request.parts:
         files[EGRESS_FILE] = api_server.egress_selector()
-    texts |= {units.service_name(part): _unit(part, request, config) for part in request.parts}
+    texts |= {service_name(part): _unit(part, request, config) for part in request.parts}
     if request.serving:
         texts |= units.renewal(request.executable)
     return Installation(texts, config, files)

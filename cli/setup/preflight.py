@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import yaml
 
 from cli import config, procfs, status
-from cli.setup import api_server, gate, live, services, units
+from cli.setup import api_server, gate, live, services
 from cli.setup.api_server import BIND, EGRESS, LOOPBACK, MANIFEST, Pod
 from cli.setup.certificates import PkiFiles
 from cli.setup.findings import Finding, refusal, warning
@@ -28,6 +28,9 @@ from kubegate.cluster.readyz import ReadyzState, read_readyz
 from kubegate.runtime.durations import readable_duration
 from kubegate.runtime.errors import SettingError
 from kubegate.runtime.text import short_list
+from kubegate.runtime.unit_names import (
+    service_name,
+)
 from kubegate.wire.address import HostPort, IPAddress, IPNetwork
 
 # An agent that has never seen a tunnel looks for one at least every 30 s.
@@ -127,7 +130,7 @@ def ports_are_free(
         return None if process is None or known else process.program
 
     for daemon, values in wanted.items():
-        if services.is_running(machine, units.service_name(daemon)):
+        if services.is_running(machine, service_name(daemon)):
             continue
         for address, key in _listeners(daemon, values, pod):
             if program := stranger_at(address):

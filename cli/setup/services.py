@@ -12,6 +12,12 @@ from cli.setup import settings, units
 from cli.setup.settings import Config
 from cli.setup.steps import Machine, Step, StepError, Steps, poll_until_clear
 from kubegate.runtime.errors import SettingError
+from kubegate.runtime.unit_names import (
+    WORKER_UNIT,
+    is_worker_alias,
+    service_name,
+    with_worker_parts,
+)
 
 # A file here with a unit's name says that the unit runs with settings older than those on disk, so
 # that a run which was interrupted between writing and restarting is finished by the next. A boot
@@ -38,7 +44,7 @@ class Installation:
         moved, and would take it at that server's next restart.
         """
         names = [unit for unit in self.units if unit not in units.TRIGGERED]
-        first, last = (units.WORKER, units.service_name("proxy")), units.service_name("gate")
+        first, last = (WORKER_UNIT, service_name("proxy")), service_name("gate")
         return sorted(names, key=lambda unit: (unit not in first, unit == last))
 
     def all_files(self) -> dict[str, str]:
@@ -48,7 +54,7 @@ class Installation:
 
 
 def is_installed(machine: Machine, daemon: str) -> bool:
-    return machine.exists(f"{units.FOLDER}/{units.service_name(daemon)}")
+    return machine.exists(f"{units.FOLDER}/{service_name(daemon)}")
 
 
 def has_unit(machine: Machine, unit: str) -> bool:
@@ -58,8 +64,7 @@ def has_unit(machine: Machine, unit: str) -> bool:
 
 def is_alias(machine: Machine, unit: str) -> bool:
     """Whether this is another name of the worker's unit."""
-    target = machine.path(f"{units.FOLDER}/{unit}").resolve()
-    return unit != units.WORKER and target.name == units.WORKER
+    return is_worker_alias(machine.path(f"{units.FOLDER}/{unit}"))
 
 
 def is_masked(machine: Machine, unit: str) -> bool:
@@ -77,8 +82,7 @@ def is_enabled(machine: Machine, unit: str) -> bool:
 
 def check_settings(machine: Machine, daemons: Collection[str]) -> None:
     """Raise SettingError for a slip in the config file, which would stop a daemon at a restart."""
-    readers = [*daemons, *units.IN_WORKER] if "worker" in daemons else daemons
-    for daemon in readers if machine.exists(settings.FILE) else ():
+    for daemon in with_worker_parts(*daemons) if machine.exists(settings.FILE) else ():
         check_file(machine.path(settings.FILE), daemon)
 
 
@@ -136,10 +140,10 @@ def remove(machine: Machine, unit: str) -> Steps:
 
 
 def uninstall(machine: Machine, daemon: str, executable: str) -> Steps:
-    yield from stop(machine, units.service_name(daemon))
+    yield from stop(machine, service_name(daemon))
     if daemon == "lockdown" and is_installed(machine, daemon):  # Its table outlives it.
         yield Step("remove the firewall table", partial(machine.run, executable, daemon, "remove"))
-    yield from remove(machine, units.service_name(daemon))
+    yield from remove(machine, service_name(daemon))
 
 
 def forget_settings(machine: Machine, daemons: Collection[str]) -> Steps:
@@ -163,7 +167,7 @@ def _refresh(machine: Machine, wanted: Installation, unit: str) -> str | None:
     ):
         return "restart"
     current = Config(machine.read(settings.FILE))
-    readers = (daemon, *units.IN_WORKER) if unit == units.WORKER else (daemon,)
+    readers = with_worker_parts(daemon)
     if pending or any(current.effective(name) != wanted.config.effective(name) for name in readers):
         return "reload" if daemon == "gate" else "restart"
     return None

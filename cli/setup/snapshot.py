@@ -16,6 +16,11 @@ from cli.setup.certificates import SERVING_KEY
 from cli.setup.services import Installation
 from cli.setup.settings import Config
 from cli.setup.steps import Machine, Step, Steps
+from kubegate.runtime.unit_names import (
+    IN_WORKER,
+    WORKER_UNIT,
+    service_name,
+)
 
 # It outlives a run that is killed, so that the next run can still prove or revert that one's work.
 # No daemon may write to /run, and so none can plant files for root to restore.
@@ -27,14 +32,14 @@ _RENEWED_BY_KUBEADM = (SERVING_KEY, ADMIN_KUBECONFIG)
 
 # In the order in which to stop them: the gate holds the port that the API server needs back, and
 # the kubelet must leave the proxy before that goes.
-_DAEMONS = ("lockdown", "gate", "tunnel", "worker", *units.IN_WORKER)
+_DAEMONS = ("lockdown", "gate", "tunnel", "worker", *IN_WORKER)
 _TRIGGERS = (f"{units.RENEWAL}.timer", f"{units.CLIENT_IP}.path")
-_UNITS = (*map(units.service_name, _DAEMONS), *_TRIGGERS, *units.TRIGGERED)
+_UNITS = (*map(service_name, _DAEMONS), *_TRIGGERS, *units.TRIGGERED)
 _OWN_FILES = (settings.FILE, replaced.FILE, identity.KUBECONFIG, EGRESS_FILE, PROBE_PATCH)
-_REPOINTING = (units.service_name("repoint"), units.WORKER)
+_REPOINTING = (service_name("repoint"), WORKER_UNIT)
 # What a daemon leaves in force when it stops, and the command that takes it away.
 _CLEANUP = {
-    units.service_name("lockdown"): ("lockdown", "remove"),
+    service_name("lockdown"): ("lockdown", "remove"),
     **dict.fromkeys(_REPOINTING, ("repoint", "--undo")),
     f"{units.CLIENT_IP}.service": ("client-ip", "remove"),
 }

@@ -4,14 +4,15 @@ import re
 from collections.abc import Iterable
 
 from kubegate.runtime.errors import SettingError
+from kubegate.runtime.unit_names import (
+    IN_WORKER,
+    service_name,
+)
 from kubegate.wire.address import HostPort
 
 FOLDER = "/etc/systemd/system"
 RENEWAL = "kubegate-renew"
 CLIENT_IP = "kubegate-client-ip"
-WORKER = "kubegate-worker.service"
-IN_WORKER = ("repoint", "agent", "proxy")
-"""Its daemons, in the order in which to stop them. Their units' names are its aliases."""
 RESCUE = "kubegate-rescue.service"
 TRIGGERED = (f"{RENEWAL}.service", f"{CLIENT_IP}.service", RESCUE)
 """The services that other units start."""
@@ -168,10 +169,6 @@ PathChanged={file}
 [Install]
 WantedBy=multi-user.target
 """
-
-
-def service_name(daemon: str) -> str:
-    return f"kubegate-{daemon}.service"
 
 
 def daemon(

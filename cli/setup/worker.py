@@ -15,6 +15,11 @@ from cli.setup.settings import Config
 from cli.setup.steps import Machine, Step, StepError, Steps
 from kubegate.cluster.kubeconfig import Kubeconfig
 from kubegate.runtime.errors import SettingError
+from kubegate.runtime.unit_names import (
+    IN_WORKER,
+    WORKER_UNIT,
+    service_name,
+)
 from kubegate.wire.address import HostPort
 from proxy.repoint.record import RecordFile
 
@@ -64,13 +69,13 @@ def installation(request: Request, config: Config) -> Installation:
         config.update("lockdown", {key: list(value) for key, value in ranges.items() if value})
     texts: dict[str, str] = {}
     combine = request.prefers_one if request.separate is None else not request.separate
-    if combine and folders.keys() >= set(units.IN_WORKER):
+    if combine and folders.keys() >= set(IN_WORKER):
         texts |= units.rescue(request.executable, str(kubeconfig), *folders["repoint"])
-        folders["worker"] = [each for daemon in units.IN_WORKER for each in folders.pop(daemon)]
+        folders["worker"] = [each for daemon in IN_WORKER for each in folders.pop(daemon)]
     for daemon, writes_to in folders.items():
-        mark = units.SEPARATE if request.separate and daemon in units.IN_WORKER else ""
+        mark = units.SEPARATE if request.separate and daemon in IN_WORKER else ""
         text = units.daemon(daemon, request.executable, *writes_to)
-        texts[units.service_name(daemon)] = mark + text
+        texts[service_name(daemon)] = mark + text
     return Installation(texts, config, {})
 
 
@@ -91,8 +96,8 @@ def install(machine: Machine, request: Request) -> Steps:
     if _is_combined(machine) or (prefers_one and not request.separate):  # They share a process.
         parts += [part for part in USUAL_PARTS if part not in parts and _has_part(machine, part)]
     wanted = installation(replace(request, parts=parts, prefers_one=prefers_one), config)
-    if units.WORKER in wanted.units:
-        old = (services.uninstall(machine, name, request.executable) for name in units.IN_WORKER)
+    if WORKER_UNIT in wanted.units:
+        old = (services.uninstall(machine, name, request.executable) for name in IN_WORKER)
         yield from services.install(machine, wanted, make_way=chain.from_iterable(old))
     else:  # The worker's aliases hold the names. Its rescue stays until the proxy is back.
         yield from services.uninstall(machine, "worker", request.executable)
@@ -104,7 +109,7 @@ def undo(machine: Machine, request: Request) -> Steps:
     if _is_combined(machine) and set(USUAL_PARTS).intersection(request.parts):
         yield from _undo_combined(machine, request)
     elif "proxy" in request.parts and services.is_installed(machine, "proxy"):
-        repoint = units.service_name("repoint")
+        repoint = service_name("repoint")
         yield from services.stop(machine, repoint)
         yield from _release_kubelet(machine, request)
         yield from services.remove(machine, repoint)
@@ -145,14 +150,14 @@ def _has_part(machine: Machine, part: str) -> bool:
 
 
 def _was_kept_apart(machine: Machine) -> bool:
-    texts = (machine.read(f"{units.FOLDER}/{units.service_name(name)}") for name in units.IN_WORKER)
+    texts = (machine.read(f"{units.FOLDER}/{service_name(name)}") for name in IN_WORKER)
     return any(text and text.startswith(units.SEPARATE.encode()) for text in texts)
 
 
 def _why_not_combined(machine: Machine, config: Config) -> str | None:
     """What the operator has set for one daemon, and one process would apply to all or to none."""
-    for daemon in units.IN_WORKER:
-        unit = units.service_name(daemon)
+    for daemon in IN_WORKER:
+        unit = service_name(daemon)
         if services.is_masked(machine, unit):
             return f"{unit} is masked"
         if any(machine.path(f"{units.FOLDER}/{unit}.d").glob("*.conf")):

@@ -168,7 +168,7 @@ class TopologySync:
     @property
     def forbidden(self) -> bool:
         """Whether it refuses although it knows who we are."""
-        return self.refused and self._nodes.forbidden
+        return self._nodes.forbidden
 
     @property
     def complete(self) -> bool:

@@ -4,6 +4,10 @@ from collections.abc import Iterable
 from enum import StrEnum
 from typing import Self
 
+from kubegate.runtime.unit_names import (
+    IN_WORKER,
+)
+
 
 class Severity(StrEnum):
     """How much a problem matters. The worst comes first."""
@@ -45,5 +49,6 @@ def restart_cure(daemon: str) -> str:
 
 def log_command(daemon: str) -> str:
     """What shows a daemon's log. journalctl follows no alias, such as those of kubegate-worker."""
-    may_be_alias = daemon in ("agent", "proxy", "repoint")
-    return "journalctl -u 'kubegate-*'" if may_be_alias else f"journalctl -u kubegate-{daemon}"
+    return (
+        "journalctl -u 'kubegate-*'" if daemon in IN_WORKER else f"journalctl -u kubegate-{daemon}"
+    )

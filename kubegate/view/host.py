@@ -21,6 +21,11 @@ from kubegate.runtime.errors import describe
 from kubegate.runtime.problem import restart_cure
 from kubegate.runtime.tasks import Tasks
 from kubegate.runtime.threads import DISK
+from kubegate.runtime.unit_names import (
+    WORKER_UNIT,
+    is_worker_alias,
+    service_name,
+)
 from kubegate.view.model import Diagnosis, PartName, State
 from kubegate.view.reports import HostReport, Observations, PartReport, parse_report
 from kubegate.wire.sockets import Listener, Socket, deadline, listen_unix
@@ -33,7 +38,6 @@ STARTING_SECONDS = 60.0  # A unit that has run this long and has no socket is an
 
 ENABLED_UNITS = Path("/etc/systemd/system/multi-user.target.wants")
 RUNNING_UNITS = Path("/run/systemd/units")  # A link for each, to the id of its present run.
-_WORKER_UNIT = "kubegate-worker.service"
 
 
 class Question(StrEnum):
@@ -211,9 +215,8 @@ def load_json(answer: bytes) -> object:
 
 def _unit(part: PartName) -> str:
     """The unit that runs a part. In `kubegate worker`, the part's own name is an alias of it."""
-    name = f"kubegate-{part}.service"
-    runs_in_worker = (ENABLED_UNITS.parent / name).resolve().name == _WORKER_UNIT
-    return _WORKER_UNIT if runs_in_worker else name
+    name = service_name(part)
+    return WORKER_UNIT if is_worker_alias(ENABLED_UNITS.parent / name) else name
 
 
 def _invocation(part: PartName) -> Path:

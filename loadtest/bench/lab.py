@@ -10,13 +10,13 @@ from demo.client import TIMEOUT, Client, dial_egress
 from demo.daemon import ready_control_planes
 from demo.waiting import eventually
 from loadtest.bench.failover import ARRANGEMENTS, CALM_HEADER, FAULT_HEADER, Fault, Scene
+from loadtest.bench.lab_peers import WORKER
 from loadtest.bench.links import has_ended
 from loadtest.bench.report import Row, Settings, Table, time_until
 from tests.lab import Deployment, deploy
 from tests.lab.control_plane import EGRESS_SOCKET
 
 OUTAGE_SECONDS = 60
-WORKER = "w1"
 PROXY_PORT = 7443
 KUBELET_PORT = 10250
 

@@ -17,6 +17,7 @@ from typing import Self
 from demo.client import TIMEOUT, Client
 from demo.waiting import eventually
 from loadtest.bench.failover import ARRANGEMENTS, Fault
+from loadtest.bench.lab_peers import WORKER
 from loadtest.bench.proxies import CONTROL_PLANES, LINKED
 from loadtest.bench.report import Row, Settings, Table
 from loadtest.bench.stampede import (
@@ -33,7 +34,6 @@ from loadtest.bench.stampede import (
 from tests.lab import Cluster, Deployment, deploy
 
 NODES = 40
-WORKER = "w1"
 LOSS_PERCENT = 10
 STRESS_SECONDS = 20
 FLOOD_CONNECTIONS = 200

@@ -11,12 +11,15 @@ import pytest
 
 from cli.setup import units
 from gateway.tickets import configmap
+from kubegate.runtime.unit_names import (
+    service_name,
+)
 from tests.gate.wire import client_hello
 from tests.lab import Network, wait_for
 from tests.oidc.provider import provider
 from tests.support import echo_server, read_exactly
 
-UNIT = units.service_name("gate")
+UNIT = service_name("gate")
 HELLO = client_hello()
 
 

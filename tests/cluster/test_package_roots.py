@@ -9,6 +9,9 @@ from cli.setup import units
 from demo.api_server import ApiServer
 from demo.store import Store
 from kubegate import __version__
+from kubegate.runtime.unit_names import (
+    service_name,
+)
 from kubegate.wire.address import HostPort
 from tests.lab import Network, roots
 from tests.packaging.builds import NEXT_VERSION, ONLY_IN_THIS_VERSION, built
@@ -20,7 +23,7 @@ INSTALL = {"deb": "dpkg -i", "rpm": "rpm -U --nodeps"}
 VERIFY = {"deb": "dpkg --verify kubegate", "rpm": "rpm -V --nodeps kubegate"}
 REMOVE = {"deb": "dpkg -r kubegate", "rpm": "rpm -e kubegate"}
 ZSH_FOLDER = {"deb": "vendor-completions", "rpm": "site-functions"}
-GATE_UNIT = f"{units.FOLDER}/{units.service_name('gate')}"
+GATE_UNIT = f"{units.FOLDER}/{service_name('gate')}"
 LISTING = "test ! -e /opt/kubegate; find /etc /usr -name '*kubegate*'"  # dpkg drops an empty /opt.
 
 

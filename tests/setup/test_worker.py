@@ -11,13 +11,17 @@ from cli.setup import commands, services, settings, units, worker
 from cli.setup.snapshot import NodeSnapshot
 from cli.setup.steps import StepError
 from kubegate.runtime.errors import SettingError
+from kubegate.runtime.unit_names import (
+    IN_WORKER,
+    WORKER_UNIT,
+)
 from kubegate.wire.address import HostPort
 from tests.setup.conftest import carry_out
 
 REQUEST = worker.Request(worker.USUAL_PARTS, "/usr/local/bin/kubegate", prefers_one=True)
 SEPARATE = replace(REQUEST, separate=True)
 THREE = {"kubegate-agent.service", "kubegate-proxy.service", "kubegate-repoint.service"}
-ONE = {units.WORKER}
+ONE = {WORKER_UNIT}
 
 
 def running(machine):
@@ -68,7 +72,7 @@ def test_three_units_become_one_and_the_kubelet_is_left_alone(machine):
     assert running(machine) == ONE
     assert "kubegate-proxy" in commands[-3], "the proxy stops last"
     assert not any("--undo" in command for command in commands)
-    assert all(services.is_installed(machine, daemon) for daemon in units.IN_WORKER)
+    assert all(services.is_installed(machine, daemon) for daemon in IN_WORKER)
 
 
 def test_separate_stays_until_combined_is_asked_for(machine):
@@ -184,7 +188,7 @@ def test_the_sandbox_opens_for_a_state_folder_of_the_operators(machine):
     opened = [name for name, text in machine.files().items() if b"Paths=-/srv/kubegate\n" in text]
     assert opened == ["/etc/systemd/system/kubegate-proxy.service"]
     carry_out(worker.install(machine, replace(REQUEST, separate=False)))
-    assert b"Paths=-/srv/kubegate\n" in machine.read(f"{units.FOLDER}/{units.WORKER}")
+    assert b"Paths=-/srv/kubegate\n" in machine.read(f"{units.FOLDER}/{WORKER_UNIT}")
 
 
 def test_a_node_with_the_agent_alone_gets_no_proxy_unasked(machine):
