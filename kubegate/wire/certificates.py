@@ -22,6 +22,7 @@ warnings.filterwarnings("ignore", "Attribute's length must be")
 _TLS13_SUITES = b"TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384:TLS_CHACHA20_POLY1305_SHA256"
 _TLS12_SUITES = b"ECDHE+AESGCM:ECDHE+CHACHA20"
 _MODE_ENABLE_PARTIAL_WRITE = 0x1  # From OpenSSL's ssl.h: pyOpenSSL sets it but does not name it.
+_MODE_NO_AUTO_CHAIN = 0x8
 _VERIFY_MODES = {
     "none": SSL.VERIFY_NONE,
     "optional": SSL.VERIFY_PEER,
@@ -106,9 +107,11 @@ def server_context(
     """A TLS server context. It selects the first of `alpn` that the client offers, or none.
 
     With "any", a client may show any certificate or none, and proves only that it has the key.
+    Such a stranger is also shown the CA, which it may know only by its hash.
     """
     context = _context(bundle, _VERIFY_MODES[client_certificate], allow_tls12)
     if client_certificate == "any":
+        context.clear_mode(_MODE_NO_AUTO_CHAIN)
         context.set_verify(SSL.VERIFY_PEER, lambda *_: True)
         context.set_verify_depth(0)  # Or a stranger's long chain would cost a signature check each.
         context.set_tlsext_servername_callback(_ask_under_tls13_only)
@@ -143,6 +146,9 @@ def _context(bundle: TlsBundle, verify: int, allow_tls12: bool) -> SSL.Context:
     # A memory BIO takes everything, so one call can encrypt many records.
     context.clear_mode(_MODE_ENABLE_PARTIAL_WRITE)
     context.set_mode(SSL.MODE_RELEASE_BUFFERS)
+    # OpenSSL adds our CAs to the chain, at a fifth of a handshake's cost. A root helps no peer.
+    if bundle.chain and all(map(_is_root, bundle.authorities)):
+        context.set_mode(_MODE_NO_AUTO_CHAIN)
     context.set_verify(verify, _note_failure)
     store = context.get_cert_store()
     assert store is not None
@@ -155,6 +161,13 @@ def _context(bundle: TlsBundle, verify: int, allow_tls12: bool) -> SSL.Context:
             context.add_extra_chain_cert(intermediate)
         context.use_privatekey(bundle.key)
     return context
+
+
+def _is_root(authority: x509.Certificate) -> bool:
+    try:
+        return authority.issuer == authority.subject
+    except (ValueError, TypeError):  # cryptography parses a name only when asked for it.
+        return False
 
 
 def _ask_under_tls13_only(connection: SSL.Connection) -> None:

@@ -7,17 +7,21 @@ import socket
 import ssl
 import stat
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from datetime import timedelta
 from ipaddress import ip_address
 
 import gevent
 import gevent.select
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from demo.authority import Authority
 from kubegate.wire import sockets
 from kubegate.wire.address import HostPort
-from kubegate.wire.certificates import TlsBundle, client_context, server_context
+from kubegate.wire.certificates import TlsBundle, client_context, load_certificates, server_context
 from kubegate.wire.pending import PendingLimiter, source_key
 from kubegate.wire.sockets import Listener, deadline, dial, listen_tcp, listen_unix
 from kubegate.wire.tls import TlsError, TlsSocket
@@ -167,6 +171,33 @@ def test_a_bad_client_certificate_is_refused_with_the_reason(
     assert cause in str(server)
     with pytest.raises(TlsError):
         client.recv(1)
+
+
+@pytest.mark.parametrize(("asks", "shown"), [("required", 1), ("none", 1), ("any", 2)])
+def test_a_root_ca_is_sent_only_to_strangers(bench, authority, asks, shown):
+    serving = bundle_of(authority, authority.api_server("cp1"))
+    node = client_context(bundle_of(authority, authority.node("w1")))
+    server, client = shake(bench, server_context(serving, client_certificate=asks), node)
+    assert len(client.peer_chain) == shown
+    assert server.peer_chain == []
+
+
+def test_an_intermediate_among_the_cas_is_sent_to_a_peer_that_trusts_only_the_root(
+    bench, authority, tmp_path
+):
+    issuing = Authority(tmp_path / "issuing", "issuing")
+    root, own = (load_certificates(each.cert.read_bytes())[0] for each in (authority, issuing))
+    intermediate = (
+        x509.CertificateBuilder(
+            *(root.subject, own.subject, own.public_key(), 1),
+            *(own.not_valid_before_utc, own.not_valid_after_utc),
+        )
+        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .sign(load_pem_private_key(authority.key.read_bytes(), None), hashes.SHA256())
+    )
+    serving = replace(bundle_of(issuing, issuing.api_server("cp1")), authorities=[intermediate])
+    _, client = shake(bench, server_context(serving), client_context(bundle_of(authority)))
+    assert client.peer_chain[1:] == [intermediate]
 
 
 def test_a_server_from_another_ca_is_refused(bench, mutual, tmp_path):
