@@ -9,7 +9,7 @@ docs/link-protocol.md describes the bytes. From the top down:
     keepalive    pings that detect a silent peer
     receiver     bytes from the transport to the streams
     stream       one carried connection
-    h2_state     what the h2 library keeps: settings, headers and stream ids
+    h2_state     which streams are open, with their `headers`, and the peer's `settings`
     sender       frames from the streams to the transport
     flow         windows, memory budgets and flood limits
     frames       HTTP/2 framing

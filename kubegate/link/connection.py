@@ -201,7 +201,7 @@ class Link:
 
     def _on_request(self, stream_id: int, headers: dict[str, str]) -> None:
         if self._on_stream is None:
-            raise ViolationError("a stream to the side that opens them")
+            raise ViolationError("a stream to a side that takes none")
         stream = self._add_stream(stream_id, headers.get(":authority"))
         stream.receive_request(headers)
         if len(self._streams) > self._h2_state.own_max_streams:
@@ -227,7 +227,7 @@ class Link:
                 stream.add_credit(increment)
         elif kind == frames.PING:
             self._on_ping(flags, stream_id, bytes(payload))
-        elif kind <= frames.CONTINUATION:  # The rest are extensions, and h2 trips over ORIGIN.
+        else:
             for event in self._h2_state.receive(kind, flags, stream_id, payload):
                 self._on_event(event)
 

@@ -1,7 +1,7 @@
 """HTTP/2 framing (RFC 9113, section 4), without I/O.
 
 h2 costs tens of microseconds a frame, and checks a frame's size only once it has buffered it. So
-frames are cut here. The link handles pings and streams itself, and gives h2 the settings.
+frames are cut here, and the link handles each kind itself.
 """
 
 import struct
@@ -14,7 +14,7 @@ from kubegate.wire.ends import Bytes
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
 DATA, HEADERS, SETTINGS, PUSH_PROMISE, PING, WINDOW_UPDATE, CONTINUATION = 0, 1, 4, 5, 6, 8, 9
-PRIORITY, RST_STREAM = 2, 3
+PRIORITY, RST_STREAM, GOAWAY = 2, 3, 7
 END_STREAM = ACK = 0x1
 END_HEADERS = 0x4
 PADDED = 0x8

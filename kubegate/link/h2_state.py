@@ -1,42 +1,26 @@
 """A link's HTTP/2 state: its settings, which streams are open, and their headers and resets.
 
-h2 keeps the settings and the GOAWAY, and with them the sizes of hpack's tables. It never sees a
-stream: its state machine for one took a quarter of each dial, and a link needs only a set of ids.
+h2's connection object is not used: it took a quarter of each dial and a seventh of a link's start,
+and a link needs only a set of ids and four settings. hpack compresses the headers.
 """
 
 import struct
 from collections.abc import Mapping
 
 from h2 import events
-from h2.config import H2Configuration
-from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 from h2.events import Event
-from h2.exceptions import H2Error
-from h2.settings import SettingCodes, Settings
+from hpack import Decoder, Encoder
 
-from kubegate.link import frames
+from kubegate.link import frames, settings
 from kubegate.link.frames import ViolationError
-from kubegate.link.headers import MAX_HEADER_BYTES, BlockReader, Fields, pack_block
+from kubegate.link.headers import BlockReader, Fields, pack_block
 from kubegate.link.sender import Sender
 from kubegate.wire.ends import Bytes
 
-HEADER_TABLE_BYTES = 4096
-
-_SETTING = struct.Struct(">HI")
-_KNOWN_SETTINGS = frozenset(SettingCodes)
+_GOAWAY = struct.Struct(">II")  # The last stream that was accepted, and the error code.
 _FRAMES_IN_RETURN = 3  # For each stream the peer may send headers, an end and a reset.
 _MAX_STREAM_ID = 2**31 - 1
-
-
-def _sanitized(settings: Bytes) -> Bytes:
-    """Drop unknown settings and cap the header table, which h2 would let a peer grow at will."""
-    if len(settings) % _SETTING.size:
-        return settings  # For h2 to reject.
-    known = {key: value for key, value in _SETTING.iter_unpack(settings) if key in _KNOWN_SETTINGS}
-    if known.get(SettingCodes.HEADER_TABLE_SIZE, 0) > HEADER_TABLE_BYTES:
-        known[SettingCodes.HEADER_TABLE_SIZE] = HEADER_TABLE_BYTES
-    return b"".join(_SETTING.pack(*setting) for setting in known.items())
 
 
 class H2State:
@@ -49,25 +33,14 @@ class H2State:
         """What a new stream may send before the peer's first window update."""
         self._open: dict[int, bool] = {}  # For each, whether the peer's first headers have come.
         self._highest_id = -1  # Only the client opens streams, so every id is odd.
-        self._h2 = H2Connection(H2Configuration(client_side=client))
-        settings = {
-            SettingCodes.ENABLE_PUSH: 0,
-            SettingCodes.MAX_CONCURRENT_STREAMS: max_streams,
-            SettingCodes.MAX_FRAME_SIZE: frames.MAX_DATA_FRAME,
-            SettingCodes.MAX_HEADER_LIST_SIZE: MAX_HEADER_BYTES,
-        }
-        # As initial values the limits hold at once, not only when the peer acknowledges them.
-        self._h2.local_settings = Settings(client=client, initial_values=settings)
-        self._blocks = BlockReader(self._h2.decoder)
-        self._h2.initiate_connection()
-        sender.send(self._h2.data_to_send())
-        if not client:
-            self._h2.receive_data(frames.PREFACE)  # The frame reader checks the real one.
+        self._peer = settings.PeerSettings()
+        self._encoder, self._blocks = Encoder(), BlockReader(Decoder())
+        sender.send((frames.PREFACE if client else b"") + settings.own_frame(max_streams))
 
     @property
     def max_streams(self) -> int:
         """How many streams both sides allow."""
-        return min(self.own_max_streams, self._h2.remote_settings.max_concurrent_streams)
+        return min(self.own_max_streams, self._peer.max_streams)
 
     def next_stream_id(self) -> int | None:
         """The next free id, or None. It is not reserved, so send its headers before yielding."""
@@ -84,18 +57,20 @@ class H2State:
             return [] if headers is None else self._on_headers(stream_id, headers)
         if kind == frames.RST_STREAM:
             return self._on_reset(stream_id, payload)
-        if kind == frames.PRIORITY:
-            return []
+        if kind in (frames.SETTINGS, frames.GOAWAY) and stream_id:
+            raise ViolationError("invalid HTTP/2 (a frame for the whole link, on a stream)")
         if kind == frames.SETTINGS:
-            payload = _sanitized(payload)
-        try:
-            found = self._h2.receive_data(frames.pack(kind, flags, stream_id, payload))
-        except H2Error as error:
-            code = getattr(error, "error_code", ErrorCodes.PROTOCOL_ERROR)
-            raise ViolationError(f"invalid HTTP/2 ({type(error).__name__})", code) from None
-        if answer := self._h2.data_to_send():
-            self._sender.send(answer)
-        return found
+            return self._on_settings(flags, payload)
+        return [_termination(payload)] if kind == frames.GOAWAY else []
+
+    def _on_settings(self, flags: int, payload: Bytes) -> list[Event]:
+        if not flags & frames.ACK:
+            self._peer.update(payload)
+            self._send(settings.ACK_FRAME)
+            return [events.RemoteSettingsChanged()]
+        if payload:
+            raise ViolationError("invalid HTTP/2 (settings in an ACK)", ErrorCodes.FRAME_SIZE_ERROR)
+        return []
 
     def _on_headers(self, stream_id: int, headers: Fields) -> list[Event]:
         ended: list[Event] = []
@@ -133,9 +108,11 @@ class H2State:
 
     def apply_settings(self) -> int:
         """Take over the peer's settings, and return by how much they change each open window."""
-        settings, before = self._h2.remote_settings, self.initial_window
-        self._sender.set_max_frame(settings.max_frame_size)
-        self.initial_window = settings.initial_window_size
+        peer, before = self._peer, self.initial_window
+        if peer.header_table_size < self._encoder.header_table_size:
+            self._encoder.header_table_size = peer.header_table_size
+        self._sender.set_max_frame(peer.max_frame)
+        self.initial_window = peer.initial_window
         return self.initial_window - before
 
     def send_headers(self, stream_id: int, headers: Mapping[str, str], *, last: bool) -> None:
@@ -144,7 +121,7 @@ class H2State:
             self._highest_id, self._open[stream_id] = stream_id, False
         if stream_id in self._open:
             self._sender.guard.allow(_FRAMES_IN_RETURN)
-            self._send(pack_block(self._h2.encoder, stream_id, headers, last=last))
+            self._send(pack_block(self._encoder, stream_id, headers, last=last))
 
     def send_end(self, stream_id: int) -> None:
         self._send(frames.header(frames.DATA, frames.END_STREAM, stream_id, 0))
@@ -159,12 +136,20 @@ class H2State:
 
     def end(self, code: ErrorCodes, reason: str) -> None:
         """Send GOAWAY. A peer on h2 allows nothing after it, so later sends do nothing."""
-        self._h2.clear_outbound_data_buffer()  # After an error it holds a GOAWAY with no reason.
         last_accepted = 0 if self._client else max(self._highest_id, 0)
-        self._h2.close_connection(code, reason.encode(), last_accepted)
-        self._send(self._h2.data_to_send())
+        payload = _GOAWAY.pack(last_accepted, code) + reason.encode()
+        self._send(frames.pack(frames.GOAWAY, 0, 0, payload))
         self._ended = True
 
     def _send(self, frame: bytes) -> None:
         if not self._ended:
             self._sender.send(frame)
+
+
+def _termination(goaway: Bytes) -> Event:
+    if len(goaway) < _GOAWAY.size:
+        raise ViolationError("invalid HTTP/2 (a cut-off GOAWAY)", ErrorCodes.FRAME_SIZE_ERROR)
+    event = events.ConnectionTerminated()
+    event.last_stream_id, event.error_code = _GOAWAY.unpack_from(goaway)
+    event.additional_data = bytes(goaway[_GOAWAY.size :])
+    return event

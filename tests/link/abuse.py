@@ -3,13 +3,16 @@
 from contextlib import suppress
 
 import hpack
+from h2.settings import SettingCodes
 
 from kubegate.link import flow
 from kubegate.link.frames import (
+    ACK,
     CONTINUATION,
     DATA,
     END_HEADERS,
     END_STREAM,
+    GOAWAY,
     HEADERS,
     PADDED,
     PING,
@@ -29,6 +32,10 @@ BOMB = hpack.Encoder().encode([("x", "y" * 4000)] * 3000)
 
 def request(stream_id):
     return pack(HEADERS, END_HEADERS, stream_id, CONNECT)
+
+
+def setting(key, value):
+    return pack(SETTINGS, 0, 0, key.to_bytes(2) + value.to_bytes(4))
 
 
 def for_many_streams(frames):
@@ -76,6 +83,15 @@ CASES = {
         pack(HEADERS, 0, 3) + pack(CONTINUATION, END_HEADERS, 5, CONNECT),
         "out of place",
     ),
+    "short setting": (pack(SETTINGS, 0, 0, bytes(5)), "cut-off setting"),
+    "settings in an ACK": (pack(SETTINGS, ACK, 0, bytes(6)), "in an ACK"),
+    "settings on a stream": (pack(SETTINGS, 0, 1), "on a stream"),
+    "huge first window": (setting(SettingCodes.INITIAL_WINDOW_SIZE, 2**31), "too large a window"),
+    "no frame size": (setting(SettingCodes.MAX_FRAME_SIZE, 0), "a frame size of 0"),
+    "huge frame size": (setting(SettingCodes.MAX_FRAME_SIZE, 2**24), "a frame size of"),
+    "push neither on nor off": (setting(SettingCodes.ENABLE_PUSH, 2), "ENABLE_PUSH"),
+    "short goaway": (pack(GOAWAY, 0, 0, bytes(7)), "cut-off GOAWAY"),
+    "goaway on a stream": (pack(GOAWAY, 0, 1, bytes(8)), "on a stream"),
     "push": (pack(PUSH_PROMISE, END_HEADERS, 1, bytes(4)), "push"),
 }
 

@@ -112,8 +112,7 @@ def test_settings_cannot_make_us_keep_more(bench):
     theirs.sendall(pack(SETTINGS, 0, 0, b"".join(settings)))
     peer.request()
     until(lambda: link.targets)
-    assert len(link._h2_state._h2.remote_settings) < 10
-    assert link._h2_state._h2.encoder.header_table_size == 4096
+    assert link._h2_state._encoder.header_table_size == 4096
 
 
 def test_the_peer_is_told_what_it_did(bench):

@@ -1,9 +1,10 @@
-"""DATA is framed outside h2. An unmodified h2, which checks every window and size, must agree."""
+"""A link does its own framing. An unmodified h2, which checks each window and size, must agree."""
 
 import random
 import socket
 
 import gevent
+import pytest
 from h2 import events
 from h2.settings import SettingCodes
 from hypothesis import given, settings
@@ -126,3 +127,17 @@ def test_every_stream_delivers_exactly_its_bytes(role, sizes, frame_size, window
             gevent.spawn(send_and_end, sock, down[key])
         assert (Exchange(peer, up, chance).run() == down) is True
         assert ({key: reader.get() for key, reader in readers.items()} == up) is True
+
+
+@pytest.mark.parametrize("size", [0, 100])
+def test_headers_fit_a_peers_smaller_table(bench, size):
+    ours, theirs = bench.pair()
+    bench.acceptor(SocketEnd(ours), on_stream=lambda stream: stream.accept({"a": "b" * 200}))
+    peer = PlainPeer(theirs, client=True)
+    peer.expect(events.SettingsAcknowledged)
+    peer.h2.update_settings({SettingCodes.HEADER_TABLE_SIZE: size})
+    peer.flush()
+    peer.expect(events.SettingsAcknowledged)
+    for _ in range(3):
+        peer.request()
+        assert dict(peer.expect(events.ResponseReceived).headers)[b"a"] == b"b" * 200

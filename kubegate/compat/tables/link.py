@@ -22,7 +22,7 @@ MODULES: dict[str, list[str]] = {
     "kubegate.wire.link": ["kubegate.link.connection"],
     "kubegate.wire.liveness": ["kubegate.link.keepalive"],
     "kubegate.wire.outlet": ["kubegate.link.sender"],
-    "kubegate.wire.session": ["kubegate.link.h2_state"],
+    "kubegate.wire.session": ["kubegate.link.h2_state", "kubegate.link.settings"],
     "kubegate.wire.stream": ["kubegate.link.stream"],
 }
 
