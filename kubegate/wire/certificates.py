@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, Literal, Self
 
 from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from OpenSSL import SSL, crypto
 
@@ -164,10 +164,12 @@ def _context(bundle: TlsBundle, verify: int, allow_tls12: bool) -> SSL.Context:
 
 
 def _is_root(authority: x509.Certificate) -> bool:
+    """Whether it signs itself. A CA's successor may have its name, and be signed by it."""
     try:
-        return authority.issuer == authority.subject
-    except (ValueError, TypeError):  # cryptography parses a name only when asked for it.
+        authority.verify_directly_issued_by(authority)
+    except (ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm):
         return False
+    return True
 
 
 def _ask_under_tls13_only(connection: SSL.Connection) -> None:
