@@ -95,7 +95,8 @@ class FrameReader:
                 return []
             data = bytes(self._partial)
             self._partial.clear()
-        view, frames = memoryview(data), list[Frame]()
+        view = memoryview(data)
+        frames: list[Frame] = []
         at, end = self._continue_data(view, frames) if self._data_left else 0, len(view)
         needed = _HEADER_SIZE
         while end - at >= _HEADER_SIZE:

@@ -294,4 +294,5 @@ def _printable(fields: object, key: str) -> str:
 
 
 def _short_line(text: str) -> str:
-    return "".join(c if c.isprintable() else " " for c in text[:MAX_TEXT_LENGTH])
+    text = text[:MAX_TEXT_LENGTH]
+    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
