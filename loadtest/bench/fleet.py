@@ -33,7 +33,7 @@ from kubegate.cluster.members import Members
 from kubegate.link.connection import ALPN
 from kubegate.link.dials import agent_keepalive
 from kubegate.link.messages import Member
-from kubegate.runtime import log
+from kubegate.runtime import files, log
 from kubegate.runtime.daemon import raise_descriptor_limit
 from kubegate.runtime.tasks import Tasks
 from kubegate.view.host import HostDaemons
@@ -162,33 +162,33 @@ def _agents(server: HostPort, kubeconfigs: list[Path], tasks: Tasks, tally: Tall
         links.start(tasks)
         return lambda: next(iter(links.open), None)
 
-    return [start(_loaded(Credentials(kubeconfig), ALPN)) for kubeconfig in kubeconfigs]
+    everyones = [Credentials(kubeconfig) for kubeconfig in kubeconfigs]
+    _load(everyones, ALPN)
+    return [start(credentials) for credentials in everyones]
 
 
 def _proxies(server: HostPort, kubeconfigs: list[Path], tasks: Tasks, tally: Tally) -> list[LinkOf]:
     defaults = _defaults(cli.proxy.command)
     shared = ProxySettings(**{field.name: defaults[field.name] for field in fields(ProxySettings)})
 
-    def start(settings: ProxySettings) -> LinkOf:
-        backend, credentials = (
-            Backend(server, settings, tally.count_silence),
-            ProxyCredentials(settings),
-        )
-        _loaded(credentials.node, ALPN, "http/1.1")
-        tasks.spawn(
-            "monitor", BackendMonitor(backend, credentials, tally.count_members, lambda: True).run
-        )
+    def start(credentials: ProxyCredentials) -> LinkOf:
+        backend = Backend(server, shared, tally.count_silence)
+        monitor = BackendMonitor(backend, credentials, tally.count_members, lambda: True)
+        tasks.spawn("monitor", monitor.run)
         return lambda: backend.path and backend.path.link
 
-    return [start(replace(shared, kubeconfig=kubeconfig)) for kubeconfig in kubeconfigs]
+    everyones = [ProxyCredentials(replace(shared, kubeconfig=path)) for path in kubeconfigs]
+    _load([credentials.node for credentials in everyones], ALPN, "http/1.1")
+    return [start(credentials) for credentials in everyones]
 
 
-def _loaded(credentials: Credentials, *alpn: str) -> Credentials:
-    """Read the files and build the TLS context before the clock starts."""
-    if credentials.problem:
-        sys.exit(credentials.problem)
-    _context_for(connect.require_bundle(credentials), alpn)
-    return credentials
+def _load(everyones: list[Credentials], *alpn: str) -> None:
+    """Read the files and build the TLS contexts before the clock starts."""
+    for credentials in everyones:
+        if credentials.problem:
+            sys.exit(credentials.problem)
+        _context_for(connect.require_bundle(credentials), alpn)
+    files.poll_files()  # From here on they are read from memory, as in a daemon.
 
 
 def _report(nodes: list[LinkOf], tally: Tally) -> None:
@@ -209,6 +209,7 @@ def _report(nodes: list[LinkOf], tally: Tally) -> None:
 def main(part: str, server: HostPort, folder: Path, count: int) -> None:
     log.configure(level="error")
     raise_descriptor_limit()
+    gevent.config.track_greenlet_tree = False  # As in a daemon.
     nodes, tally = [SimulatedNode(number) for number in range(count)], Tally()
     # One node a process needs neither this way of dialling nor room for thousands of TLS contexts.
     with patch.multiple(

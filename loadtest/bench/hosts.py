@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
+from http import HTTPStatus
+from itertools import product
 
 from demo.waiting import eventually
 from kubegate.wire.address import HostPort
@@ -21,6 +23,7 @@ from loadtest.bench.rigs import egress_route, tcp_route
 from loadtest.bench.workloads import Route
 from tests.lab import Deployment, deploy
 from tests.lab.control_plane import EGRESS_SOCKET
+from tests.lab.deployment import Daemon
 
 CONTROL_PLANE = "cp1"
 API_SERVER, PROXY = HostPort("127.0.0.1", 6443), HostPort("127.0.0.1", 7443)
@@ -64,8 +67,9 @@ def relays(settings: Settings) -> Iterator[Table]:
             one_hop.append(tcp_route(f"HAProxy, {name}", far, second))
             two_hops.append(tcp_route(f"two HAProxy, {name}", near, first, second))
         direct, gate_address = tcp_route("direct", exposed), HostPort(server.ip, 6443)
-        race = partial(_race, settings, direct)
-        yield from race("Gate", one_hop, [tcp_route("gate", gate_address, gate)])
+        alone = tcp_route("gate", gate_address, gate)
+        _require_preserved_address(lab, alone, target)
+        tables = list(_race(settings, direct, "Gate", one_hop, [alone]))
 
         proxy = _started(lab, "proxy", WORKER, f"--balancer={gate_address}")
         ours = [tcp_route("proxy and gate", PROXY, proxy, gate)]
@@ -73,11 +77,30 @@ def relays(settings: Settings) -> Iterator[Table]:
         flags = [f"--listen={listen}", f"--admin={free_address('127.0.0.1')}", "--no-plain-relay"]
         command = ["kubegate", "proxy", *flags, f"--balancer={gate_address}", "--state-dir=/run/l"]
         ours.append(tcp_route("the same on the link", listen, worker.spawn(command), gate))
-        yield from race("Proxy and gate", two_hops, ours)
+        for streams, route in enumerate(ours):
+            with closing(route.open()):
+                eventually(partial(_has_streams, lab, streams), f"{route.name} to take its route")
+        tables += _race(settings, direct, "Proxy and gate", two_hops, ours)
         if lost := lab.daemon("gate", CONTROL_PLANE).metric(
             "kubegate_gate_client_ip_fallbacks_total"
         ):
             raise RuntimeError(f"the gate did not preserve the address of {lost:g} clients")
+    yield from tables
+
+
+def _require_preserved_address(lab: Deployment, route: Route, target: HostPort) -> None:
+    client = lab.cluster.host(WORKER).ip
+    command = ["ss", "--no-header", "--tcp", "--numeric", "src", str(target), "dst", client]
+
+    def is_seen() -> bool:
+        with closing(route.open()):
+            return bool(lab.cluster.host(CONTROL_PLANE).run(command).stdout)
+
+    eventually(is_seen, "the target to see the client's address")
+
+
+def _has_streams(lab: Deployment, count: int) -> bool:
+    return lab.daemon("gate", CONTROL_PLANE).metric("kubegate_gate_link_streams") == count
 
 
 def tunnels(settings: Settings) -> Iterator[Table]:
@@ -116,8 +139,10 @@ def worker(settings: Settings) -> Iterator[Table]:
             f"https://{gate_address}",
         )
         repoint = "{restart-command: 'true', confirm-within: '0'}"
-        host.write("/etc/kubegate/config.yaml", f"repoint: {repoint}\n")
-        pages = [lab.add(part, WORKER) for part in ("agent", "proxy")]
+        start_target(host, target := free_address(host.ip), API_SERVER)
+        config = f"repoint: {repoint}\nagent: {{node-port: [{target.port}]}}\n"
+        host.write("/etc/kubegate/config.yaml", config)
+        pages = [lab.add(part, WORKER) for part in ("agent", "proxy", "repoint")]
 
         def at_rest(name: str, processes: Sequence[Running]) -> Row:
             time.sleep(settings.quiet_seconds)
@@ -126,10 +151,10 @@ def worker(settings: Settings) -> Iterator[Table]:
         rows = []
         for commands in (["worker"], ["agent", "proxy", "repoint"]):
             processes = [host.spawn(["kubegate", each], name=each) for each in commands]
-            for daemon in pages:
-                eventually(daemon.ready, f"a ready {daemon.part}")
-                for path in ("/", "/status", "/metrics"):
-                    daemon.get(path)
+            for daemon, path in product(pages, ("/healthz", "/", "/status", "/metrics")):
+                eventually(partial(_serves, daemon, path), f"{path} of the {daemon.part}")
+            route = egress_route("the tunnel", server.path(EGRESS_SOCKET), target, processes)
+            workloads.bulk(route, settings.seconds)
             rows.append(at_rest(f"kubegate {', '.join(commands)}", processes))
             for each in commands:
                 host.kill(each)
@@ -138,5 +163,9 @@ def worker(settings: Settings) -> Iterator[Table]:
             _, agent = start_konnectivity(lab.cluster, programs, "grpc", CONTROL_PLANE, socket)
             haproxy = start_haproxy(host, PROXY, gate_address, splice=False)
             rows.append(at_rest("konnectivity's agent and HAProxy", [agent, haproxy]))
-    note = "Each admin port has served its page, its status and its metrics."
+    note = "Each of our admin ports has served its pages, and the agent has carried a download."
     yield Table("A worker at rest", ["", "anonymous MB", "resident MB"], rows, note)
+
+
+def _serves(daemon: Daemon, path: str) -> bool:
+    return daemon.get(path)[0] == HTTPStatus.OK

@@ -11,6 +11,7 @@ from demo.stack import Stack
 from demo.waiting import eventually
 from demo.workspace import Process
 from kubegate.wire.address import HostPort
+from kubegate.wire.socket_end import PIPE_SIZE
 
 KONNECTIVITY_PROGRAMS = ("proxy-server", "proxy-agent")
 
@@ -18,6 +19,7 @@ _HAPROXY = """\
 global
     nbthread 1
     maxconn 400
+    tune.pipesize {pipe_size}
 defaults
     mode tcp
     timeout connect 5s
@@ -36,8 +38,9 @@ def find_haproxy() -> str | None:
 
 
 def haproxy_config(bind: object, target: HostPort, *, splice: bool) -> str:
-    """One thread, default buffers, and no log."""
-    return _HAPROXY.format(bind=bind, options="option splice-auto" if splice else "", target=target)
+    """One thread, default buffers, and no log. It splices through pipes as large as ours."""
+    options = "option splice-request\n    option splice-response" if splice else ""
+    return _HAPROXY.format(bind=bind, options=options, target=target, pipe_size=PIPE_SIZE)
 
 
 def start_haproxy(

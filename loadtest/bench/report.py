@@ -91,4 +91,7 @@ def descriptors(processes: Iterable[Running]) -> int:
 
 def _members(processes: Iterable[Running]) -> list[psutil.Process]:
     mains = [psutil.Process(process.pid) for process in processes]
+    for main in mains:
+        if main.status() == psutil.STATUS_ZOMBIE:  # It would count as using nothing.
+            raise RuntimeError(f"{main.name()} has exited during the measurement")
     return [member for main in mains for member in (main, *main.children(recursive=True))]

@@ -31,8 +31,9 @@ def listening(stack: Stack, module: str, address: HostPort, *arguments: object) 
 
 @contextmanager
 def api_rig(*parts: str, workers: int = 1) -> Iterator[tuple[Stack, HostPort]]:
-    """A stack whose one API server's address belongs to a target."""
-    stack = Stack(1, int("proxy" in parts), parts=parts, flags={"gate": ["--workers", workers]})
+    """A stack whose one API server's address belongs to a target. A proxy uses its link."""
+    flags = {"gate": [f"--workers={workers}"], "proxy": ["--no-plain-relay"]}
+    stack = Stack(1, int("proxy" in parts), parts=parts, flags=flags)
     host = stack.control_planes[0]
     api = host.api
     target, api.address = api.address, HostPort(api.address.host, stack.workspace.free_port())

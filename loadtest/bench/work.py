@@ -1,6 +1,5 @@
 """What users do, through real API servers that differ only in their way to the node."""
 
-import base64
 import json
 import socket
 import sys
@@ -20,6 +19,7 @@ from loadtest.bench.report import Row, Settings, Table
 from loadtest.bench.webhook import WARNING
 from tests.lab import Cluster, deploy
 from tests.lab.control_plane import ADMIN_CONF, EGRESS_SOCKET
+from tests.lab.webhooks import register_webhook
 
 SIZE = 100_000_000
 EXECS, CREATES = 10, 200  # In each round.
@@ -62,6 +62,9 @@ def work(settings: Settings) -> Iterator[Table]:
             eventually(partial(_has_written, cluster, cp), f"the pod from {cp}")
             eventually(partial(_creates, cluster, cp, 1), f"the webhook from {cp}")
         figures = _measure(cluster, routes, settings.rounds)
+        carried = lab.daemon("tunnel", routes[_OURS]).metric("kubegate_tunnel_bytes_total")
+        if carried < 2 * SIZE * settings.rounds:
+            raise RuntimeError(f"the tunnel carried only {carried:g} bytes, so it was bypassed")
     yield Table("Real work", ["", *_HEADER], [[name, *row] for name, row in figures.items()])
     if peers:
         best = map(min, zip(*(figures[name] for name in peers), strict=True))
@@ -146,19 +149,5 @@ def _add_webhook(cluster: Cluster) -> None:
     cluster.host(WORKER).spawn(["sh", "-c", enter, "sh", *server, identity.cert, identity.key])
     spec = {"selector": {"app": POD}, "ports": [{"port": 443, "targetPort": WEBHOOK_PORT}]}
     cluster.api(f"{_DEFAULT}/services", {"metadata": {"name": POD}, "spec": spec})
-    rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"]}
-    webhook = {
-        "name": "bench.kubegate.test",
-        "clientConfig": {
-            "service": {"namespace": "default", "name": POD},
-            "caBundle": base64.b64encode(cluster.ca.cert.read_bytes()).decode(),
-        },
-        "rules": [rule | {"resources": ["configmaps"]}],
-        "objectSelector": {"matchLabels": {"hook": "yes"}},
-        "admissionReviewVersions": ["v1"],
-        "sideEffects": "None",
-    }
-    cluster.api(
-        "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations",
-        {"metadata": {"name": POD}, "webhooks": [webhook]},
-    )
+    selector = {"matchLabels": {"hook": "yes"}}
+    register_webhook(cluster, f"default/{POD}", "configmaps", objectSelector=selector)

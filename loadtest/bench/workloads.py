@@ -72,21 +72,21 @@ def many(route: Route, seconds: float) -> float:
         opened = [stack.enter_context(closing(route.open())) for _ in range(MANY)]
         channels = {channel.sock.fileno(): channel for channel in opened}
         missing = dict.fromkeys(channels, len(MESSAGE))
-        start, done = perf_counter(), 0
+        start, done = perf_counter(), dict.fromkeys(channels, 0)
         for descriptor, channel in channels.items():
             poller.register(descriptor, select.EPOLLIN)
             channel.send(MESSAGE)
-        while (elapsed := perf_counter() - start) < seconds or not done:
-            if not (events := poller.poll(TIMEOUT)):
+        while (elapsed := perf_counter() - start) < seconds or not all(done.values()):
+            if elapsed > seconds + TIMEOUT or not (events := poller.poll(TIMEOUT)):
                 raise TimeoutError(f"{route.name} stopped answering")
             for descriptor, _ in events:
                 channel = channels[descriptor]
                 missing[descriptor] -= channel.receive()
                 if not missing[descriptor]:
-                    done += 1
+                    done[descriptor] += 1
                     missing[descriptor] = len(MESSAGE)
                     channel.send(MESSAGE)
-        return done / elapsed
+        return sum(done.values()) / elapsed
 
 
 def dials(route: Route, seconds: float) -> float:

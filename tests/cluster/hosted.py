@@ -1,6 +1,5 @@
 """What the tests of a hosted cluster run in the tenant: agents, a web server and a webhook."""
 
-import base64
 import json
 import secrets
 import threading
@@ -21,6 +20,7 @@ from tests.lab.tenant import (
     rolled_out,
     slowly,
 )
+from tests.lab.webhooks import register_webhook
 from tests.oidc.provider import Signer
 
 DEFAULT, AGENTS = "/api/v1/namespaces/default", "/api/v1/namespaces/kubegate"
@@ -75,7 +75,8 @@ def hosted_tenant(**shape):
         tenant.api(f"{DEFAULT}/pods", node.pod_manifest("web", "t2", node.WEB_SERVER))
         spec = {"selector": {"app": "dex"}, "ports": [{"port": 443, "targetPort": 8443}]}
         tenant.api("/api/v1/namespaces/auth/services", {"metadata": {"name": "dex"}, "spec": spec})
-        register_webhook(tenant, "configmaps", objectSelector={"matchLabels": {"hook": "yes"}})
+        selector = {"matchLabels": {"hook": "yes"}}
+        register_webhook(tenant, "auth/dex", "configmaps", objectSelector=selector)
         yield tenant
 
 
@@ -92,23 +93,6 @@ def _extension_server(tenant):
     with server:
         yield
         server.shutdown()
-
-
-def register_webhook(tenant, resource, **selectors):
-    ca = base64.b64encode(tenant.ca.cert.read_bytes()).decode()
-    rule = {"apiGroups": ["*"], "apiVersions": ["v1"], "operations": ["CREATE"]}
-    webhook = {
-        "name": "hook.kubegate.test",
-        "clientConfig": {"service": {"namespace": "auth", "name": "dex"}, "caBundle": ca},
-        "rules": [rule | {"resources": [resource]}],
-        **selectors,
-        "admissionReviewVersions": ["v1"],
-        "sideEffects": "None",
-    }
-    tenant.api(
-        "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations",
-        {"metadata": {"name": resource}, "webhooks": [webhook]},
-    )
 
 
 def install_agents(tenant, kind, *settings):

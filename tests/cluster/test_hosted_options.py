@@ -10,6 +10,7 @@ from tests.cluster import hosted
 from tests.cluster.hosted import AGENTS, DEFAULT
 from tests.lab import node, wait_for
 from tests.lab.tenant import TUNNEL_NAME, pod_spec, slowly
+from tests.lab.webhooks import register_webhook
 from tests.tunnel.hosted import log_in
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
@@ -168,7 +169,7 @@ def test_no_webhook_call_fails_over_tcp_while_the_agents_restart(tenant):
 def test_new_replicas_are_found_though_their_leases_need_a_webhook(tenant):
     """They use the GRPC mode, for the next test."""
     selector = {"matchLabels": {"kubernetes.io/metadata.name": "kubegate"}}
-    hosted.register_webhook(tenant, "leases", namespaceSelector=selector)
+    register_webhook(tenant, "auth/dex", "leases", namespaceSelector=selector)
     manifests = tenant.manifests()
     files = egress_of(manifests)
     files["egress.yaml"] = files["egress.yaml"].replace("HTTPConnect", "GRPC")
