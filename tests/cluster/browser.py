@@ -53,6 +53,7 @@ def watched_page(browser, *urls):
 
 def assert_fits(page, name):
     """At both widths no word is broken or cut off. The folder $SCREENSHOTS gets pictures."""
+    page.wait_for_load_state()  # After a link, the title is there before the style sheets.
     faults = []
     for size, label, scheme in ((PHONE, "phone", "dark"), (DESKTOP, "desktop", "light")):
         page.set_viewport_size(size)

@@ -85,7 +85,9 @@ def datagram_arrives(source, address, receiver, port=0, protocol=0):
         sock.sendto(b"from " + source.name.encode(), (address, port))
     receiver.settimeout(PATIENCE_SECONDS)
     with suppress(TimeoutError):
-        return receiver.recv(100).endswith(source.name.encode())
+        while not receiver.recv(100).endswith(source.name.encode()):
+            pass  # An earlier call's, which came late.
+        return True
     return False
 
 

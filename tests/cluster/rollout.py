@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from http.client import HTTPException
 
 import yaml
@@ -12,6 +13,7 @@ import yaml
 from cli.setup.api_server import MANIFEST, Pod
 from tests.lab import wait_for
 from tests.lab.control_plane import ADMIN_CONF, PKI
+from tests.lab.image import IMAGE
 from tests.lab.kubeadm import BRISK
 
 MAX_REQUESTS = 20_000
@@ -47,6 +49,20 @@ def give_client_admin_conf(cluster):
     cluster.host("client").write(
         "/run/admin.conf", cluster.host("cp1").path(ADMIN_CONF).read_text()
     )
+
+
+def await_control_planes(cluster):
+    """kubeadm may end before the kubelet reports an API server's pod, and setup refuses so long."""
+    for cp in cluster.cp_names:
+        mirror_pod = "-nkube-system", "pod", f"kube-apiserver-{cp}"
+        wait_for("ready node", partial(cluster.is_ready, "node", cp))
+        wait_for("API server", partial(cluster.is_ready, *mirror_pod), 120)
+
+
+def await_scheduler(cluster):
+    """`kubeadm upgrade` gives a Job 15 s, and a scheduler that was cut off takes longer."""
+    cluster.kubectl("create", "job", "first", f"--image={IMAGE}", "--", "true")
+    wait_for("a Job", lambda: cluster.get("job", "first")["status"].get("succeeded"), 180)
 
 
 def api_server(cluster, cp):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from cli.setup.identity import KUBECONFIG
 from tests.lab import deploy, wait_for
 
 
@@ -62,6 +63,9 @@ def test_a_dark_balancer_is_the_only_broken_hop(lab):
 
 def test_a_missing_role_and_an_open_admin_port(lab):
     lab.cluster.kubectl("delete", "rolebinding", "kubegate:control-planes", on="cp1")
+    ask = ["kubectl", f"--kubeconfig={KUBECONFIG}", "auth", "can-i", "list", "endpoints/kubernetes"]
+    cp1 = lab.cluster.host("cp1")
+    wait_for("loss of the role", lambda: cp1.run(ask, check=False).stdout.startswith("no"))
     tunnel = lab.daemon("tunnel", "cp1")
     tunnel.flags.append("--admin=0.0.0.0:8181")
     tunnel.restart()

@@ -123,8 +123,11 @@ def test_clients_fall_back_on_the_link_when_plain_relays_fail(relaying, rule):
         undo.callback(host.run, ["ip", "address", "del", f"{other}/32", "dev", "eth0"])
         host.run(["nft", "-f", "-"], input=table)
         undo.callback(host.run, ["nft", "delete", "table", "ip", "fault"])
-        assert all(relaying.ask() for _ in range(5))
-        assert "link" in relay_routes(relaying)
+        routes = set()
+        for _ in range(5):
+            assert relaying.ask()
+            routes |= relay_routes(relaying)  # Plain relays are tried again after a few seconds.
+        assert "link" in routes
         assert relaying.server_of(held)
 
 

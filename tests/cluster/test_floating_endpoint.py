@@ -14,6 +14,7 @@ from tests.cluster.rollout import (
     assert_answers,
     assert_healthy,
     assert_only_tickets_get_in,
+    await_control_planes,
     configuration,
     give_client_admin_conf,
 )
@@ -50,6 +51,7 @@ def cluster():
         cluster.init({"kind": "InitConfiguration"} | local, dual_stack)
         cluster.join("cp2", configuration={"controlPlane": local})
         give_client_admin_conf(cluster)
+        await_control_planes(cluster)
         yield cluster
 
 

@@ -177,6 +177,8 @@ def test_a_revocation_cuts_at_every_gate_and_holds_with_the_api_server_down(lab)
     assert all(gate.metric("kubegate_gate_cut_connections_total") for gate in lab.all("gate"))
     assert "kubegate: ticket was revoked" in refusal(lab, other)
 
+    saved = c.host("cp1").path("/var/lib/kubegate/policy.json")
+    wait_for("saved revocation", lambda: json.loads(saved.read_text())["revoked_tickets"])
     api_server = c.host("cp1").processes["kube-apiserver"]
     api_server.kill()
     api_server.wait()

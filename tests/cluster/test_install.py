@@ -9,10 +9,15 @@ import pytest
 import yaml
 
 from cli.setup.api_server import ClusterConfiguration
-from tests.cluster.rollout import api_server, configuration, give_client_admin_conf, outside
-from tests.lab import wait_for
+from tests.cluster.rollout import (
+    api_server,
+    await_scheduler,
+    configuration,
+    give_client_admin_conf,
+    outside,
+)
+from tests.lab import LabError, wait_for
 from tests.lab.control_plane import ADMIN_CONF, POD_CIDR
-from tests.lab.image import IMAGE
 from tests.lab.kubeadm import KubeadmCluster
 from tests.lab.manual import Manual
 from tests.lab.node import KUBELET_CONF
@@ -168,7 +173,14 @@ def test_the_gates_come_to_enforce(cluster, manual):
     refused = outside(cluster, "admin.conf", "get", "nodes")
     assert refused.returncode != 0
     assert "ticket" in refused.stderr
-    manual.follow("A running cluster", "7. Check")
+
+    def check():  # It changes nothing, and the gates have only just been replaced.
+        try:
+            return manual.follow("A running cluster", "7. Check")
+        except LabError as error:
+            raise OSError(error) from None
+
+    wait_for("clean check", check, 120)
 
 
 def test_a_stopped_gate_leaves_the_api_servers_probes_passing(cluster):
@@ -210,9 +222,7 @@ def test_kubeadm_upgrade_keeps_what_setup_did(cluster, manual):
     config["data"]["ClusterConfiguration"] = yaml.safe_dump(settings)
     cluster.kubectl("replace", "-f-", input=json.dumps(config))
 
-    # kubeadm gives a Job 15 s, and the gate that was stopped may have cut the scheduler off.
-    cluster.kubectl("create", "job", "first", f"--image={IMAGE}", "--", "true")
-    wait_for("a Job", lambda: cluster.get("job", "first")["status"].get("succeeded"), 180)
+    await_scheduler(cluster)  # The gate that was stopped may have cut it off.
 
     manual.follow("Upgrading", "Kubernetes")
 

@@ -158,7 +158,10 @@ def test_a_worker_learns_the_pod_network_from_kubeadm(site):
         ["rolebinding", "nodes", "--role=nodes-kubeadm-config", "--group=system:nodes"],
     ):
         site.cluster.kubectl("create", "-nkube-system", *what)
+    may_read = ["auth", "can-i", "get", "configmaps/kubeadm-config", "-nkube-system"]
+    may_read += ["--as=system:node:worker", "--as-group=system:nodes"]
     try:
+        wait_for("the role", lambda: not site.cluster.kubectl(*may_read, check=False).returncode)
         with holding(site.outsider, pod, site.worker):
             expect_at(site.outsider, site.worker, site.worker.ip, set(), {KUBELET}, pod)
             assert "problem: the pods in 10.244.0.0/16" in site.doctor()[-1]
@@ -396,7 +399,7 @@ def test_a_change_on_trial_is_undone_unless_confirmed(site):
     site.lockdown("remove")
     site.lockdown("apply", *closing_ssh, "--confirm-within=1h")
     wake_the_undo(site.target)
-    assert site.nft("list", "ruleset") == ""
+    wait_for("removal of the table", lambda: site.nft("list", "ruleset") == "")
 
 
 def wake_the_undo(host):

@@ -67,7 +67,8 @@ def test_every_panel_has_data_and_only_trouble_raises_an_alert(running):
 
     for expression in dashboard_queries():
         eventually(lambda expression=expression: query(expression), expression)
-    assert pending() == set()
+    # A scrape that takes over a second counts as a daemon that is down, until the next.
+    eventually(lambda: pending() == set(), "no alert")
 
     daemons["agent"].kill()
     expected = {"KubeGateDown", "KubeGateNodesWithoutAgent"}

@@ -16,6 +16,7 @@ from tests.cluster.rollout import (
     assert_answers,
     assert_healthy,
     assert_only_tickets_get_in,
+    await_control_planes,
     configuration,
     give_client_admin_conf,
     put_back,
@@ -40,14 +41,8 @@ def cluster():
         cluster.init(configuration(("enable-aggregator-routing", "true")))
         cluster.join("cp2")
         give_client_admin_conf(cluster)
-        for cp in cluster.cp_names:
-            wait_for("ready node", lambda cp=cp: cluster.is_ready("node", cp))
-            wait_for("API server", lambda cp=cp: cluster.is_ready(*mirror_pod(cp)), 120)
+        await_control_planes(cluster)
         yield cluster
-
-
-def mirror_pod(cp):
-    return "-nkube-system", "pod", f"kube-apiserver-{cp}"
 
 
 def gate_status(cluster, cp):

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gateway.tickets.ticket import UnverifiedToken
 from tests.cluster.carrying import SERVICE_ACCOUNTS, carrying, service_account_token
 from tests.lab import deploy, wait_for
 from tests.lab.control_plane import ADMIN_CONF
@@ -120,6 +121,9 @@ def test_a_revocation_outlasts_a_broken_configmap_and_a_restart_without_an_api_s
     operate(lab, "revoke", f"--ticket-file={revoked.ticket}")
     watch.wait(60)
     revoked.wait_to_hear("ticket was revoked; ask the cluster's operator for a new one")
+    ticket_id = UnverifiedToken.parse(revoked.ticket.read_text().strip()).ticket().id
+    saved = gate.host.path("/var/lib/kubegate/policy.json")
+    wait_for("saved revocation", lambda: ticket_id in saved.read_text())
 
     cluster.api(CONFIGMAP, {"data": {"policy.json": "{"}}, method="PATCH")
     for each in lab.all("gate"):

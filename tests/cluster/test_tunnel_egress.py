@@ -116,6 +116,7 @@ def lab():
         lab.cluster.run_pod("web", "w1")
         expose(lab.cluster, "web", 80, 8080)
         install_extensions(lab.cluster)
+        lab.wait_linked()
         yield lab
 
 

@@ -1,5 +1,6 @@
 """What the units of `kubegate setup` promise, under real systemd and with no cluster."""
 
+import json
 import re
 import socket
 
@@ -31,8 +32,15 @@ def host():
         host = network.add_host("cp1", systemd=True)
         settings = ["--part=gate", "--part=agent", f"--node-ip={host.ip}", "--load-balancer=none"]
         host.run([*SETUP, *settings, "--apply"], timeout=180)
-        wait_for("gate", lambda: host.accepts(6443))
+        wait_for("gate", lambda: is_serving(host))
         yield host
+
+
+def is_serving(host):
+    """The port is open earlier, while the gate ignores a reload and has yet to store its socket."""
+    answer = host.run(["curl", "--silent", "--fail", "127.0.0.1:8081/status"], check=False)
+    checks = [] if answer.returncode else json.loads(answer.stdout)["checks"]
+    return any(check["name"] == "listening" and check["ok"] for check in checks)
 
 
 def show(host, unit, name):
@@ -62,13 +70,15 @@ def test_the_gate_is_replaced_without_refusing_a_connection(host, verb):
             host.connect(host.ip, 6443, timeout=30).close()
         except ConnectionRefusedError:
             pytest.fail("a connection was refused")
-        return show(host, GATE, "SubState") == "running" and show(host, GATE, "MainPID") != old
+        # In this order, or the state could still be the old gate's.
+        is_new = show(host, GATE, "MainPID") not in (old, "0")
+        return is_new and show(host, GATE, "SubState") == "running" and is_serving(host)
 
     wait_for("new gate", replaced, timeout=120)
 
 
 def test_a_gate_that_is_told_that_none_follows_takes_its_port_from_systemd(host):
-    assert show(host, GATE, "NFileDescriptorStore") == "1"
+    wait_for("stored socket", lambda: show(host, GATE, "NFileDescriptorStore") == "1")
     host.run(["systemctl", "kill", "--kill-who=main", "--signal=WINCH", GATE])
     wait_for("release", lambda: show(host, GATE, "NFileDescriptorStore") == "0")
     assert host.accepts(6443)

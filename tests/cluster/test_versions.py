@@ -9,6 +9,8 @@ from tests.cluster.rollout import (
     api_server,
     assert_healthy,
     assert_only_tickets_get_in,
+    await_control_planes,
+    await_scheduler,
     configuration,
     give_client_admin_conf,
     outside,
@@ -57,6 +59,7 @@ def enforcing():
         cluster.join("cp2", "w1")
         cluster.run_pod("web", "w1")
         give_client_admin_conf(cluster)
+        await_control_planes(cluster)
         manual = Manual(cluster, "install.md")
         manual.follow("A running cluster", "1. Start the node daemons")
         manual.follow("A running cluster", "2. Put each API server behind its gate and tunnel")
@@ -76,6 +79,7 @@ def test_kubeadm_upgrades_to_the_next_version_behind_enforcing_gates(enforcing):
     cluster.load_images(NEW)
     for name in nodes:
         cluster.upgrade_program(name, "kubeadm", NEW)
+    await_scheduler(cluster)
 
     with steady_client(cluster):
         manual.follow("Upgrading", "Kubernetes", VERSION=f"v{NEW}")
