@@ -52,9 +52,10 @@ class RawPeer(PlainPeer):
         self.send(CONTROL, encode(message) + b"\n")
 
     def hear(self, stream_id):
-        while (event := self.expect(events.DataReceived)).stream_id != stream_id:
-            pass
-        return event.data
+        while True:
+            for event in self.events():  # One read may hold the data of several streams.
+                if isinstance(event, events.DataReceived) and event.stream_id == stream_id:
+                    return event.data
 
 
 class Subject:

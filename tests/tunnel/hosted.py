@@ -83,7 +83,9 @@ class ConnectProxy(Server):
 
     def _carry(self, client):
         head = b""
-        while not head.endswith(b"\r\n\r\n") and (byte := client.recv(1)):
+        while not head.endswith(b"\r\n\r\n"):
+            if not (byte := client.recv(1)):
+                return  # A client that was killed before it asked has made no request.
             head += byte
         target = head.decode().partition(" ")[2].partition(" ")[0]
         self.asked.append(target)

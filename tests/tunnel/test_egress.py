@@ -265,6 +265,7 @@ def test_a_node_without_an_agent(stack, cp, dial):
     assert status["tables"]["failed_dials"][0]["target"] == "bare:10250"
     assert cp.tunnel.metric("kubegate_tunnel_nodes_without_agent") == 1
     stack.store.delete("nodes", "bare")
+    eventually(lambda: cp.tunnel.metric("kubegate_tunnel_nodes") == len(stack.hosts))
 
 
 def test_silent_connections_are_closed(silent):

@@ -35,7 +35,8 @@ from tests.tunnel.helpers import (
     states,
 )
 
-PATIENT = ["--drain-timeout=60s", "--silence-timeout=5s"]
+# A ping may go unanswered for half the silence timeout, which must outlast a stall of 3 s.
+PATIENT = ["--drain-timeout=60s", "--silence-timeout=7s"]
 
 
 @pytest.fixture(scope="module")

@@ -34,8 +34,9 @@ class Pods:
 
 
 @pytest.fixture(autouse=True)
-def _short_interval(monkeypatch):
+def _quick_and_patient(monkeypatch):
     monkeypatch.setattr(node_ports, "MIN_LIST_INTERVAL_SECONDS", 0.01)
+    monkeypatch.setattr(node_ports, "LIST_TIMEOUT_SECONDS", 600)
 
 
 def test_only_tcp_ports_of_living_host_network_pods_count():
@@ -63,11 +64,11 @@ def test_a_new_pod_counts_at_once_and_a_gone_one_when_the_answer_is_old(monkeypa
     assert ports.declares(1)
     api.pods.clear()
     monkeypatch.setattr(node_ports, "FRESH_SECONDS", 0)
+    monkeypatch.setattr(node_ports, "RECHECK_SECONDS", 30)
     assert not ports.declares(1)
 
 
 def test_a_dial_to_a_known_port_does_not_wait_for_a_busy_api_server(monkeypatch):
-    monkeypatch.setattr(node_ports, "LIST_TIMEOUT_SECONDS", 600)
     monkeypatch.setattr(node_ports, "FRESH_SECONDS", 0)
     api = Pods(host_pod(1))
     ports = NodePorts(api, lambda: "w1")
@@ -76,6 +77,7 @@ def test_a_dial_to_a_known_port_does_not_wait_for_a_busy_api_server(monkeypatch)
     api.pods.clear()
     assert ports.declares(1)
     api.answering.set()
+    monkeypatch.setattr(node_ports, "RECHECK_SECONDS", 30)
     assert not ports.declares(1)
 
 

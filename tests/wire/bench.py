@@ -4,9 +4,10 @@ import os
 import socket
 import struct
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import gevent
+import gevent.select
 import h2.config
 import h2.connection
 
@@ -41,13 +42,17 @@ def passes(source, sink, size):
     return intact
 
 
+def _gets_room(sock):
+    """Many short waits, since a stall of this process would use up a long one in a single turn."""
+    return any(gevent.select.select([], [sock], [], 0.015)[1] for _ in range(20))
+
+
 def fill(sock):
     """Send until everything on the way is full, and return what was sent."""
     sent, block = bytearray(), os.urandom(1 << 16)
-    sock.settimeout(0.3)
-    with suppress(TimeoutError):
-        while len(sent) < 1 << 28:
-            sent += block[: sock.send(block)]
+    sock.settimeout(0)
+    while len(sent) < 1 << 28 and _gets_room(sock):
+        sent += block[: sock.send(block)]
     sock.settimeout(None)
     assert len(sent) < 1 << 28, "nothing pushed back"
     return bytes(sent)

@@ -26,7 +26,7 @@ from kubegate.wire.pending import PendingLimiter, source_key
 from kubegate.wire.sockets import Listener, deadline, dial, listen_tcp, listen_unix
 from kubegate.wire.tls import TlsError, TlsSocket
 from tests.support import free_port, read_exactly, read_to_end
-from tests.wire.bench import bundle_of
+from tests.wire.bench import bundle_of, until
 
 
 def serve(bench, handler):
@@ -69,6 +69,7 @@ def test_a_listener_outlasts_running_out_of_descriptors_and_does_not_spin(bench,
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
     try:
+        until(lambda: failures)
         gevent.sleep(5 * sockets.ACCEPT_RETRY_SECONDS)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
