@@ -3,12 +3,21 @@
 import base64
 import json
 from http.client import HTTPConnection
+from types import SimpleNamespace
+from unittest.mock import Mock
 
+import pytest
+from gevent import GreenletExit
+
+from agent import tunnel_links
 from agent.daemon import MEMBERS_FILE
+from agent.tunnel_links import DialState, TunnelLink, TunnelLinks
 from demo.balancer import Backend, Balancer
 from demo.client import TIMEOUT
 from demo.stack import Stack
 from gateway.tunnel import replicas
+from kubegate.cluster.members import Members
+from kubegate.link.messages import Hello, Member, Role
 from kubegate.wire.address import HostPort
 from kubegate.wire.client_hello import ClientHelloParser
 from tests.gate.test_upgrade import released  # noqa: F401
@@ -162,3 +171,39 @@ def test_a_replica_that_dies_is_dropped_and_its_lease_deleted(monkeypatch):
         found._leases._apply("MODIFIED", api.own)
     assert [[member.address for member in members] for members in told] == [[own, other], [own]]
     assert api.deleted == ["other"]
+
+
+@pytest.mark.parametrize(("fleet", "pause"), [(200, 2), (1000, 10), (5000, 20)])
+def test_the_search_for_a_replica_is_paced_by_the_fleets_size(monkeypatch, tmp_path, fleet, pause):
+    """Every dial leads to the replica that the agent holds. Only its waits move the clock."""
+    shared, own, other = (HostPort(f"10.0.0.{number}", 8180) for number in (1, 2, 3))
+    peer = Mock(hello=Hello("cp1", Role.TUNNEL, own, links=fleet), link=Mock(closed=False))
+    held, now, steps = TunnelLink(shared, peer, None), [0.0], []
+
+    def connect(address):
+        steps.append("dial")
+        if steps.count("dial") == 3:
+            raise GreenletExit
+        return TunnelLink(address, peer, None), None
+
+    def sleep(seconds):
+        steps.append(seconds)
+        now[0] += seconds
+
+    def hear_of_a_replica(timeout):
+        steps.append("news")
+        now[0] += 60
+        held.replicas = (Member(own), Member(other))
+        return True
+
+    chance = SimpleNamespace(random=lambda: 0.25, uniform=lambda low, high: (low + high) / 2)
+    monkeypatch.setattr(tunnel_links, "random", chance)
+    monkeypatch.setattr(tunnel_links, "monotonic", lambda: now[0])
+    monkeypatch.setattr(tunnel_links, "gevent", SimpleNamespace(sleep=sleep))
+    members = Members(tmp_path / MEMBERS_FILE, [shared])
+    links = TunnelLinks(None, members, None, serve=None, declares_port=None, connector=Mock())
+    monkeypatch.setattr(links, "_connect", connect)
+    links.open.add(held)
+    with pytest.raises(GreenletExit):
+        links._keep_dialling(shared, DialState(wake=Mock(wait=hear_of_a_replica)))
+    assert steps == ["dial", pause, "news", 0.25 * pause, "dial", pause, "dial"]

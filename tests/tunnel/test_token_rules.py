@@ -1,9 +1,19 @@
 """Whom a verified ServiceAccount token makes an agent, and for how long."""
 
+from contextlib import suppress
+from types import SimpleNamespace
+from unittest.mock import Mock
+
 import pytest
+from gevent import GreenletExit
 
 from gateway.tunnel import token_login
-from gateway.tunnel.token_login import MAX_UNWATCHED_SECONDS, TokenAgent, TokenLogin
+from gateway.tunnel.token_login import (
+    MAX_KEYS_AGE_SECONDS,
+    MAX_UNWATCHED_SECONDS,
+    TokenAgent,
+    TokenLogin,
+)
 from gateway.tunnel.token_rules import (
     Account,
     LoginError,
@@ -12,6 +22,9 @@ from gateway.tunnel.token_rules import (
     project_pod,
     revocation,
 )
+from kubegate.cluster.api import ApiError
+from kubegate.wire.http_connect import Head
+from tests.oidc.provider import Signer
 from tests.tunnel.hosted import ACCOUNT, NAMESPACE, agent_pod, claims_of
 
 OURS = Account(NAMESPACE, ACCOUNT)
@@ -97,3 +110,33 @@ def test_no_token_counts_once_the_watches_have_long_been_broken(monkeypatch):
     assert login.revoked(agents) == []
     now[0] += 1
     assert login.revoked(agents) == [("a", "the tunnel has lost track of the agents' pods")]
+
+
+def test_no_token_is_admitted_while_the_keys_are_too_old(monkeypatch):
+    now, pod, signer, api = [1000.0], agent_pod("a", "w1"), Signer(), Mock()
+    monkeypatch.setattr(token_login, "monotonic", lambda: now[0])
+    monkeypatch.setattr(
+        token_login, "gevent", SimpleNamespace(sleep=Mock(side_effect=GreenletExit))
+    )
+    login, keys = TokenLogin(api, OURS, "kubegate"), {"keys": [signer.jwk()]}
+    login._pods._complete({f"{NAMESPACE}/a": project_pod(pod)})
+    login._accounts._complete({str(OURS): "uid"})
+    token = signer.sign("https://kubernetes.default.svc", **claims_of(pod, "uid"))
+    request = Head("CONNECT", "tunnel:1", {"authorization": f"Bearer {token}"})
+
+    def fetch_once(answer):
+        api.get.side_effect = [answer]
+        with suppress(GreenletExit):  # At the pause that follows each fetch.
+            login._keep_fetching_keys()
+
+    fetch_once(keys)
+    now[0] += MAX_KEYS_AGE_SECONDS
+    fetch_once(ApiError(503, "it is down"))
+    assert login._check(request).name == "w1"
+    now[0] += 1
+    with pytest.raises(LoginError, match="cannot check tokens") as refusal:
+        login._check(request)
+    assert refusal.value.status == 503
+    assert "it is down" in login.problem
+    fetch_once(keys)
+    assert (login._check(request).name, login.problem) == ("w1", None)
