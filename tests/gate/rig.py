@@ -5,6 +5,7 @@ import tempfile
 import time
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
@@ -19,6 +20,12 @@ from tests.gate.wire import proxy_v2
 from tests.support import assert_no_defect, eventually
 
 CONNECTIONS = "kubegate_gate_connections_total"
+
+# Values for `rig(constants=...)`.
+# A gate that stays ready, however long the stand-in takes to answer /readyz.
+PATIENT = {"gateway.gate.upstream:ANSWER_SECONDS": 30, "gateway.gate.server:WARM_UP_SECONDS": 30}
+# For counting descriptors: any late answer to /readyz otherwise holds one for another 30 s.
+BRIEF_SECOND_CONNECTION = {"kubegate.cluster.late_readyz:KEEP_SECONDS": 1}
 
 
 class Rig:
@@ -94,10 +101,25 @@ class Rig:
         eventually(lambda: self.probe().split()[1] == b"%d" % status, f"{status} on the probe port")
 
 
+def set_constants(stack, constants):
+    """Give each "MODULE:NAME" its value in every process of the gates, from their next start."""
+    (folder := stack.dir / "constants").mkdir()
+    with (folder / "sitecustomize.py").open("w") as file:
+        for place, value in constants.items():
+            module, name = place.split(":")
+            assert hasattr(import_module(module), name), place
+            print(f"import {module}; {module}.{name} = {value!r}", file=file)
+    for host in stack.control_planes:
+        host.gate.env["PYTHONPATH"] = str(folder)
+
+
 @contextmanager
-def rig(*flags, autostart=True, parts=("gate",), control_planes=1):
+def rig(*flags, autostart=True, parts=("gate",), control_planes=1, constants=None):
     flags = {"gate": ["--log-format=json", "--shutdown-delay=0", *flags]}
-    with Stack(control_planes, 1, parts=parts, flags=flags, autostart=autostart) as stack:
+    stack = Stack(control_planes, 1, parts=parts, flags=flags, autostart=autostart)
+    if constants:
+        set_constants(stack, constants)
+    with stack:
         made = Rig(stack)
         yield made
         assert_no_defect(made.gate)

@@ -13,7 +13,7 @@ from gateway.gate.door import MAX_DOOR_HEAD_BYTES
 from gateway.gate.limits import MAX_PENDING_PER_OUTSIDER
 from gateway.tickets.policy import Admission
 from kubegate.wire.address import parse_ip
-from tests.gate.rig import rig, status, ticket_id
+from tests.gate.rig import BRIEF_SECOND_CONNECTION, rig, status, ticket_id
 from tests.gate.wire import (
     HAPROXY_CHECK,
     NLB_CHECK,
@@ -31,7 +31,9 @@ NODE6 = "fd00::21"
 
 @pytest.fixture(scope="module")
 def r():
-    with rig("--inside=192.0.2.0/24", "--pod-cidr=10.244.0.0/16") as made:
+    # The door waits for a refused client to finish its request, however slowly that is sent.
+    constants = BRIEF_SECOND_CONNECTION | {"gateway.gate.door:LINGER_SECONDS": 30}
+    with rig("--inside=192.0.2.0/24", "--pod-cidr=10.244.0.0/16", constants=constants) as made:
         made.stack.store.put(objects.node("six", NODE6))
         eventually(lambda: made.gate.metric("kubegate_gate_nodes") == 3, "the Node to be known")
         yield made
@@ -177,7 +179,8 @@ def test_an_endless_request_head_is_refused(r, header, size):
 def test_revocation_and_expiry_end_open_connections_and_no_others(r):
     with r.holder(r.ticket()) as bystander:
         assert bystander.get("/version").status == 200
-        revoked, expiring = r.door(r.ticket("leaver")), r.door(r.ticket("brief", lifetime=3))
+        revoked = r.door(r.ticket("leaver"))
+        expiring = eventually(lambda: r.door(r.ticket("brief", lifetime=3)), "a use in time")
         r.revoke("leaver")
         assert is_closed(revoked)
         assert is_closed(expiring)

@@ -12,7 +12,7 @@ import pytest
 from demo.client import DOOR_NAME, Client, dial, dial_door
 from gateway.gate.settings import Settings
 from kubegate.wire.address import HostPort, parse_ip
-from tests.gate.rig import rig, status
+from tests.gate.rig import PATIENT, rig, status
 from tests.gate.test_restart import await_workers, steady_traffic
 from tests.support import eventually
 
@@ -36,7 +36,7 @@ def test_an_address_that_is_covered_already_is_skipped(bind, served):
 
 def test_a_floating_address_is_served_grants_nothing_and_follows_a_reload(tmp_path):
     config = tmp_path / "config.yaml"
-    with rig("--workers=2", f"--config={config}", autostart=False) as r:
+    with rig("--workers=2", f"--config={config}", autostart=False, constants=PATIENT) as r:
         first, second = (r.stack.workspace.address(0, last) for last in (200, 201))
         port, probe_port = r.host.address.port, r.host.probe.port
 

@@ -61,6 +61,11 @@ def next_of(control, kind):
     return message
 
 
+def await_readiness(control, ready):
+    """A late answer to /readyz is pushed too, at any time."""
+    eventually(lambda: next_of(control, Readiness).ready == ready, f"ready={ready}", interval=0)
+
+
 def reaches_api_server(link):
     """Whatever the stream names, a ClientHello on it gets an answer."""
     stream, sink = link.open("elsewhere.invalid:22", TIMEOUT), End()
@@ -132,14 +137,14 @@ def test_a_link_that_has_not_been_admitted_can_lose_its_slot(r, connect):
 def test_members_and_readiness_are_pushed(r, connect):
     control = greet(connect(r.worker.ip))
     assert [m.address for m in next_of(control, MemberList).members] == [r.host.address]
-    assert next_of(control, Readiness).ready
+    await_readiness(control, True)
     r.stack.store.put(objects.node("plain", "10.1.1.1"))
     r.stack.store.put(objects.node("cp9", "10.1.1.9", control_plane=True))
-    assert "cp9" in {member.name for member in control.receive(TIMEOUT).members}
+    assert "cp9" in {member.name for member in next_of(control, MemberList).members}
     r.api.ready = False
-    assert not next_of(control, Readiness).ready
+    await_readiness(control, False)
     r.api.ready = True
-    assert next_of(control, Readiness).ready
+    await_readiness(control, True)
 
 
 def test_a_link_ends_with_its_ticket_or_node_unless_it_has_the_other(r, connect):

@@ -18,7 +18,7 @@ from gateway.gate.balancer import (
     merge_peers,
 )
 from kubegate.wire.address import parse_ip
-from tests.gate.rig import rig, status
+from tests.gate.rig import PATIENT, rig, status
 from tests.gate.test_restart import await_workers
 from tests.gate.wire import client_hello, proxy_v2
 from tests.support import eventually, is_closed
@@ -113,7 +113,7 @@ def balancer_check(r):
 
 
 def test_the_gate_is_not_ready_while_it_turns_its_balancer_away():
-    with rig("--workers=2", "--mode=audit") as r:
+    with rig("--workers=2", "--mode=audit", constants=PATIENT) as r:
         main, _ = await_workers(r, 2)
         balancer, prober = r.stack.plan.balancer.host, r.stack.workspace.address(0, 200)
         with dial(r.host.probe, source=prober) as sock:
@@ -133,7 +133,10 @@ def test_the_gate_is_not_ready_while_it_turns_its_balancer_away():
         assert status(r.client(OUTSIDER)) == status(r.client(r.worker.ip)) == 200
         eventually(lambda: balancer_check(r)["ok"], "the check to clear")
         counts = ("balancer", "with_header", "without_header", "turned_away")
-        assert [row(r, balancer)[key] for key in counts] == [True, 2, 1, 1]
+        eventually(
+            lambda: [row(r, balancer)[key] for key in counts] == [True, 2, 1, 1],
+            "the worker's report of both",
+        )
         assert [row(r, prober)[key] for key in counts] == [False, 0, 1, 0]
         assert row(r, prober)["last_header_at"] is None
         audited = {(entry["address"], entry["peer"]) for entry in r.table("audit")}

@@ -60,8 +60,13 @@ def test_the_offer_follows_a_node_out_of_the_cluster_and_back(r, connect):  # no
 def test_an_admitted_address_gets_no_relay_which_would_end_with_its_admission(r, connect):  # noqa: F811
     address = "198.51.100.7"
     r.stack.kubegate("admit", address, "--kubeconfig", r.stack.kubeconfig)
-    eventually(lambda: is_answered(r.from_balancer(proxy_v2(address)), client_hello()))
-    eventually(lambda: r.count(reason="admission"), "the admission")
+
+    def is_admitted():
+        """Until it is, the door answers."""
+        answered = is_answered(r.from_balancer(proxy_v2(address)), client_hello())
+        return answered and r.count(reason="admission")
+
+    eventually(is_admitted, "the admission")
     assert not next_of(greet(connect(address), plain_relay=True), RelayOffer).open
 
 

@@ -9,7 +9,7 @@ from demo.serving import ANONYMOUS, RequestHandler, Server
 from gateway.gate import upstream
 from kubegate.cluster.identity import Credentials
 from kubegate.wire.address import HostPort
-from tests.gate.rig import rig
+from tests.gate.rig import BRIEF_SECOND_CONNECTION, PATIENT, rig
 from tests.gate.wire import HAPROXY_CHECK, NLB_CHECK, proxy_v1
 from tests.noise import make_noise, unscathed
 from tests.support import descriptors, eventually
@@ -17,7 +17,13 @@ from tests.support import descriptors, eventually
 
 @pytest.fixture(scope="module")
 def r():
-    with rig() as made:
+    with rig(constants=BRIEF_SECOND_CONNECTION) as made:
+        yield made
+
+
+@pytest.fixture(scope="module")
+def always_ready():
+    with rig(constants=PATIENT) as made:
         yield made
 
 
@@ -37,8 +43,8 @@ def await_method(r, method):
         (b"OPTIONS / HTTP/1.0", b"ok"),
     ],
 )
-def test_every_kind_of_probe_is_answered(r, header, tls, line, body):
-    r.await_probe(200)
+def test_every_kind_of_probe_is_answered(always_ready, header, tls, line, body):
+    r = always_ready
     sock = dial(r.host.probe)
     sock.sendall(header)
     if tls:
@@ -64,7 +70,7 @@ def test_noise_is_summarised_and_leaves_nothing_behind(r):
 
 
 def test_a_late_answer_leaves_no_connection_behind():
-    with rig() as r:
+    with rig(constants=BRIEF_SECOND_CONNECTION) as r:
         r.stack.balancer.stop()
         r.await_probe(200)
         # The least of several looks, since a probe may still be open during one.

@@ -8,6 +8,7 @@ import os
 import signal
 import time
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 
@@ -126,8 +127,9 @@ def test_one_renewal_reaches_every_gate_and_worker_and_nobody_elses_connection(r
             eventually(lambda client=client: not lives(client), "a connection that was not renewed")
         assert all(map(lives, own))
         assert renewed(r) == before + 3
-        logged = r.events("connection renewed", ticket_id=ticket_id(new))
-        assert [line["earlier_ticket_id"] for line in logged] == [ticket_id(old)] * 2
+        logged = partial(r.events, "connection renewed", ticket_id=ticket_id(new))
+        eventually(lambda: len(logged()) >= 2, "the line of each process")
+        assert [line["earlier_ticket_id"] for line in logged()] == [ticket_id(old)] * 2
 
 
 @pytest.mark.parametrize("which", [0, 1])

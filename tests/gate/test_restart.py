@@ -16,7 +16,7 @@ from gateway.gate.settings import Settings
 from kubegate.runtime.status import Timeline
 from kubegate.runtime.tasks import Tasks, wait_until
 from kubegate.wire.address import HostPort, parse_ip
-from tests.gate.rig import rig
+from tests.gate.rig import PATIENT, rig
 from tests.support import eventually, free_port, gone, is_closed
 
 
@@ -157,9 +157,9 @@ def test_a_reload_refuses_nobody_and_a_failed_one_changes_nothing(tmp_path):
 
 
 def test_a_second_gate_stands_by_until_the_first_stops():
-    with rig() as r:
+    with rig(constants=PATIENT) as r:
         second = DaemonProcess(r.stack.workspace, "second", [], r.gate.admin)
-        second.command = r.gate.command
+        second.command, second.env = r.gate.command, r.gate.env
         with steady_traffic(r):
             second.start()
             eventually(lambda: "standing by" in second.log(), "the second gate to stand by")
@@ -176,7 +176,7 @@ def test_a_second_gate_stands_by_until_the_first_stops():
 def test_a_proxy_fails_no_request_through_the_reload_of_its_only_gate():
     with rig(parts=("gate", "proxy")) as r:
         old = r.gate.pid
-        eventually(lambda: r.gate.metric("kubegate_gate_links"), "the proxy's link")
+        r.stack.wait_linked()
         r.stack.balancer.stop()
         with steady_traffic(r, lambda: r.stack.client(r.worker.proxy_address)):
             os.kill(old, signal.SIGHUP)

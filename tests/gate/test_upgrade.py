@@ -46,7 +46,9 @@ def replace_the_worker(r):
         held = r.door(r.ticket("holder"))
     finally:
         os.kill(main, signal.SIGCONT)
-    eventually(lambda: r.table("workers")[1]["open_connections"] == 1, "the worker's report")
+    # A report from before the last connection can show one that is open, too.
+    eventually(lambda: "holder" in [row["subject"] for row in r.table("tickets")], "its report")
+    eventually(lambda: r.table("workers")[1]["open_connections"] == 1, "the others to close")
     assert [row["subject"] for row in r.table("tickets")] == ["holder"]
     assert [row["source"] for row in r.table("audit")] == [OUTSIDER]
     assert r.count(reason="bad_proxy_header") == 1

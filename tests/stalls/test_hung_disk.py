@@ -85,7 +85,8 @@ def test_no_daemon_waits_for_the_disk_or_a_lookup(cluster):
     assert not lines, "\n".join(sorted(lines))
     assert_no_defect(*daemons)
     for part in ("proxy", "agent"):
-        saved = next(worker.state_dir(part).glob("*members.json"))
+        folder = worker.state_dir(part)  # Even its first save may have been held up.
+        saved = eventually(lambda f=folder: next(f.glob("*members.json"), None), "a saved list")
         eventually(lambda saved=saved: newcomer in saved.read_text(), f"the {part}'s late save")
     eventually(lambda: not worker.proxy.metric("kubegate_stalled_calls"), "the stall to end")
 

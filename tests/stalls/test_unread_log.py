@@ -71,6 +71,12 @@ def overflow(stack):
     eventually(lambda: host.gate.metric(DROPPED), "a dropped line")
 
 
+def probe(host):
+    with dial(host.probe) as sock:
+        sock.sendall(b"GET /readyz HTTP/1.0\r\n\r\n")
+        return sock.recv(99)
+
+
 def test_it_serves_counts_and_reports_the_loss_when_the_log_is_read_again(gate):
     stack, process, log = gate
     host = stack.control_planes[0]
@@ -78,9 +84,7 @@ def test_it_serves_counts_and_reports_the_loss_when_the_log_is_read_again(gate):
         assert held.get("/version").status == 200
         overflow(stack)
         assert held.get("/version").status == 200
-    with dial(host.probe) as probe:
-        probe.sendall(b"GET /readyz HTTP/1.0\r\n\r\n")
-        assert b" 200 " in probe.recv(99)
+    eventually(lambda: b" 200 " in probe(host), "the probe to pass")
     assert any("log lines were dropped" in text for text in host.gate.status()["warnings"])
 
     lines = []
