@@ -104,7 +104,9 @@ def test_ctrl_c_in_the_middle_leaves_nothing_behind():
         os.killpg(run.process.pid, signal.SIGINT)
         assert run.finish() == 130
         assert "Traceback" not in run.output
-        assert run.left_behind() == []
+        assert list(run.scratch.iterdir()) == []
+        # A daemon that was just being started is killed by the cleanup process, which cannot wait.
+        eventually(lambda: run.left_behind() == [], "the killed processes to end")
 
 
 def test_a_step_that_fails_is_named_and_gives_exit_code_1():

@@ -86,12 +86,11 @@ def replaced(*pairs):
 
 def test_a_healthy_control_plane_has_every_path_proved(doctor, cp):
     def healthy():
-        assert not doctor.says(cp, None)
-        return True
+        code, output = doctor.run(cp)
+        assert code == 0, output
+        return output
 
-    eventually(healthy, interval=0.5)
-    code, output = doctor.run(cp)
-    assert code == 0
+    output = eventually(healthy, interval=0.5)
     assert output.endswith("\nNo problems found.\n")
     for proof in (
         f"this host > the gate at {cp.address} > the API server",
@@ -109,8 +108,13 @@ def test_a_worker_is_told_to_repoint_its_kubelet_and_then_is_healthy(doctor, sta
     repointed = json.loads(worker.kubeconfig.read_text())
     repointed["clusters"][0]["cluster"] |= {"server": server, "tls-server-name": "kubernetes"}
     (draft := stack.dir / "repointed").write_text(json.dumps(repointed))
-    with replaced((worker.kubeconfig, draft)):
+
+    def healthy():
         assert not doctor.says(worker, None)
+        return True
+
+    with replaced((worker.kubeconfig, draft)):
+        eventually(healthy, interval=0.5)  # One late probe is a problem for as long as it is late.
 
 
 def test_a_dead_balancer_is_the_broken_hop(doctor, stack, worker):

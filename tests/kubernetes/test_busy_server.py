@@ -57,6 +57,8 @@ def test_the_topology_stays_as_it_was(api, api_server, store, tasks, code):
     sync = TopologySync(impatient, topology, None, services=False)
     sync.start(tasks)
     eventually(lambda: sync.complete, "the lists")
+    store.put(objects.node("w2", "10.0.0.2"))
+    eventually(lambda: "w2" in topology.nodes, "an open watch, for the cut to end")
     changes = []
     topology.subscribe(changes.append)
     refused = refuse(api_server, code, lambda target: target.startswith(NODES_PATH))

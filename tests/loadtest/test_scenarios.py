@@ -13,7 +13,7 @@ from loadtest.scenarios.drill import lost_etcd
 from loadtest.scenarios.outcome import Outcome, Phase, judge
 from loadtest.scenarios.runner import Runner
 from loadtest.scenarios.target import STOP_FILE, Login, Target
-from tests.support import REPOSITORY, eventually, free_port
+from tests.support import REPOSITORY, eventually
 
 
 def loadtest(*arguments, **options):
@@ -52,7 +52,8 @@ def test_a_deployment_that_fails_its_requests_is_over_budget(tmp_path):
         stack.store.delete("endpoints", "kubernetes", "default")
         traces = [tmp_path / "broken", tmp_path / "mended"]
         fault = ["--fault", *(f"touch {trace}" for trace in traces)]
-        result = loadtest("failover", *flags, *fault, "--hold=200ms", f"--web={free_port()}")
+        web = f"--web={stack.workspace.free_port()}"
+        result = loadtest("failover", *flags, *fault, "--hold=200ms", web)
         assert result.returncode == 1
         assert "status 404" in result.stderr
         assert rows(result)["before any fault"][2] == "no request succeeded"

@@ -51,6 +51,19 @@ class Scene:
         client.server = next(host for host in self.stack.control_planes if host.name == name)
         return client
 
+    def client_of_first_choice(self):
+        """A client on the control plane that the proxy ranked first. Any other may win a hedge."""
+
+        def not_overtaken():
+            before = self.proxy.metric("kubegate_proxy_retries_total")
+            client = self.client()
+            if self.proxy.metric("kubegate_proxy_retries_total") == before:
+                return client
+            client.close()
+            return None
+
+        return eventually(not_overtaken, "the first choice to answer first")
+
     def client_of(self, host):
         """The emptiest comes first, so a few tries reach every healthy control plane."""
         return eventually(lambda: (c := self.client()).server is host and c, f"{host.name}'s turn")

@@ -104,7 +104,8 @@ def test_an_unready_server_loses_its_clients_and_then_waits_out_a_probation(s):
     bystander = s.client_of(s.others(held.server)[0])
     with setting(held.server.api, "ready", False):
         s.await_moved("unready")
-        assert not works(held)
+        # The search for a bystander may have left others there, and each has its own time to go.
+        eventually(lambda: not works(held), "the proxy to close the client")
         assert all(s.client().server is not held.server for _ in range(4))
     s.await_state("ready", held.server)
     assert s.proxy.metric("kubegate_proxy_state_changes_total", state="recovering")
@@ -120,7 +121,7 @@ def test_a_flapping_server_costs_its_clients_one_move(s):
             s.await_state("unready", flapping)
             s.await_moved("unready")
         s.await_state("recovering", flapping)
-        clients += [s.client() for _ in range(4)]
+        clients += [s.client_of_first_choice() for _ in range(4)]
     assert flapping not in {client.server for client in clients}
     assert all(map(works, clients))
     assert s.proxy.metric("kubegate_proxy_moved_clients_total") == 1

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from datetime import timedelta
+from functools import partial
 
 import pytest
 
@@ -98,7 +99,8 @@ def test_a_node_inside_goes_beside_the_link_unless_told_not_to(s, flag, route):
     assert {s.row(host)["route"] for host in s.stack.control_planes} == {route}
     before = relayed(s)
     assert works(s.client())
-    assert relayed(s) - before == (route == "relay")
+    # A hedge takes the same route to the second gate.
+    assert relayed(s) - before in ((1, 2) if route == "relay" else (0,))
 
 
 def test_a_gate_of_several_processes_keeps_its_clients_on_the_link_that_is_pinged():
@@ -151,6 +153,14 @@ def test_a_reload_moves_no_client_until_the_old_gate_is_about_to_exit(s):
     eventually(lambda: "handed the ports over" in gate.log(), "the handover")
     time.sleep(0.5)
     assert works(held)
+
+    def uses_the_successor():
+        counted = partial(gate.metric, "kubegate_gate_connections_total")
+        # Only the old gate has relayed a client, and an old link has no plain relays beside it.
+        linked = not counted(path="relay") and counted(path="link")
+        return linked and s.row(held.server)["route"] == "relay"
+
+    eventually(uses_the_successor, "a link to the new gate")
     later = s.client_of(held.server)
 
     s.await_moved("stopping")
@@ -186,7 +196,9 @@ def test_a_retired_control_plane_causes_no_warning_and_is_still_dialled(s):
     for _ in range(2):
         s.await_state("retired", gone)
         assert s.row(gone)["ok"]
-        assert s.proxy.status()["warnings"] == []
+        # At boot the balancer may serve before the other control plane does, which is a warning.
+        s.await_state("ready", *s.others(gone))
+        eventually(lambda: s.proxy.status()["warnings"] == [], "no warning")
         assert s.proxy.metric("kubegate_proxy_control_planes") == 1
         eventually(lambda: '"retired"' in (s.state_dir / "proxy-members.json").read_text())
         s.boot()

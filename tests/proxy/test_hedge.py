@@ -113,8 +113,10 @@ def test_a_client_is_reset_when_every_backend_refuses(s):
 
 @pytest.mark.parametrize(("first", "failure"), [(HELLO, "timeout"), (b"", "silent")])
 def test_a_connect_has_a_deadline(s, monkeypatch, first, failure):
+    client = s.connect(first)
+    s.accept(0, first)  # A deadline that passed before the bytes were read would find it silent.
     monkeypatch.setattr("proxy.hedge.CONNECT_TIMEOUT", 0.1)
-    assert_reset(s.connect(first))
+    assert_reset(client)
     assert s.ended == [failure]
 
 
@@ -162,7 +164,8 @@ def test_a_plain_relay_begins_with_its_preamble_and_only_once(s, early):
     assert relays.in_use
 
 
-def test_a_gate_that_refuses_a_plain_relay_is_tried_on_its_link_after_the_others(s):
+def test_a_gate_that_refuses_a_plain_relay_is_tried_on_its_link_after_the_others(s, monkeypatch):
+    monkeypatch.setattr("proxy.hedge.HEDGE_DELAY", 600)  # Only a failure begins the next attempt.
     relays, client = s.offer_relays(0), s.connect()
     s.accept(0, RELAY_PREAMBLE + HELLO).close()
     s.accept(1).close()

@@ -21,7 +21,6 @@ from tests.support import (
     REPOSITORY,
     descriptors,
     eventually,
-    free_port,
     is_closed,
     stopped,
 )
@@ -51,9 +50,14 @@ def point_kubeconfig_at(s, address):
     )
 
 
+def nowhere(s):
+    """An address of this stack's own on which nothing listens, or ever will."""
+    return HostPort(s.worker.spare_ip, s.stack.plan.api_port)
+
+
 @pytest.mark.parametrize("kind", ["stale", "corrupt", "unwritable"])
 def test_a_bad_list_is_mended_through_the_balancer(s, kind):
-    stale = [{"address": f"127.0.0.1:{free_port()}", "name": "gone"}]
+    stale = [{"address": str(nowhere(s)), "name": "gone"}]
     path = s.state_dir / "proxy-members.json"
     if kind == "unwritable":
         path.mkdir()
@@ -106,7 +110,8 @@ def test_an_empty_list_strands_nobody(s):
 
 
 def test_the_balancer_is_the_last_resort(s):
-    s.stack.store.put(objects.endpoints(["127.0.0.1"], free_port()))
+    host, port = nowhere(s)
+    s.stack.store.put(objects.endpoints([host], port))
     s.boot()
     assert works(s.client())
     assert s.row(s.stack.balancer)["connections"] == 1
@@ -152,7 +157,7 @@ def test_a_kubelet_cannot_pose_as_a_control_plane(s):
 
 def test_rejected_credentials_still_show_real_readiness(s):
     first, second, third = s.stack.control_planes
-    s.boot()
+    s.boot(*LONG_TIMEOUT)
     s.await_state("ready")
     for host in s.stack.control_planes:
         host.api.unauthorized.add(f"system:node:{s.worker.name}")

@@ -21,6 +21,7 @@ from demo.store import StatusError
 from kubegate.cluster.identity import Credentials
 from kubegate.runtime.state import decode_state
 from kubegate.wire.address import HostPort
+from proxy.balancer import SavedBalancer
 from proxy.repoint import probe
 from proxy.repoint.edit import ServerConfig
 from proxy.repoint.record import VERSION, Record, RecordFile
@@ -167,6 +168,7 @@ def test_an_interrupted_change_is_finished(copied, accident):
 
 def test_a_node_that_joined_through_the_proxy_gets_its_name_and_a_way_back(node):
     s = node.s
+    eventually(SavedBalancer(s.state_dir).load, "the saved balancer, which is the way back")
     s.stack.authority.kubeconfig(
         f"kubelet-{s.worker.name}", s.worker.identity, f"https://{s.address}"
     )

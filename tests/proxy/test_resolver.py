@@ -3,8 +3,10 @@
 import socket
 import threading
 
+import gevent
 import pytest
 
+from kubegate.runtime.threads import LOOKUPS
 from kubegate.wire.address import HostPort
 from proxy.resolver import CachingResolver
 from tests.wire.bench import until
@@ -31,6 +33,9 @@ def dns(monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", dns.getaddrinfo)
     yield dns
     dns.working.set()
+    # Equal lookups share one run, so one left over would give the next test this test's answer.
+    gevent.idle()
+    until(lambda: not LOOKUPS.is_busy(f"looking up {NAME.host}"))
 
 
 def test_the_last_answer_serves_while_one_lookup_hangs(dns):

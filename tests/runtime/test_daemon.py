@@ -11,6 +11,7 @@ from itertools import islice
 import pytest
 
 from kubegate.runtime.tasks import MAX_CRASHES
+from kubegate.wire.sockets import is_readable
 from tests.support import REPOSITORY
 
 PROGRAM = """
@@ -79,7 +80,12 @@ def test_it_drains_on_sigterm_and_keeps_systemd_informed(launch, tmp_path):
         systemd.settimeout(60)
         process = launch(env={"NOTIFY_SOCKET": systemd.getsockname(), "WATCHDOG_USEC": "150000"})
         assert [systemd.recv(99) for _ in range(3)] == [b"READY=1", b"WATCHDOG=1", b"WATCHDOG=1"]
+        # A full queue would drop STOPPING=1, so it is emptied while the watchdog cannot fill it.
+        process.send_signal(signal.SIGSTOP)
+        while is_readable(systemd.fileno()):
+            systemd.recv(99)
         process.terminate()
+        process.send_signal(signal.SIGCONT)
         assert b"STOPPING=1" in iter(lambda: systemd.recv(99), None)
     assert logs(process, "drained")
     assert process.wait(60) == 0
