@@ -88,7 +88,7 @@ class LockdownDaemon:
                 return
             log.warning("another program changed the table")
         nft.load(ruleset.render(self._settings, current, time.time()))
-        self._loaded_rules = nft.rules()
+        self._loaded_rules = nft.rules() or None  # If it was flushed at once, load it again.
         log.info(
             "table applied",
             role=self._settings.role,
