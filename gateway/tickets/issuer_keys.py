@@ -54,6 +54,8 @@ class _Fetcher:
         self.saved = StateFile(folder / f"{digest}.json", _SAVED_VERSION)
         self.fetched_at: float | None = None
         self.problem: str | None = None
+        self.withdrawn = False
+        """Set before its task is killed, which may come after the end of a fetch."""
         self._wanted, self._progress = Event(), Event()
         self._started = self._finished = 0
         self._allowance = TokenBucket(1 / SECONDS_PER_FETCH, FETCH_BURST)
@@ -96,6 +98,8 @@ class _Fetcher:
             self.problem = str(error)
             self._load()  # Another process of this gate may have got through.
             return
+        if self.withdrawn:
+            return
         self.problem = None
         self._use(keys, time.time())
         self.saved.save_soon({"fetched_at": self.fetched_at, "jwks": keys.to_document()})
@@ -104,7 +108,7 @@ class _Fetcher:
         with suppress(TimeoutError):
             label = f"reading {self.saved.path}"
             saved = DISK.call(label, self.saved.load, _read_saved, timeout=DISK_SECONDS)
-            if saved is not None and saved[1] > (self.fetched_at or 0):
+            if saved is not None and saved[1] > (self.fetched_at or 0) and not self.withdrawn:
                 self._use(*saved)
                 self._announce()
 
@@ -143,6 +147,7 @@ class IssuerKeys:
         }
         for name, (fetcher, task) in list(self._fetchers.items()):
             if wanted.get(name) != fetcher.source:
+                fetcher.withdrawn = True
                 task.kill(block=False)
                 del self._fetchers[name]
                 self.keys.pop(name, None)
