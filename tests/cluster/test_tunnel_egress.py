@@ -19,6 +19,7 @@ import pytest
 from tests.lab import deploy, node, wait_for
 from tests.lab.cluster import ApiError
 from tests.lab.control_plane import ADMIN_CONF, EGRESS_SOCKET
+from tests.lab.webhooks import register_webhook
 
 MODES = {"cp1": "HTTPConnect", "cp2": "GRPC"}
 DEFAULT = "/api/v1/namespaces/default"
@@ -76,23 +77,12 @@ def expose(cluster, name, port, target_port):
 
 def install_extensions(cluster):
     ca = base64.b64encode(cluster.ca.cert.read_bytes()).decode()
-    rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"]}
     for name, port in HOOKS.items():
         script = f"exec nc -ll -p {port} -e nc {cluster.host('w1').ip} {EXTENSION_PORT}"
         cluster.run_pod(name, "w1", script, ports=[port], hostNetwork=name == "host-hook")
         expose(cluster, name, 443, port)
-        webhook = {
-            "name": f"{name}.{GROUP}",
-            "clientConfig": {"service": {"namespace": "default", "name": name}, "caBundle": ca},
-            "rules": [rule | {"resources": ["configmaps"]}],
-            "objectSelector": {"matchLabels": {"hook": name}},
-            "admissionReviewVersions": ["v1"],
-            "sideEffects": "None",
-        }
-        cluster.api(
-            "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations",
-            {"metadata": {"name": name}, "webhooks": [webhook]},
-        )
+        selector = {"matchLabels": {"hook": name}}
+        register_webhook(cluster, f"default/{name}", "configmaps", objectSelector=selector)
     spec = {"group": GROUP, "version": "v1", "groupPriorityMinimum": 100, "versionPriority": 1}
     spec |= {"service": {"namespace": "default", "name": "pod-hook"}, "caBundle": ca}
     cluster.api(

@@ -40,10 +40,9 @@ def start_balancer(
     if source:
         options += f" source {source}"
     if readyz_port:
-        config += "    option httpchk GET /readyz\n"
+        config += "    option httpchk GET /readyz\n    timeout check 10s\n"
         options += f" port {readyz_port}"
     if readyz_port == PORT:
-        config += "    timeout check 10s\n"
         options += " check-ssl verify none"
     config += "".join(f"    server {t.name} {t.ip}:{PORT} {options}\n" for t in targets)
     if "haproxy" in host.processes:

@@ -183,10 +183,11 @@ def test_a_root_ca_is_sent_only_to_strangers(bench, authority, asks, shown):
     assert server.peer_chain == []
 
 
+@pytest.mark.parametrize("name", ["issuing", "kubernetes"])  # The second is the root's own.
 def test_an_intermediate_among_the_cas_is_sent_to_a_peer_that_trusts_only_the_root(
-    bench, authority, tmp_path
+    bench, authority, tmp_path, name
 ):
-    issuing = Authority(tmp_path / "issuing", "issuing")
+    issuing = Authority(tmp_path / "issuing", name)
     root, own = (load_certificates(each.cert.read_bytes())[0] for each in (authority, issuing))
     intermediate = (
         x509.CertificateBuilder(
@@ -194,6 +195,8 @@ def test_an_intermediate_among_the_cas_is_sent_to_a_peer_that_trusts_only_the_ro
             *(own.not_valid_before_utc, own.not_valid_after_utc),
         )
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(own.public_key()), False)
+        .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(root.public_key()), False)
         .sign(load_pem_private_key(authority.key.read_bytes(), None), hashes.SHA256())
     )
     serving = replace(bundle_of(issuing, issuing.api_server("cp1")), authorities=[intermediate])
