@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from kubegate.runtime.tasks import Tasks
+from kubegate.runtime.threads import DISK
 from kubegate.view import host
 from kubegate.view.host import HostDaemons, socket_path
 from kubegate.view.model import PartName, State
@@ -36,6 +37,8 @@ def start_and_end(start, part):
     tasks = Tasks()
     daemon = start(part, "ended", tasks)
     tasks.stop()
+    # A check that is still in its thread would find the socket closed, and listen again.
+    eventually(lambda: not DISK.is_busy(f"binding {socket_path(start.folder, part)}"))
     daemon._listener.close()
 
 
