@@ -143,9 +143,11 @@ def test_ctrl_c_ctrl_z_and_fg_work_on_a_terminal(laptop):
     laptop.program(
         "editor",
         f"""#!{sys.executable}
-import os, signal, sys
+import os, select, signal, sys
 signal.signal(signal.SIGINT, lambda *_: os.write(1, b"interrupted\\n"))
 print("started", flush=True)
+while not select.select([0], [], [], 0.05)[0]:  # As COUNTER does, for the Ctrl-C.
+    pass
 for line in sys.stdin:
     if line == "suspend\\n":
         os.kill(os.getpid(), signal.SIGTSTP)

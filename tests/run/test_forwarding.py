@@ -57,7 +57,10 @@ def test_a_refused_ticket_is_explained_and_the_command_does_not_start(laptop, ti
 def test_it_remembers_the_control_planes_for_when_the_balancer_is_down(tmp_path, stack, ticket):
     laptop = Outsider(tmp_path / "home", stack, source="203.0.113.8")
     laptop.use_ticket(ticket())
-    assert laptop.server_name() in NAMES
+    with laptop.connected() as http:
+        assert client.call(http, "/version")["server"] in NAMES
+        # A run that ends does not wait long for a busy disk.
+        eventually(lambda: list(laptop.home.rglob("proxy-members.json")), "the saved list")
     stack.balancer._per_source.pop("203.0.113.8").stop()
     assert laptop.server_name() in NAMES
 
@@ -147,6 +150,8 @@ def test_a_revocation_is_reported_and_the_next_ticket_is_taken(laptop, hidden, t
             revoke = ("ticket", "revoke", f"--ticket-file={laptop.ticket}")
             stack.kubegate(*revoke, f"--kubeconfig={stack.kubeconfig}")
             assert any("ticket was revoked" in line for line in laptop.forwarder.stderr)
+            # The next link may go to the other gate, which has a watch of its own.
+            eventually(lambda: all("revocations=1" in gate.log() for gate in stack.daemons))
             assert answer(path) is None
             laptop.save_ticket(ticket())
             eventually(lambda: answer(path))
