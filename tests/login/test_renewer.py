@@ -74,13 +74,15 @@ def test_one_renewer_serves_a_client_for_as_long_as_that_runs(laptop, use_plugin
             laptop.run("swap", newer := a_ticket())
             eventually(lambda: shown, "a renewal")
             assert shown[0] == (f"Bearer {newer}", certificate_thumbprint(me.certificate))
-            eventually(lambda: len(renewers(laptop)) == 1, "the other renewers to leave")
-            (renewer,) = renewers(laptop)
+            # One that starts late shows for a moment, until it finds the lock taken.
+            (renewer,) = eventually(
+                lambda: len(found := renewers(laptop)) == 1 and found, "the other renewers to leave"
+            )
         finally:
             client.kill()
             client.communicate()
     eventually(lambda: gone(renewer), "the renewer to end with its client")
-    assert not list(laptop.cache.glob("renewer-*"))
+    eventually(lambda: not list(laptop.cache.glob("renewer-*")), "the lock to be removed")
 
 
 def test_a_cluster_that_names_no_ca_is_held_to_the_hosts_own(authority):
