@@ -3,6 +3,7 @@
 import pickle
 import re
 from html import unescape
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import gevent
@@ -27,6 +28,7 @@ from kubegate.runtime.problem import Problem
 from kubegate.runtime.status import Status
 from tests.admin.reading import section
 from tests.admin.specimen import fleet
+from tests.support import eventually
 
 NOW = 1_000_000
 
@@ -142,12 +144,13 @@ def test_charts_are_sampled_only_while_somebody_looks(monkeypatch):
     registry = Mock(CollectorRegistry, **{"collect.return_value": []})
     history = History(registry, [Chart("Links", [Series("links", "links")])])
     monkeypatch.setattr("admin.history.SAMPLE_SECONDS", 0.01)
-    monkeypatch.setattr("admin.history.LONGEST_SPAN", 0.1)
+    monkeypatch.setattr("admin.history.time", clock := SimpleNamespace(monotonic=lambda: 0))
     gevent.sleep(0.05)
     assert not registry.collect.called
     history.keep_sampling()
     assert registry.collect.called
-    gevent.sleep(0.2)
+    eventually(lambda: registry.collect.call_count > 1, "the next sample")
+    clock.monotonic = lambda: LONGEST_SPAN
     registry.collect.reset_mock()
     gevent.sleep(0.05)
     assert not registry.collect.called

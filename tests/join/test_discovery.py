@@ -4,6 +4,7 @@ import socket
 import subprocess
 import time
 from contextlib import closing, contextmanager
+from types import SimpleNamespace
 
 import pytest
 from cryptography import x509
@@ -121,10 +122,14 @@ def test_a_given_ca_must_match_the_pin_too(authority):
         discover(HostPort("127.0.0.1", 1), ["sha256:0"], worker("a.b.c"), 0, [ca_of(authority)])
 
 
-def test_an_endpoint_that_is_down_is_waited_for_and_then_named(capsys):
+def test_an_endpoint_that_is_down_is_waited_for_and_then_named(capsys, monkeypatch):
+    pauses = []
+    monkeypatch.setattr("cli.join.discovery.gevent", SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr("cli.join.discovery.time", SimpleNamespace(monotonic=lambda: sum(pauses)))
     with closing(socket.socket()) as closed:
         closed.bind(("127.0.0.1", 0))
         address = HostPort(*closed.getsockname())
         with pytest.raises(StepError, match=f"cannot join through {address}: .*refused"):
-            discover(address, [], worker("a.b.c"), 3.9)
+            discover(address, [], worker("a.b.c"), 5)
+    assert pauses == [2, 2]
     assert capsys.readouterr().out.count("Waiting for") == 1
