@@ -14,6 +14,7 @@ from cli.setup.api_server import Pod
 from cli.setup.gate import AccessSettings
 from kubegate.wire.address import HostPort
 from tests.setup.conftest import kubeadm_pod
+from tests.support import eventually
 
 NODE = {
     "metadata": {"name": "cp1"},
@@ -103,7 +104,9 @@ def test_another_program_that_uses_the_proxy():
         with socket.create_connection(listen) as client:
             holder = subprocess.Popen([shutil.which("sleep"), "60"], stdin=client)
         try:
-            assert "sleep reaches the API server" in refusals(preflight.proxy_can_go(listen))
+            # Popen returns a moment before the kernel shows the new program's arguments.
+            said = "sleep reaches the API server"
+            eventually(lambda: said in refusals(preflight.proxy_can_go(listen)), "the refusal")
         finally:
             holder.kill()
             holder.wait()
