@@ -34,18 +34,18 @@ def addresses(workspace, config_file, monkeypatch, tmp_path):
 def test_daemons_are_found_by_the_config_file(workspace, addresses, capsys):
     tunnel = Specimen(workspace).start().wait_live()
     addresses(tunnel=tunnel.admin)
-    assert main(["status"]) == 0
+    assert main(["status", "--timeout", "60s"]) == 0
     header, row = map(str.split, capsys.readouterr().out.splitlines())
     assert header == ["DAEMON", "STATE", "VERSION", "UP", "PAGE"]
     assert (row[0], row[1], row[-1]) == ("tunnel", "ready", tunnel.url)
 
     tunnel.says(checks=[["nodes", False, "not listed yet"]], warnings=[ODD_NAME])
-    assert main(["status"]) == 1
+    assert main(["status", "--timeout", "60s"]) == 1
     output = capsys.readouterr().out
     assert "tunnel: nodes: not listed yet" in output
     assert "\x1b" not in output
 
-    assert main(["status", "--json"]) == 1
+    assert main(["status", "--timeout", "60s", "--json"]) == 1
     [report] = json.loads(capsys.readouterr().out)
     assert (report["admin"], report["verdict"]) == (str(tunnel.admin), "not ready")
 

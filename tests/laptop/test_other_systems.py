@@ -62,9 +62,8 @@ def test_from_a_new_key_to_the_cluster(laptop, stack):
     assert "Trusted key" in kubegate("ticket", "trust", "signing.key.pub")  # It runs the plugin.
     assert laptop.server_name() == "cp1"
     assert not list(laptop.temporary.iterdir())
-    (gate,) = json.loads(
-        kubegate("status", "--json", "--admin", stack.control_planes[0].gate.admin)
-    )
+    admin = stack.control_planes[0].gate.admin
+    (gate,) = json.loads(kubegate("status", "--json", "--timeout=60s", "--admin", admin))
     assert gate["ready"]
 
 
