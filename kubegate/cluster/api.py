@@ -230,13 +230,13 @@ def _events(connection: HttpConnection, timeout: float) -> Iterator[WatchEvent]:
     while True:
         with deadline(timeout, "the watch"):
             chunk = connection.read_chunk()
-        if not chunk:
-            return
-        for event in parser.feed(chunk):
+        for event in parser.feed(chunk or b"\n"):  # The body's end also ends its last line.
             if event.kind == "ERROR":
                 code = event.object.get("code")
                 raise _status_error(code if type(code) is int else 0, event.object, "watch failed")
             yield event
+        if not chunk:
+            return
 
 
 def _accepted(response: Response) -> Response:

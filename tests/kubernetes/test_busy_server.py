@@ -128,6 +128,12 @@ def response(status, body, *headers):
     return "\r\n".join(lines).encode()
 
 
+def test_a_watch_that_is_answered_with_one_unended_line_is_no_clean_end(scripted):
+    api, _ = scripted(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok")
+    with pytest.raises(ApiError):
+        list(api.watch(NODES_PATH, "1"))
+
+
 def test_retry_after_is_obeyed(scripted):
     api, asked_at = scripted(response(429, {}, "Retry-After: 1"), response(200, {"a": 1}))
     assert api.get("/version") == {"a": 1}
