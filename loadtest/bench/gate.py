@@ -9,7 +9,7 @@ from http.client import HTTPConnection
 from demo.client import TIMEOUT, dial_door
 from demo.hosts import ControlPlane
 from demo.stack import Stack
-from demo.waiting import WaitError, eventually
+from demo.waiting import eventually
 from gateway.tickets import configmap
 from gateway.tickets.ticket import UnverifiedToken
 from kubegate.cluster.api import Api
@@ -54,8 +54,10 @@ def _revoke(stack: Stack) -> float:
             with suppress(ConnectionError):
                 sock.recv(1)  # The API server waits for a ClientHello, so only the end can come.
         taken = time.monotonic() - began
-    if _total(stack, "cut_connections_total") - cut_before != len(held):
-        raise WaitError("some connections ended for another cause than the revocation")
+    eventually(
+        lambda: _total(stack, "cut_connections_total") - cut_before == len(held),
+        "every connection to be counted as cut by the revocation",
+    )
     return taken
 
 

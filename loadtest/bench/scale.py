@@ -99,6 +99,7 @@ def tally_of(simulator: Process) -> Any:
 
 def _messages_for_a_change(stack: Stack, simulator: Process, size: int) -> int:
     """A new control plane follows. That must reach every node, which shows that the count works."""
+    eventually(lambda: tally_of(simulator)["messages"] >= size, "every node's first list")
     before, node, host = tally_of(simulator)["messages"], SimulatedNode(0), stack.control_planes[0]
     stack.store.put(objects.node(node.name, node.address, host.spare_ip))
     time.sleep(2)

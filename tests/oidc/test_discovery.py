@@ -1,4 +1,5 @@
 import socket
+from contextlib import suppress
 
 import pytest
 
@@ -85,8 +86,9 @@ def test_https_proxy_and_no_proxy_are_honoured(idp, monkeypatch):
     targets = []
 
     def copy(source, sink):
-        while data := source.recv(65536):
-            sink.sendall(data)
+        with suppress(OSError):
+            while data := source.recv(65536):
+                sink.sendall(data)
 
     def web_proxy(client):
         targets.append(client.recv(4096).split()[1].decode())
