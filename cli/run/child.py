@@ -24,8 +24,9 @@ from kubegate.runtime.threads import Threads
 
 # The exit codes of a shell.
 EXIT_CANNOT_RUN, EXIT_NOT_FOUND, EXIT_SIGNAL_BASE = 126, 127, 128
-# The witness answers within a millisecond. Without an answer, the signal is passed on.
-WITNESS_SECONDS = 2.0
+# Without the witness's answer a signal is passed on, and may come twice. So this outlasts a busy
+# machine's pauses. A dead witness costs no wait, since its pipe ends.
+WITNESS_SECONDS = 15.0
 
 _HAS_JOB_CONTROL = hasattr(signal, "SIGTSTP")
 _ENDING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
