@@ -13,9 +13,14 @@ import stat
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
+from cli.setup import proof
+from kubegate.cluster.api import Api
+from kubegate.cluster.identity import Credentials
+from kubegate.wire.address import HostPort
 from tests.lab import deploy, node, wait_for
 from tests.lab.cluster import ApiError
 from tests.lab.control_plane import ADMIN_CONF, EGRESS_SOCKET
@@ -241,17 +246,41 @@ def test_kubectl_explains_a_closed_port(cp):
     assert "kubegate: node w1: nothing is listening on 10.244.1." in error
 
 
-def test_kubectl_explains_a_missing_agent(lab):
+@contextmanager
+def without_agent(lab):
     agent = lab.daemon("agent", "w1")
     agent.kill()
     try:
-        for name in MODES:
-            done = lab.cluster.kubectl("exec", "web", "--", "true", on=name, check=False)
-            assert "kubegate: node w1 has had no agent since 20" in done.stderr
+        yield
     finally:
         agent.start()
         for tunnel in lab.all("tunnel"):
             wait_for("link", lambda tunnel=tunnel: tunnel.metric("kubegate_tunnel_links"))
+
+
+def test_kubectl_explains_a_missing_agent(lab):
+    with without_agent(lab):
+        for name in MODES:
+            done = lab.cluster.kubectl("exec", "web", "--", "true", on=name, check=False)
+            assert "kubegate: node w1 has had no agent since 20" in done.stderr
+
+
+def test_setups_proof_finds_an_aggregated_api_and_fails_without_its_agent(lab):
+    cluster, name = lab.cluster, f"the aggregated API {GROUP}/v1"
+    credentials = Credentials(cluster.admin_kubeconfig)
+    api = Api(credentials, HostPort(cluster.bind_address("cp1"), 6443))
+    live = SimpleNamespace(
+        nodes=[],
+        webhooks=[],
+        objects_at=lambda path: cluster.api(path)["items"],
+        cluster=SimpleNamespace(api=api),
+    )
+    probes = wait_for("an available API", lambda: dict(proof._outbound(live)))
+    assert list(probes) == [name]
+    with cluster.host("cp1").network():
+        wait_for("a passing proof", lambda: not proof.failures(probes))
+    with without_agent(lab), cluster.host("cp1").network():
+        assert "answered 503" in proof.failures(probes)[name]
 
 
 class TestWithEndpointRoutingAndHostnames:
