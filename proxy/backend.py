@@ -215,13 +215,21 @@ class Backend:
             self._probe_requested.clear()
         return requested
 
-    def await_next_probe(self, idle_intervals: int) -> None:
-        """Wait one probe interval while anything depends on the answer, and else this many."""
+    def await_next_probe(self, idle_intervals: int, *, pushes_readiness: bool = False) -> None:
+        """Wait one probe interval while anything depends on the answer, and else this many.
+
+        A backend that pushes its readiness needs no probes on probation, except one at its end.
+        """
         interval = self.settings.probe_interval
-        if self.sleep(interval) or self.clients or self.health.state is BackendState.RECOVERING:
+        if self.sleep(interval) or self.clients:
             return
+        pause = (idle_intervals - 1) * interval
+        if self.health.state is BackendState.RECOVERING:
+            if not pushes_readiness:
+                return
+            pause = min(pause, max(0.0, self.health.trusted_at - time.monotonic()))
         self._idle = True
         try:
-            self.sleep((idle_intervals - 1) * interval)
+            self.sleep(pause)
         finally:
             self._idle = False

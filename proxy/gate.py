@@ -166,9 +166,15 @@ class GateSession:
             same_host = previous._gate_address == self._gate_address
             found = same_host and self.state is not SessionState.DRAINING
             previous._handle(SessionEvent.SUCCESSOR_FOUND if found else SessionEvent.NO_SUCCESSOR)
+
+        def is_wanted() -> bool:
+            return keep_going() and self._should_stay_active()
+
         try:
-            while keep_going() and self._should_stay_active() and self._ping():
-                self._backend.await_next_probe(IDLE_INTERVALS)
+            while is_wanted():
+                self._backend.await_next_probe(IDLE_INTERVALS, pushes_readiness=True)
+                if not (is_wanted() and self._ping()):
+                    break
         finally:
             self._handle(SessionEvent.REDIAL_DUE)
             # A request that is left over would cut short the pause that spreads a fleet's redials.
@@ -228,6 +234,7 @@ class GateSession:
     # The control stream
 
     def _greet(self, hello: Hello) -> None:
+        asked_at = time.monotonic()
         with self._backend.expecting_answer(round_trips=2):
             gate = send_hello(
                 self._transport, hello, expect=Role.GATE, keepalive=KEEPALIVE, timeout=HELLO_TIMEOUT
@@ -250,6 +257,8 @@ class GateSession:
         except BaseException:
             gate.link.close("not admitted")
             raise
+        # The greeting is the first probe. The ping that opens every link has timed it.
+        self._path.health.answered(asked_at, asked_at + (gate.link.round_trip or 0.0))
         self._handle(SessionEvent.ADMITTED)
         self._backend.set_path(self._path)
         spawn_job("control stream", self._read_messages, gate)

@@ -1,5 +1,6 @@
 """A GateSession on a real link in this process, with the test in the gate's role."""
 
+import time
 from unittest.mock import Mock
 
 import gevent
@@ -81,6 +82,25 @@ def test_an_active_session_speaks_for_its_backend(link, backend):
     linked.send(Readiness(False, "etcd"))
     until(lambda: backend.health.state is BackendState.UNREADY)
     assert backend.health.detail == "etcd"
+
+
+def test_the_greeting_counts_as_the_first_probe(link, backend):
+    began = time.monotonic()
+    link(READY)
+    assert backend.health.probed_at >= began
+
+
+@pytest.mark.parametrize(("pushes", "pauses"), [(False, [60]), (True, [60, 100])])
+def test_a_gate_without_clients_is_probed_only_at_the_end_of_its_probation(
+    backend, monkeypatch, pushes, pauses
+):
+    slept = []
+    monkeypatch.setattr(backend, "sleep", slept.append)
+    backend.health.first_probation = 100
+    for state in (BackendState.READY, BackendState.UNREACHABLE, BackendState.READY):
+        backend.report(state)
+    backend.await_next_probe(10, pushes_readiness=pushes)
+    assert slept == pytest.approx(pauses, abs=30)
 
 
 def test_an_overdue_answer_counts_only_after_our_own_timeout(link, backend):
