@@ -48,7 +48,7 @@ class Receiver(End):
         self._streams, self._sender, self._reader = streams, sender, reader
         self._on_frame, self._on_failure = on_frame, on_failure
         self.received_at = monotonic()
-        self.discarding = False
+        self.discarding = self._dispatching = False
         self.preauth_limit = PreauthLimit() if preauth else None
         self._uncredited = 0
         self._deferred: list[Frame] = []
@@ -71,10 +71,15 @@ class Receiver(End):
     def resume(self) -> None:
         self._sender.set_congested(False)
 
+    def flush(self) -> None:
+        self._sender.flush()
+
     def write(self, data: Bytes) -> None:
-        if self.discarding:
+        # A transport that fails on a write hands over its last input, which must overtake no frame.
+        if self.discarding or self._dispatching:
             return
         now = self.received_at = monotonic()
+        self._dispatching = True
         try:
             batch = self._deferred or self._reader.feed(data)
             if self.preauth_limit is not None:
@@ -85,6 +90,8 @@ class Receiver(End):
         except Exception as failure:
             log.defect("link", failure)
             self._on_failure("internal error", ErrorCodes.INTERNAL_ERROR)
+        finally:
+            self._dispatching = False
         owed = self._uncredited
         if owed >= WINDOW_UPDATE_BYTES and (
             now - self._sender.sent_at > WINDOW_UPDATE_SECONDS or owed > CONNECTION_WINDOW // 2

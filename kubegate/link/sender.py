@@ -15,6 +15,8 @@ from kubegate.wire.ends import LARGE_READ, Bytes, End
 # DATA stops when the transport is full, but answers to the peer's frames do not. A peer that
 # lets this much of them pile up has stopped reading.
 MAX_UNREAD_CONTROL = 1 << 20
+# A longer batch of small frames would leave the far end idle while this end gathers it.
+BATCH_FRAMES = 32
 
 
 class Sender:
@@ -67,7 +69,7 @@ class Sender:
         self._credit -= size
         self._queued += size
         self.guard.allow(4 + (size >> 12))  # Window updates, and the pings of a gRPC peer.
-        if self._queued >= LARGE_READ:
+        if self._queued >= LARGE_READ or len(queue) >= 2 * BATCH_FRAMES:  # Headers and payloads.
             self.flush()
         return size
 

@@ -46,6 +46,9 @@ class End:
     def write_eof(self) -> None:
         """Half-close, after everything written so far."""
 
+    def flush(self) -> None:
+        """Write to the peer now what would else wait for the end of this turn of the loop."""
+
     def room(self) -> int:
         """How many bytes a bulk sender should offer in one write."""
         return LARGE_READ

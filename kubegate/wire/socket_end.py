@@ -20,7 +20,7 @@ from kubegate.wire.sockets import Socket, is_readable, release_watcher
 PIPE_SIZE = 1 << 20  # The most that Linux grants by default.
 
 # Once slow receivers have left this much waiting in the process, every read is a small one.
-# From then on a connection adds at most SMALL_READ in each direction.
+# From then on a connection adds at most SMALL_READ in each direction, or twice that over TLS.
 BULK_BACKLOG_LIMIT = 64 << 20
 
 # A peer that has been told of the end of its input must close, or send, within this time.
@@ -66,6 +66,7 @@ class SocketEnd(End):
         "_writable",
     )
 
+    _FIRST_READ: ClassVar[int] = SMALL_READ
     backlogged: ClassVar[int] = 0
     """Bytes that wait for slow receivers, over all sockets of the process."""
 
@@ -122,8 +123,8 @@ class SocketEnd(End):
         try:
             if self._bulk:
                 self._read_bulk()
-            elif data := self._sock.recv(SMALL_READ):
-                self._bulk = len(data) == SMALL_READ
+            elif data := self._sock.recv(self._FIRST_READ):
+                self._bulk = len(data) == self._FIRST_READ
                 self._deliver(data)
             else:
                 self._on_eof()

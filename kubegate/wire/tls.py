@@ -170,12 +170,21 @@ class TlsEnd(SocketEnd):
 
     __slots__ = ("_connection", "_plain")
 
+    _FIRST_READ = 2 * RECORD_SIZE  # Less than a whole record, with its overhead, decrypts nothing.
+
     def __init__(self, sock: Socket, connection: SSL.Connection, plain: bytes) -> None:
         if LINUX:
             with suppress(OSError):  # Not TCP, or reset already.
                 sock.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, UNSENT_LIMIT)
         super().__init__(sock)
         self._connection, self._plain = connection, plain
+        self._readable.priority = -1  # After the plain sockets that are readable in the same turn.
+
+    def _on_readable(self) -> None:
+        # What those gave a link leaves first, so that its far end works while this end does.
+        self.peer.flush()
+        if not (self.paused or self.closed):
+            super()._on_readable()
 
     def _deliver_early(self) -> None:
         plain, self._plain = self._plain, b""

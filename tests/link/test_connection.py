@@ -8,17 +8,20 @@ from types import SimpleNamespace
 import gevent
 import pytest
 
-from kubegate.link import flow, lines
+from kubegate.link import flow, frames, lines
 from kubegate.link.connection import (
     CONTROL_AUTHORITY,
     MAX_STREAMS,
+    Link,
     LinkClosedError,
     StreamRefusedError,
 )
 from kubegate.link.keepalive import KeepaliveConfig
 from kubegate.link.lines import LineChannel
 from kubegate.runtime import log
+from kubegate.wire.ends import End, join
 from kubegate.wire.socket_end import SocketEnd
+from tests.link.abuse import request
 from tests.support import read_exactly, read_to_end
 from tests.wire.bench import fill, passes, until
 
@@ -268,3 +271,24 @@ def test_lines_that_are_never_read_do_not_pile_up(control):
     for _ in range(2000):
         ours.send_line(b"x" * 1000)
     assert "does not read" in ours.cause
+
+
+def test_a_failing_transports_last_input_overtakes_no_frame(bench):
+    transport, delivered = End(), []
+
+    class Target(End):
+        def write(self, data):
+            delivered.append(bytes(data))
+            if delivered == [b"1"]:  # As a socket does when a write fails.
+                transport.peer.write(frames.pack(frames.DATA, 0, 1, b"3"))
+
+    def accept(stream):
+        stream.accept()
+        join(stream, Target())
+
+    link = Link(transport, opens=False, on_stream=accept)
+    transport.peer.write(frames.PREFACE + request(1))
+    until(lambda: link.streams()[0].answered)
+    transport.peer.write(b"".join(frames.pack(frames.DATA, 0, 1, each) for each in (b"1", b"2")))
+    transport.abort("reset")
+    assert delivered == [b"1", b"2"]
