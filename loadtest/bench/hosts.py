@@ -138,7 +138,7 @@ def worker(settings: Settings) -> Iterator[Table]:
             lab.cluster.node_identities[WORKER],
             f"https://{gate_address}",
         )
-        repoint = "{restart-command: 'true', confirm-within: '0'}"
+        repoint = "{restart-command: 'true', confirm-within: '0', admin: ['127.0.0.1:9588']}"
         start_target(host, target := free_address(host.ip), API_SERVER)
         config = f"repoint: {repoint}\nagent: {{node-port: [{target.port}]}}\n"
         host.write("/etc/kubegate/config.yaml", config)
