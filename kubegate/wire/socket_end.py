@@ -67,6 +67,7 @@ class SocketEnd(End):
     )
 
     _FIRST_READ: ClassVar[int] = SMALL_READ
+    _PRIORITY: ClassVar[int] = 0
     backlogged: ClassVar[int] = 0
     """Bytes that wait for slow receivers, over all sockets of the process."""
 
@@ -82,7 +83,7 @@ class SocketEnd(End):
         self._early = early
         self._backlog: Bytes = b""
         self._bulk = self._eof_read = self._eof_pending = self._eof_sent = False
-        self._readable = gevent.get_hub().loop.io(self._fd, _READ)
+        self._readable = gevent.get_hub().loop.io(self._fd, _READ, priority=self._PRIORITY)
         self._writable: Any = None
         self._idle_timer: Any = None
 

@@ -171,6 +171,7 @@ class TlsEnd(SocketEnd):
     __slots__ = ("_connection", "_plain")
 
     _FIRST_READ = 2 * RECORD_SIZE  # Less than a whole record, with its overhead, decrypts nothing.
+    _PRIORITY = -1  # It is read after the plain sockets that are readable in the same turn.
 
     def __init__(self, sock: Socket, connection: SSL.Connection, plain: bytes) -> None:
         if LINUX:
@@ -178,10 +179,9 @@ class TlsEnd(SocketEnd):
                 sock.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, UNSENT_LIMIT)
         super().__init__(sock)
         self._connection, self._plain = connection, plain
-        self._readable.priority = -1  # After the plain sockets that are readable in the same turn.
 
     def _on_readable(self) -> None:
-        # What those gave a link leaves first, so that its far end works while this end does.
+        # What the plain sockets gave a link leaves first, so that both its ends work at once.
         self.peer.flush()
         if not (self.paused or self.closed):
             super()._on_readable()
