@@ -8,9 +8,7 @@ import click
 
 from cli.setup import services
 from cli.setup.steps import Machine, StepError
-from kubegate.runtime.unit_names import (
-    service_name,
-)
+from kubegate.runtime.unit_names import service_name
 
 # The gate goes first: if the new code cannot start, its reload fails and nothing has stopped.
 # repoint follows the proxy, so that it does not take the proxy's restart for a failure.

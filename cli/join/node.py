@@ -21,9 +21,7 @@ from cli.ticket import inputs
 from kubegate.cluster.api import Api, ApiError
 from kubegate.runtime.errors import SettingError
 from kubegate.runtime.files import try_lock
-from kubegate.runtime.unit_names import (
-    service_name,
-)
+from kubegate.runtime.unit_names import service_name
 from kubegate.wire.address import HostPort
 
 PROGRESS_FILE = f"{options.STATE_DIR}/join-progress"

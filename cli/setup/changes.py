@@ -39,9 +39,7 @@ from cli.setup.steps import API_SERVER, Machine, Step, StepError, Steps, poll_un
 from cli.setup.transaction import SetupChange
 from kubegate.cluster.api import Api, ApiError
 from kubegate.cluster.identity import Credentials
-from kubegate.runtime.unit_names import (
-    IN_WORKER,
-)
+from kubegate.runtime.unit_names import IN_WORKER
 from kubegate.wire.address import HostPort
 
 

@@ -19,9 +19,7 @@ from gateway.client_ip import host_rules
 from gateway.client_ip.dialer import REPAIR_FILE
 from gateway.lockdown import nft
 from kubegate.runtime.errors import SettingError
-from kubegate.runtime.unit_names import (
-    service_name,
-)
+from kubegate.runtime.unit_names import service_name
 
 KEY = "preserve-client-ip"
 _SERVICE, _PATH = f"{units.CLIENT_IP}.service", f"{units.CLIENT_IP}.path"

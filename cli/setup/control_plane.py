@@ -41,9 +41,7 @@ from cli.setup.settings import Config
 from cli.setup.steps import API_SERVER, Machine, Step, StepError, Steps, diff, poll_until_clear
 from kubegate.cluster.api import ApiError
 from kubegate.runtime.errors import SettingError
-from kubegate.runtime.unit_names import (
-    service_name,
-)
+from kubegate.runtime.unit_names import service_name
 from kubegate.wire.address import HostPort
 
 USUAL_PARTS = ("gate", "tunnel", "agent")

@@ -28,9 +28,7 @@ from kubegate.cluster.readyz import ReadyzState, read_readyz
 from kubegate.runtime.durations import readable_duration
 from kubegate.runtime.errors import SettingError
 from kubegate.runtime.text import short_list
-from kubegate.runtime.unit_names import (
-    service_name,
-)
+from kubegate.runtime.unit_names import service_name
 from kubegate.wire.address import HostPort, IPAddress, IPNetwork
 
 # An agent that has never seen a tunnel looks for one at least every 30 s.

@@ -16,11 +16,7 @@ from cli.setup.certificates import SERVING_KEY
 from cli.setup.services import Installation
 from cli.setup.settings import Config
 from cli.setup.steps import Machine, Step, Steps
-from kubegate.runtime.unit_names import (
-    IN_WORKER,
-    WORKER_UNIT,
-    service_name,
-)
+from kubegate.runtime.unit_names import IN_WORKER, WORKER_UNIT, service_name
 
 # It outlives a run that is killed, so that the next run can still prove or revert that one's work.
 # No daemon may write to /run, and so none can plant files for root to restore.

@@ -4,10 +4,7 @@ import re
 from collections.abc import Iterable
 
 from kubegate.runtime.errors import SettingError
-from kubegate.runtime.unit_names import (
-    IN_WORKER,
-    service_name,
-)
+from kubegate.runtime.unit_names import IN_WORKER, service_name
 from kubegate.wire.address import HostPort
 
 FOLDER = "/etc/systemd/system"

@@ -15,11 +15,7 @@ from cli.setup.settings import Config
 from cli.setup.steps import Machine, Step, StepError, Steps
 from kubegate.cluster.kubeconfig import Kubeconfig
 from kubegate.runtime.errors import SettingError
-from kubegate.runtime.unit_names import (
-    IN_WORKER,
-    WORKER_UNIT,
-    service_name,
-)
+from kubegate.runtime.unit_names import IN_WORKER, WORKER_UNIT, service_name
 from kubegate.wire.address import HostPort
 from proxy.repoint.record import RecordFile
 

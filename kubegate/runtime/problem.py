@@ -4,9 +4,7 @@ from collections.abc import Iterable
 from enum import StrEnum
 from typing import Self
 
-from kubegate.runtime.unit_names import (
-    IN_WORKER,
-)
+from kubegate.runtime.unit_names import IN_WORKER
 
 
 class Severity(StrEnum):

@@ -21,11 +21,7 @@ from kubegate.runtime.errors import describe
 from kubegate.runtime.problem import restart_cure
 from kubegate.runtime.tasks import Tasks
 from kubegate.runtime.threads import DISK
-from kubegate.runtime.unit_names import (
-    WORKER_UNIT,
-    is_worker_alias,
-    service_name,
-)
+from kubegate.runtime.unit_names import WORKER_UNIT, is_worker_alias, service_name
 from kubegate.view.model import Diagnosis, PartName, State
 from kubegate.view.reports import HostReport, Observations, PartReport, parse_report
 from kubegate.wire.sockets import Listener, Socket, deadline, listen_unix

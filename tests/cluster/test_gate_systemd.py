@@ -11,9 +11,7 @@ import pytest
 
 from cli.setup import units
 from gateway.tickets import configmap
-from kubegate.runtime.unit_names import (
-    service_name,
-)
+from kubegate.runtime.unit_names import service_name
 from tests.gate.wire import client_hello
 from tests.lab import Network, wait_for
 from tests.oidc.provider import provider

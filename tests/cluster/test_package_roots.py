@@ -9,9 +9,7 @@ from cli.setup import units
 from demo.api_server import ApiServer
 from demo.store import Store
 from kubegate import __version__
-from kubegate.runtime.unit_names import (
-    service_name,
-)
+from kubegate.runtime.unit_names import service_name
 from kubegate.wire.address import HostPort
 from tests.lab import Network, roots
 from tests.packaging.builds import NEXT_VERSION, ONLY_IN_THIS_VERSION, built

@@ -11,10 +11,7 @@ from cli.setup import commands, services, settings, units, worker
 from cli.setup.snapshot import NodeSnapshot
 from cli.setup.steps import StepError
 from kubegate.runtime.errors import SettingError
-from kubegate.runtime.unit_names import (
-    IN_WORKER,
-    WORKER_UNIT,
-)
+from kubegate.runtime.unit_names import IN_WORKER, WORKER_UNIT
 from kubegate.wire.address import HostPort
 from tests.setup.conftest import carry_out
 
