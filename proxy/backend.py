@@ -11,6 +11,7 @@ from gevent.event import Event
 
 from kubegate.cluster.connect import open_tunnel
 from kubegate.link.connection import Link
+from kubegate.runtime.timer import Timer
 from kubegate.wire.address import HostPort
 from kubegate.wire.certificates import TlsBundle
 from kubegate.wire.ends import End
@@ -180,12 +181,12 @@ class Backend:
     def expecting_answer(self, round_trips: int) -> Iterator[None]:
         """Report silence if the block takes too long, and let it go on waiting."""
         timeout = round_trips * self.health.probe_timeout(self.settings.silence_timeout)
-        overdue = gevent.get_hub().loop.timer(timeout)
-        overdue.start(self._report_silence, timeout, update=True)
+        overdue = Timer()
+        overdue.start(timeout, self._report_silence, timeout)
         try:
             yield
         finally:
-            overdue.stop()
+            overdue.cancel()
 
     def _report_silence(self, waited: float) -> None:
         if self.health.state in ANSWERING:

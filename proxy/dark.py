@@ -19,6 +19,7 @@ from typing import NamedTuple, Protocol, Self
 import gevent
 
 from kubegate.runtime.tasks import spawn_job
+from kubegate.runtime.timer import Timer
 from kubegate.wire.address import HostPort
 from kubegate.wire.sockets import LINUX, begin_dial
 
@@ -89,13 +90,13 @@ class DarkDetector:
         """Watch while the block sends a probe and waits for its answer."""
         # A timer first, because nearly every probe is answered before a greenlet is needed.
         jobs = []
-        timer = gevent.get_hub().loop.timer(self._step)
+        timer = Timer()
         if _HAS_TCP_INFO:
-            timer.start(lambda: jobs.append(spawn_job("dark detector", self._watch)), update=True)
+            timer.start(self._step, lambda: jobs.append(spawn_job("dark detector", self._watch)))
         try:
             yield
         finally:
-            timer.stop()
+            timer.cancel()
             gevent.killall(jobs)
             self._dark = False
 

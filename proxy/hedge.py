@@ -10,14 +10,13 @@ A gate whose plain relay fails gets a second try, on its link.
 import random
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
-
-import gevent
+from typing import Protocol
 
 from kubegate.link.messages import RELAY_PREAMBLE
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
 from kubegate.runtime.tasks import Greenlet, spawn_job
+from kubegate.runtime.timer import Timer
 from kubegate.wire.ends import Bytes, End, join
 from proxy.backend import Backend, BackendPath
 from proxy.choice import choose, worth_waiting
@@ -118,7 +117,7 @@ class HedgedConnect(End):
         self._tried: list[Backend] = []
         self._second_tries: list[Backend] = []
         self._failure, self._cause = "abandoned", "no control plane is known"
-        self._timer: Any = None
+        self._timer = Timer()
 
     def begin(self, client: End) -> None:
         """Take the client over, and offer it to the first backend."""
@@ -261,9 +260,7 @@ class HedgedConnect(End):
             self._try_another()
 
     def _after(self, seconds: float, step: Callable[[], None]) -> None:
-        self._stop_timer()
-        self._timer = gevent.get_hub().loop.timer(seconds)
-        self._timer.start(self._run_step, step)
+        self._timer.start(seconds, self._run_step, step)
 
     def _run_step(self, step: Callable[[], None]) -> None:
         """Run a timer's step. An exception on the loop would end the process, not this client."""
@@ -273,11 +270,6 @@ class HedgedConnect(End):
             log.defect("hedged connect", failure)
             self._give_up("unreachable", "internal error")
 
-    def _stop_timer(self) -> None:
-        if self._timer is not None:
-            self._timer.stop()
-            self._timer = None
-
     # Ending
 
     def _give_up(self, failure: str, cause: str) -> None:
@@ -285,7 +277,7 @@ class HedgedConnect(End):
         self.abort(cause)
 
     def _release(self, cause: str | None) -> None:
-        self._stop_timer()
+        self._timer.cancel()
         attempts, self._attempts = self._attempts, []
         for attempt in attempts:
             attempt.abort(cause or "another control plane answered first")

@@ -10,8 +10,6 @@ from enum import Enum, auto
 from itertools import count
 from time import monotonic
 
-import gevent
-
 from gateway.tunnel import failures
 from gateway.tunnel.connect_mode import TARGET_LINGER_SECONDS
 from gateway.tunnel.dialer import Dialer
@@ -21,6 +19,7 @@ from kubegate.link.connection import Link
 from kubegate.link.stream import Stream
 from kubegate.runtime import log
 from kubegate.runtime.tasks import Greenlet, spawn_job
+from kubegate.runtime.timer import Timer
 from kubegate.wire.ends import Bytes, End, join
 from kubegate.wire.socket_end import SocketEnd
 from kubegate.wire.sockets import Socket
@@ -203,7 +202,7 @@ class _TargetEnd(End):
         self._call = call
         self._held: Bytes = b""
         self._finished = self._target_ended = False
-        self._linger = gevent.get_hub().loop.timer(TARGET_LINGER_SECONDS)
+        self._linger = Timer()
 
     def forward(self, data: bytes) -> None:
         """Pass the API server's bytes to the target, and release any that were held back."""
@@ -226,7 +225,9 @@ class _TargetEnd(End):
         """Pass the end of input on, and give the target a moment to take the rest and close."""
         if not (self._finished or self.closed):
             self._finished = True
-            self._linger.start(self.abort, "the API server closed the connection")
+            self._linger.start(
+                TARGET_LINGER_SECONDS, self.abort, "the API server closed the connection"
+            )
             self.peer.write_eof()
             self.peer.resume()
 
@@ -261,6 +262,6 @@ class _TargetEnd(End):
             self._call.peer.resume()
 
     def _release(self, cause: str | None) -> None:
-        self._linger.stop()
+        self._linger.cancel()
         error = f"kubegate: {cause}" if cause else ""
         self._call.end(Packet(PacketType.CLOSE_RESPONSE, connection_id=self.id, error=error))

@@ -26,6 +26,7 @@ from kubegate.link.sender import Sender
 from kubegate.link.stream import REASON_HEADER, LinkContext, Stream
 from kubegate.runtime import log
 from kubegate.runtime.tasks import spawn_job
+from kubegate.runtime.timer import Timer
 from kubegate.wire.ends import Bytes, End, Relay, join
 from kubegate.wire.http_connect import printable
 
@@ -79,7 +80,7 @@ class Link:
         self._streams: Mapping[int, Stream] = streams
         self._control_id = 0
         self._pong, self._finished = Event(), Event()
-        self._linger: Any = None
+        self._linger = Timer()
         self._sender = sender = Sender(transport)
         self._h2_state = h2_state = H2State(sender, client=opens, max_streams=max_streams)
         reader = FrameReader(expect_preface=not opens)
@@ -300,16 +301,16 @@ class Link:
 
     def _half_close(self, *, keep_reading: bool) -> None:
         # Closing at once, with input unread, would make the kernel drop what we just wrote.
-        self._linger = gevent.get_hub().loop.timer(LINGER_SECONDS)
-        self._linger.start(_contained, self._receiver.abort, "the peer did not close")
+        self._linger.start(
+            LINGER_SECONDS, _contained, self._receiver.abort, "the peer did not close"
+        )
         self._sender.flush()
         self._transport.write_eof()
         if not keep_reading:
             self._transport.pause()
 
     def _on_transport_closed(self, relay: Relay) -> None:
-        if self._linger is not None:
-            self._linger.stop()
+        self._linger.cancel()
         self._end(relay.cause or "the connection closed")
         self._finished.set()
 

@@ -5,12 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic
 
-import gevent
-
 from kubegate.link import frames
 from kubegate.link.receiver import Receiver
 from kubegate.link.sender import Sender
 from kubegate.runtime import log
+from kubegate.runtime.timer import Timer
 
 REMEASURE_SECONDS = 60.0  # A link that is never quiet still gets a fresh round trip this often.
 UNREAD_SECONDS = 60.0  # A peer that still sends, but reads nothing for this long, loses the link.
@@ -51,14 +50,14 @@ class Keepalive:
         self._pinged_at = 0.0  # The latest ping.
         self._asked_at = 0.0  # The first ping since the peer was last heard.
         self._due = 0.0
-        self._timer = gevent.get_hub().loop.timer(0)
+        self._timer = Timer()
 
     def start(self) -> None:
         self.ping()
         self._tick_in(min(self._interval, self._config.timeout))
 
     def stop(self) -> None:
-        self._timer.stop()
+        self._timer.cancel()
         self._due = 0.0
 
     def set_busy(self, busy: bool) -> None:
@@ -116,7 +115,5 @@ class Keepalive:
 
     def _tick_in(self, seconds: float) -> None:
         seconds = max(seconds, 0.01)
-        self._timer.stop()
         self._due = monotonic() + seconds
-        self._timer = gevent.get_hub().loop.timer(seconds)
-        self._timer.start(self._tick, update=True)
+        self._timer.start(seconds, self._tick)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from time import monotonic
 from typing import TypeAlias
 
-import gevent
 from h2.errors import ErrorCodes
 
 from kubegate.link import frames
@@ -13,6 +12,7 @@ from kubegate.link.frames import DATA, Frame, FrameReader, ViolationError
 from kubegate.link.sender import Sender
 from kubegate.link.stream import Stream
 from kubegate.runtime import log
+from kubegate.runtime.timer import Timer
 from kubegate.wire.ends import Bytes, End
 
 # Frames of plain payload that one link may pass on before the other links get their turn.
@@ -110,7 +110,7 @@ class Receiver(End):
             if budget <= 0:
                 self._deferred = batch[index:]
                 self.peer.pause()
-                gevent.get_hub().loop.timer(0).start(self._dispatch_deferred)
+                Timer().start(0, self._dispatch_deferred)
                 return
             if kind == DATA:
                 self._uncredited += len(payload)

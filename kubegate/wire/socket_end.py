@@ -14,6 +14,7 @@ import gevent
 
 from kubegate.runtime import log
 from kubegate.runtime.errors import describe
+from kubegate.runtime.timer import Timer
 from kubegate.wire.ends import LARGE_READ, SMALL_READ, Bytes, End
 from kubegate.wire.sockets import Socket, is_readable, release_watcher
 
@@ -85,7 +86,7 @@ class SocketEnd(End):
         self._bulk = self._eof_read = self._eof_pending = self._eof_sent = False
         self._readable = gevent.get_hub().loop.io(self._fd, _READ, priority=self._PRIORITY)
         self._writable: Any = None
-        self._idle_timer: Any = None
+        self._idle_timer = Timer()
 
     def getsockopt(self, level: int, option: int, size: int) -> bytes:
         """Read a socket option, such as TCP_INFO. Raises OSError once the End has closed."""
@@ -257,9 +258,8 @@ class SocketEnd(End):
 
     def _start_idle_checks(self) -> None:
         """Check a paused or half-closed socket regularly, since no event shows its death."""
-        if self._idle_timer is None and not self.closed:
-            self._idle_timer = gevent.get_hub().loop.timer(WATCH_SECONDS)
-            self._idle_timer.start(self._on_idle_timer, self.received, monotonic())
+        if not (self._idle_timer.pending or self.closed):
+            self._idle_timer.start(WATCH_SECONDS, self._on_idle_timer, self.received, monotonic())
 
     def _on_idle_timer(self, received: int, quiet_since: float) -> None:
         try:
@@ -269,14 +269,11 @@ class SocketEnd(End):
             self.abort("internal error")
 
     def _check_idle(self, received: int, quiet_since: float) -> None:
-        self._idle_timer.stop()
         if self._eof_read or not (self.paused or self._eof_sent):
-            self._idle_timer = None
             return
         if self.paused or self.received > received:
             quiet_since = monotonic()
-        self._idle_timer = gevent.get_hub().loop.timer(WATCH_SECONDS)
-        self._idle_timer.start(self._on_idle_timer, self.received, quiet_since)
+        self._idle_timer.start(WATCH_SECONDS, self._on_idle_timer, self.received, quiet_since)
         # EPIPE only says that the other side has gone after a clean end, which is yet to be read.
         error = self._sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if error and error != errno.EPIPE:
@@ -292,9 +289,10 @@ class SocketEnd(End):
             pass
 
     def _release(self, cause: str | None) -> None:
-        for watcher in (self._readable, self._writable, self._idle_timer):
-            if watcher is not None:
-                release_watcher(watcher)
+        release_watcher(self._readable)
+        if self._writable is not None:
+            release_watcher(self._writable)
+        self._idle_timer.cancel()
         SocketEnd.backlogged -= len(self._backlog)
         self._backlog = b""
         if cause is not None and self._eof_sent:

@@ -19,6 +19,7 @@ from kubegate.runtime import log
 from kubegate.runtime.errors import describe
 from kubegate.runtime.tasks import Tasks, spawn_job
 from kubegate.runtime.threads import LOOKUPS, MAX_THREADS
+from kubegate.runtime.timer import Timer
 from kubegate.wire.address import HostPort
 
 Socket: TypeAlias = gevent.socket.socket
@@ -256,19 +257,18 @@ class Acceptor:
         sock.setblocking(False)
         self._loop = gevent.get_hub().loop
         self._readable = self._loop.io(sock.fileno(), 1)
-        self._resume_watcher: Any = self._loop.timer(0)
+        self._retry = Timer()
         self._resume()
 
     def close(self) -> None:
         """Stop listening. Connections already accepted carry on."""
-        for watcher in (self._readable, self._resume_watcher):
-            watcher.stop()
+        self._retry.cancel()
         release_watcher(self._readable)
         self._sock.close()
 
     def _resume(self) -> None:
-        self._resume_watcher.stop()
-        self._readable.start(self._on_readable)
+        if self._sock.fileno() != -1:
+            self._readable.start(self._on_readable)
 
     def _on_readable(self) -> None:
         self._readable.stop()
@@ -276,13 +276,11 @@ class Acceptor:
             self._accept_some()
         except OSError as error:  # Out of descriptors or memory: it would fail again at once.
             _accept_failures.add(describe(error))
-            # A new timer, because one that has run out fires at once when started again.
-            self._resume_watcher = self._loop.timer(ACCEPT_RETRY_SECONDS)
-            self._resume_watcher.start(self._resume)
+            self._retry.start(ACCEPT_RETRY_SECONDS, self._resume)
         else:
             # Accept again only after the callbacks that are already queued. A flood then waits in
             # the kernel's backlog, where it delays no open connection.
-            self._resume_watcher = self._loop.run_callback(self._resume)
+            self._loop.run_callback(self._resume)
 
     def _accept_some(self) -> None:
         for _ in range(ACCEPTS_PER_TURN):

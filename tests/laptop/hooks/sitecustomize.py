@@ -37,8 +37,19 @@ NOT_ON_WINDOWS = {
 MISSING = [NOT_ON_MACOS, *([NOT_ON_WINDOWS] if SYSTEM == "win32" else [])]
 MISSING_MODULES = {"fcntl", "resource", "pwd", "grp", "termios", "tty", "pty", "syslog"}
 
+
+def exit_if_open(watcher):
+    """libuv goes on writing to a watcher that was freed unclosed. This makes the crash sure."""
+    if watcher._watcher and not sys.is_finalizing():
+        os.write(2, f"a {type(watcher).__name__} watcher was dropped without close()\n".encode())
+        os._exit(70)
+
+
 if SYSTEM == "win32":
     os.environ["GEVENT_LOOP"] = "libuv"  # The only one that gevent has there.
+    import gevent.libuv.watcher
+
+    gevent.libuv.watcher.watcher.__del__ = exit_if_open
 
 
 class Reduced(types.ModuleType):
