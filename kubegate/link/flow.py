@@ -71,10 +71,18 @@ class ReceiveWindow:
         """Count bytes from the peer. Raises ViolationError if it had no credit for them."""
         self.open -= size
         if self.open < 0:
-            raise ViolationError("data beyond its window", ErrorCodes.FLOW_CONTROL_ERROR)
+            raise _beyond_window()
 
     def consumed(self, size: int) -> bool:
         """Count bytes that the reader took, and return whether a window update is due."""
+        self._owed += size
+        return self._owed >= self.size >> 2
+
+    def passed_on(self, size: int) -> bool:
+        """`received` and `consumed` in one call, since nearly every frame is both at once."""
+        self.open -= size
+        if self.open < 0:
+            raise _beyond_window()
         self._owed += size
         return self._owed >= self.size >> 2
 
@@ -89,6 +97,10 @@ class ReceiveWindow:
     def release(self) -> None:
         """Return this window's growth to the link's budget."""
         self._budget.give_back(self.size - DEFAULT_WINDOW)
+
+
+def _beyond_window() -> ViolationError:
+    return ViolationError("data beyond its window", ErrorCodes.FLOW_CONTROL_ERROR)
 
 
 class BufferBudget:

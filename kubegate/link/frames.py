@@ -27,8 +27,9 @@ MAX_OTHER_FRAME = 16 << 10
 Frame: TypeAlias = tuple[int, int, int, Bytes]
 """Type, flags, stream id and payload."""
 
-_HEADER = struct.Struct(">IBI")  # The first word holds the length and the type.
-_HEADER_SIZE = _HEADER.size
+HEADER = struct.Struct(">IBI")  # The first word holds the length and the type.
+_HEADER_SIZE = HEADER.size
+_HEADER_BLOCK_KINDS = (HEADERS, CONTINUATION)
 _STREAM_ID_MASK = 2**31 - 1
 
 
@@ -41,7 +42,7 @@ class ViolationError(Exception):
 
 
 def header(kind: int, flags: int, stream_id: int, length: int) -> bytes:
-    return _HEADER.pack(length << 8 | kind, flags, stream_id)
+    return HEADER.pack(length << 8 | kind, flags, stream_id)
 
 
 def pack(kind: int, flags: int, stream_id: int, payload: Bytes = b"") -> bytes:
@@ -100,7 +101,7 @@ class FrameReader:
         at, end = self._continue_data(view, frames) if self._data_left else 0, len(view)
         needed = _HEADER_SIZE
         while end - at >= _HEADER_SIZE:
-            word, flags, stream_id = _HEADER.unpack_from(view, at)
+            word, flags, stream_id = HEADER.unpack_from(view, at)
             kind, length, stream_id = word & 0xFF, word >> 8, stream_id & _STREAM_ID_MASK
             if kind != DATA or self._in_headers or length > MAX_DATA_FRAME:
                 self._check(kind, length)
@@ -108,7 +109,7 @@ class FrameReader:
             if body + length <= end:
                 at = body + length
                 frames.append((kind, flags, stream_id, view[body:at]))
-                if kind in (HEADERS, CONTINUATION):
+                if kind in _HEADER_BLOCK_KINDS:
                     self._in_headers = not flags & END_HEADERS
             elif kind == DATA and not flags & PADDED:
                 self._data_left, self._data_of = length, (flags, stream_id)

@@ -8,15 +8,15 @@ from h2.errors import ErrorCodes
 
 from kubegate.link import frames
 from kubegate.link.flow import FloodGuard
-from kubegate.link.frames import ViolationError
+from kubegate.link.frames import DATA, HEADER, ViolationError
 from kubegate.runtime import log
 from kubegate.wire.ends import LARGE_READ, Bytes, End
 
 # DATA stops when the transport is full, but answers to the peer's frames do not. A peer that
 # lets this much of them pile up has stopped reading.
 MAX_UNREAD_CONTROL = 1 << 20
-# A longer batch of small frames would leave the far end idle while this end gathers it.
-BATCH_FRAMES = 32
+# A longer batch of small writes would leave the far end idle while this end gathers it.
+BATCH_WRITES = 32
 
 
 class Sender:
@@ -30,7 +30,7 @@ class Sender:
         self.sent_at = 0.0
         self._credit = frames.DEFAULT_WINDOW
         self._queue: list[Bytes] = []
-        self._queued = 0
+        self._queued = self._writes = 0  # The bytes of DATA in the queue, and how many writes.
         self.congested_at = 0.0
         """Since when the transport has been full, or zero."""
         self._unread = 0
@@ -53,23 +53,25 @@ class Sender:
 
     def send_data(self, stream_id: int, data: Bytes, credit: int) -> int:
         """Queue what the stream's `credit` and the link allow, and return how much that is."""
-        size = min(len(data), credit, self._credit)
+        size = whole = len(data)
+        if size > credit or size > self._credit:
+            size = min(credit, self._credit)
         if size <= 0 or self.congested_at:
             return 0
         queue = self._queue
         if not queue:
             self._soon(self.flush)
-        if size == len(data) <= self.max_frame:
-            queue += (frames.header(frames.DATA, 0, stream_id, size), data)
+        if size == whole <= self.max_frame:
+            queue += (HEADER.pack(size << 8 | DATA, 0, stream_id), data)
         else:
             view = memoryview(data)[:size]
             for at in range(0, size, self.max_frame):
                 piece = view[at : at + self.max_frame]
-                queue += (frames.header(frames.DATA, 0, stream_id, len(piece)), piece)
+                queue += (frames.header(DATA, 0, stream_id, len(piece)), piece)
         self._credit -= size
         self._queued += size
-        self.guard.allow(4 + (size >> 12))  # Window updates, and the pings of a gRPC peer.
-        if self._queued >= LARGE_READ or len(queue) >= 2 * BATCH_FRAMES:  # Headers and payloads.
+        self._writes += 1
+        if self._queued >= LARGE_READ or self._writes >= BATCH_WRITES:
             self.flush()
         return size
 
@@ -78,7 +80,9 @@ class Sender:
         if self._queue:
             data = b"".join(self._queue)
             self._queue.clear()
-            self._queued, self.sent_at = 0, monotonic()
+            # DATA is answered with window updates, and by a gRPC peer with pings.
+            self.guard.allow(4 * self._writes + (self._queued >> 12))
+            self._queued, self._writes, self.sent_at = 0, 0, monotonic()
             try:
                 self._transport.write(data)
             except Exception as failure:  # On the loop it would end the process, not this link.

@@ -122,16 +122,17 @@ class Stream(End):
         self._settle()
 
     def receive(self, data: Bytes, padding: int = 0) -> None:
-        size, window, self.wrote_last = len(data), self._window, False
-        window.received(size + padding)
+        size, self.wrote_last = len(data), False
         if self.paused or self._unread:
+            self._window.received(size)
             self._unread += data
             self._link.buffer_budget.add(size)
             size = 0
-        elif size:
+        update_due = self._window.passed_on(size + padding)
+        if size:
             self.received += size
             self.peer.write(data)
-        if window.consumed(size + padding):
+        if update_due:
             self._send_credit()
 
     def receive_end(self) -> None:
