@@ -45,6 +45,22 @@ except OSError:
 """
 
 
+# Each file's first save fails, and the next comes only when the command ends.
+FIRST_SAVE_FAILS = """
+from pathlib import Path
+from kubegate.runtime import state
+
+def fail_once(path, data):
+    if (failed := Path(f"{path.name}.failed")).exists():
+        return write(path, data)
+    failed.touch()
+    raise OSError(28, "No space left on device")
+
+write, state.write_atomically = state.write_atomically, fail_once
+state.RETRY_SECONDS = state.FLUSH_SECONDS = 600
+"""
+
+
 def test_a_refused_ticket_is_explained_and_the_command_does_not_start(laptop, ticket):
     laptop.use_ticket(expired := ticket(ttl=60, age=600))
     result = laptop.run("kubegate", "run", "echo", "started", code=1)
@@ -52,6 +68,15 @@ def test_a_refused_ticket_is_explained_and_the_command_does_not_start(laptop, ti
     assert expired[-20:] not in result.stderr
     assert result.stdout == ""
     assert not list(laptop.temporary.iterdir())
+
+
+def test_control_planes_that_are_not_saved_yet_are_saved_as_it_ends(laptop, ticket):
+    laptop.use_ticket(ticket())
+    (laptop.home / "sitecustomize.py").write_text(FIRST_SAVE_FAILS)
+    with laptop.forwarding(env={"PYTHONPATH": str(laptop.home)}):
+        eventually((laptop.home / "proxy-members.json.failed").exists, "the first save")
+        assert not list(laptop.home.rglob("proxy-members.json"))
+    assert list(laptop.home.rglob("proxy-members.json"))
 
 
 def test_it_remembers_the_control_planes_for_when_the_balancer_is_down(tmp_path, stack, ticket):
