@@ -23,7 +23,7 @@ from loadtest.bench.rigs import egress_route, tcp_route
 from loadtest.bench.workloads import Route
 from tests.lab import Deployment, deploy
 from tests.lab.control_plane import EGRESS_SOCKET
-from tests.lab.deployment import Daemon
+from tests.lab.deployment import ADMIN_PORTS, Daemon
 
 CONTROL_PLANE = "cp1"
 API_SERVER, PROXY = HostPort("127.0.0.1", 6443), HostPort("127.0.0.1", 7443)
@@ -138,11 +138,13 @@ def worker(settings: Settings) -> Iterator[Table]:
             lab.cluster.node_identities[WORKER],
             f"https://{gate_address}",
         )
-        repoint = "{restart-command: 'true', confirm-within: '0', admin: ['127.0.0.1:9588']}"
+        admin = f"127.0.0.1:{ADMIN_PORTS['repoint']}"
+        repoint = f"{{restart-command: 'true', confirm-within: '0', admin: ['{admin}']}}"
         start_target(host, target := free_address(host.ip), API_SERVER)
         config = f"repoint: {repoint}\nagent: {{node-port: [{target.port}]}}\n"
         host.write("/etc/kubegate/config.yaml", config)
-        pages = [lab.add(part, WORKER) for part in ("agent", "proxy", "repoint")]
+        linked = [lab.add(part, WORKER) for part in ("agent", "proxy")]
+        pages = [*linked, lab.add("repoint", WORKER)]
 
         def at_rest(name: str, processes: Sequence[Running]) -> Row:
             time.sleep(settings.quiet_seconds)
@@ -151,7 +153,9 @@ def worker(settings: Settings) -> Iterator[Table]:
         rows = []
         for commands in (["worker"], ["agent", "proxy", "repoint"]):
             processes = [host.spawn(["kubegate", each], name=each) for each in commands]
-            for daemon, path in product(pages, ("/healthz", "/", "/status", "/metrics")):
+            for daemon in linked:
+                eventually(daemon.ready, f"a ready {daemon.part}")
+            for daemon, path in product(pages, ("/", "/status", "/metrics")):
                 eventually(partial(_serves, daemon, path), f"{path} of the {daemon.part}")
             route = egress_route("the tunnel", server.path(EGRESS_SOCKET), target, processes)
             workloads.bulk(route, settings.seconds)

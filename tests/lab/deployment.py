@@ -23,7 +23,7 @@ from tests.lab.hosts import Host, LabError, Process, wait_for
 
 PARTS = ("gate", "tunnel", "agent", "proxy")
 PROXY_URL = "https://127.0.0.1:7443"
-_ADMIN_PORTS = {"gate": 8081, "tunnel": 8181, "agent": 8182, "proxy": 9587, "repoint": 9588}
+ADMIN_PORTS = {"gate": 8081, "tunnel": 8181, "agent": 8182, "proxy": 9587, "repoint": 9588}
 _GATE_METRICS_PORT = 8080
 
 
@@ -127,7 +127,7 @@ class Daemon:
     def get(self, path: str) -> tuple[int, str]:
         """The status and body of a page on its admin port."""
         is_apart = (self.part, path) == ("gate", "/metrics")
-        port = _GATE_METRICS_PORT if is_apart else _ADMIN_PORTS[self.part]
+        port = _GATE_METRICS_PORT if is_apart else ADMIN_PORTS[self.part]
         link = http.client.HTTPConnection("127.0.0.1", port)
         try:
             link.sock = self.host.connect("127.0.0.1", port, timeout=20)
@@ -262,7 +262,7 @@ class Deployment:
         if part == "tunnel":
             return [f"--node-ip={host.ip}", f"--api-server={c.bind_address(host.name)}:6443"]
         if part == "repoint":
-            return [f"--admin=127.0.0.1:{_ADMIN_PORTS[part]}"]
+            return [f"--admin=127.0.0.1:{ADMIN_PORTS[part]}"]
         if part == "lockdown":  # It has no admin port: start it with wait=False.
             return ["watch", f"--load-balancer={lb.ip}"]
         if part == "proxy" and c.kubelet_server == PROXY_URL:
