@@ -14,6 +14,7 @@ from admin import formatting
 from cli import cluster_status, config, options
 from kubegate.runtime.durations import readable_duration
 from kubegate.runtime.errors import describe
+from kubegate.runtime.unit_names import service_name
 from kubegate.wire.address import HostPort
 
 DAEMONS = ("gate", "tunnel", "agent", "proxy", "repoint")
@@ -109,7 +110,7 @@ def _configured() -> Iterator[tuple[HostPort, str]]:
 
 def _is_expected(report: Report) -> bool:
     """Whether to list the daemon: it runs or has a unit. Other programs use port 8080 too."""
-    installed = (UNIT_FOLDER / f"kubegate-{report['daemon']}.service").exists()
+    installed = (UNIT_FOLDER / service_name(report["daemon"])).exists()
     return installed or report["verdict"] != NOT_RUNNING
 
 

@@ -1,9 +1,9 @@
 import socket
-from contextlib import suppress
 
 import pytest
 
 from demo.authority import Authority
+from demo.serving import pump
 from gateway.oidc import discovery
 from gateway.oidc.discovery import MAX_DOCUMENT_BYTES, FetchError, fetch_keys
 from kubegate.cluster.web_proxy import proxy_from_environment
@@ -85,17 +85,12 @@ def test_a_silent_issuer_is_given_up_on(idp, monkeypatch):
 def test_https_proxy_and_no_proxy_are_honoured(idp, monkeypatch):
     targets = []
 
-    def copy(source, sink):
-        with suppress(OSError):
-            while data := source.recv(65536):
-                sink.sendall(data)
-
     def web_proxy(client):
         targets.append(client.recv(4096).split()[1].decode())
         with socket.create_connection(idp.server.address) as upstream:
             client.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
-            in_thread(copy, upstream, client)
-            copy(client, upstream)
+            in_thread(pump, upstream, client)
+            pump(client, upstream)
 
     with server(web_proxy) as proxy:
         monkeypatch.setenv("HTTPS_PROXY", f"http://{proxy.address}")
