@@ -2,7 +2,6 @@ import subprocess
 import sys
 
 import gevent
-import pytest
 
 from kubegate.runtime.timer import Timer
 from tests.support import REPOSITORY
@@ -24,9 +23,8 @@ A_DROPPED_WATCHER = "import gevent; gevent.get_hub().loop.timer(1)"
 
 def run_on_libuv(program):
     pretend = {"PRETEND_TO_BE": "win32", "PYTHONPATH": str(REPOSITORY / "tests/laptop/hooks")}
-    return subprocess.run(
-        [sys.executable, "-c", program], env=pretend, cwd=REPOSITORY, capture_output=True, text=True
-    )
+    command = [sys.executable, "-c", program]
+    return subprocess.run(command, env=pretend, cwd=REPOSITORY, capture_output=True, timeout=120)
 
 
 def test_a_new_start_takes_the_place_of_the_pending_call():
@@ -62,12 +60,15 @@ def test_a_call_may_start_its_own_timer_again():
 
 
 def test_on_libuv_no_watcher_is_dropped_unclosed():
-    assert "dropped without close()" in run_on_libuv(A_DROPPED_WATCHER).stderr
+    assert b"dropped without close()" in run_on_libuv(A_DROPPED_WATCHER).stderr
     result = run_on_libuv(MANY_TIMERS)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, result.stderr) == (0, b"")
 
 
-@pytest.mark.parametrize("package", ["admin", "agent", "cli", "gateway", "kubegate", "proxy"])
-def test_no_other_code_makes_the_loops_own_timers(package):
-    sources = (REPOSITORY / package).rglob("*.py")
-    assert {path.name for path in sources if "loop.timer(" in path.read_text()} <= {"timer.py"}
+def test_no_other_code_makes_the_loops_own_timers():
+    sources = (
+        path for init in REPOSITORY.glob("*/__init__.py") for path in init.parent.rglob("*.py")
+    )
+    makers = {path for path in sources if "loop.timer(" in path.read_text()}
+    others = {path for path in makers if not path.is_relative_to(REPOSITORY / "tests")}
+    assert others == {REPOSITORY / "kubegate/runtime/timer.py"}
