@@ -157,7 +157,7 @@ class Agent(Collector):
         if kubeconfig is None or self._connector.problem():
             return
         try:
-            endpoints = self._api.get(ENDPOINTS_PATH)
+            endpoints = self._api.get_object(ENDPOINTS_PATH)
         except ApiError as error:
             if str(error) != self._discovery_problem:
                 log.warning("cannot read the control planes' addresses", error=str(error))

@@ -96,7 +96,7 @@ class Lease:
 
     def _read(self) -> Object | None:
         try:
-            return self._call(lambda api: api.get(_PATH))
+            return self._call(lambda api: api.get_object(_PATH))
         except ApiError as error:
             if error.status != HTTPStatus.NOT_FOUND:
                 raise

@@ -55,9 +55,7 @@ def read_cluster(api: Api, bounds: Bounds) -> Peers:
 
 def read_as_node(api: Api, bounds: Bounds, name: str) -> Peers:
     """Read what a kubelet may: its own Node, and where the API servers are."""
-    node = project_node(api.get(f"{NODES_PATH}/{name}"))
-    if node.name != name:
-        raise ApiError(0, f"the answer for Node {name} is not that Node")
+    node = project_node(api.get_object(f"{NODES_PATH}/{name}"))
     return gather(bounds, [node], _read_advertised(api), [], {})
 
 
@@ -66,7 +64,7 @@ def with_pod_subnet(api: Api, bounds: Bounds) -> Bounds:
     if bounds.pod_cidrs:
         return bounds
     try:
-        text = objects.text(api.get(_KUBEADM_CONFIG), "data", "ClusterConfiguration")
+        text = objects.text(api.get_object(_KUBEADM_CONFIG), "data", "ClusterConfiguration")
         subnets = objects.text(parse_document(text.encode(), "it"), "networking", "podSubnet")
     except SettingError:
         return bounds
@@ -197,7 +195,7 @@ def from_state(saved: dict[str, Any]) -> Peers:
 
 
 def _read_advertised(api: Api) -> tuple[IPAddress, ...]:
-    return _advertised(api.get(f"{_ENDPOINTS}/kubernetes"))
+    return _advertised(api.get_object(f"{_ENDPOINTS}/kubernetes"))
 
 
 def _advertised(endpoints: Object) -> tuple[IPAddress, ...]:

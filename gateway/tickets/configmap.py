@@ -155,7 +155,7 @@ def update(api: Api, change: Callable[[Policy], Policy]) -> Policy:
 
 def _fetch(api: Api) -> tuple[Object | None, Policy]:
     try:
-        configmap = api.get(_PATH)
+        configmap = api.get_object(_PATH)
     except ApiError as error:
         if error.status == HTTPStatus.NOT_FOUND:
             return None, Policy()

@@ -141,7 +141,7 @@ class ServiceNames:
 
     def _fetch(self, namespace: str, name: str) -> Service | None:
         try:
-            service = self._api.get(f"/api/v1/namespaces/{namespace}/services/{name}")
+            service = self._api.get_object(f"/api/v1/namespaces/{namespace}/services/{name}")
         except ApiError as error:
             if error.status == HTTPStatus.NOT_FOUND:
                 return None

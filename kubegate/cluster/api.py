@@ -95,6 +95,13 @@ class Api:
     def get(self, path: str, query: Query = None) -> Object:
         return self._call("GET", _target(path, query))
 
+    def get_object(self, path: str) -> Object:
+        """The object that the path names. Any other JSON would read as one with nothing in it."""
+        obj = self.get(path)
+        if objects.text(obj, "metadata", "name") != path.rpartition("/")[2]:
+            raise ApiError(0, f"GET {path}: the answer is not that object")
+        return obj
+
     def post(self, path: str, body: Object) -> Object:
         return self._call("POST", path, body)
 

@@ -17,7 +17,7 @@ from gateway.lockdown import peers
 from gateway.lockdown.plan import IP_PROTOCOLS, LockdownSettings, NodeRole, Peers, PortRange
 from gateway.lockdown.ruleset import render
 from gateway.tickets.policy import Admission
-from kubegate.cluster.api import Api
+from kubegate.cluster.api import Api, ApiError
 from kubegate.cluster.topology import Bounds, Node
 from kubegate.runtime.state import decode_state
 from kubegate.runtime.tasks import Tasks
@@ -197,6 +197,19 @@ def test_an_answer_that_says_nothing_takes_nobody_out_of_the_table(stack, monkey
         assert [view.peers() for view in views] == known
     finally:
         tasks.stop()
+
+
+@pytest.mark.parametrize("resource", ["nodes", "endpoints", "configmaps"])
+def test_one_empty_answer_among_good_ones_is_an_error(stack, monkeypatch, resource):
+    server, api = stack.control_planes[0].api, Api.from_kubeconfig(stack.kubeconfig)
+    serve = server._serve_objects
+
+    def say_nothing(request, query):
+        return request.reply(200, {}) if query.resource == resource else serve(request, query)
+
+    monkeypatch.setattr(server, "_serve_objects", say_nothing)
+    with pytest.raises(ApiError, match=f"/{resource}/.*: the answer is not that object"):
+        peers.read_as_node(api, peers.with_pod_subnet(api, Bounds()), stack.workers[0].name)
 
 
 def test_the_sample_state_reads():

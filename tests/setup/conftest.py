@@ -90,6 +90,8 @@ class StandInApi:
             raise ApiError(404, "not found")
         return copy.deepcopy(self.objects[path])
 
+    get_object = get
+
     def post(self, path, body):
         self.objects[f"{path}/{body['metadata']['name']}"] = body
 

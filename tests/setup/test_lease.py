@@ -22,7 +22,7 @@ class OneObjectApi:
         if self.errors:
             raise ApiError(self.errors.pop(), "told to fail")
 
-    def get(self, path):
+    def get_object(self, path):
         self._fail_if_told()
         if self.stored is None:
             raise ApiError(404, "not found")

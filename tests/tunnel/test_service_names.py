@@ -35,7 +35,7 @@ class Api:
     def __init__(self):
         self.asked, self.down = 0, False
 
-    def get(self, path):
+    def get_object(self, path):
         self.asked += 1
         name = path.removeprefix("/api/v1/namespaces/auth/services/")
         if self.down or name not in SERVICES:
