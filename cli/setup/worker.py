@@ -12,16 +12,18 @@ from cli import options
 from cli.setup import services, settings, units
 from cli.setup.services import Installation
 from cli.setup.settings import Config
-from cli.setup.steps import Machine, Step, StepError, Steps
+from cli.setup.steps import Machine, Step, StepError, Steps, poll_until_clear
 from kubegate.cluster.kubeconfig import Kubeconfig
 from kubegate.runtime.errors import SettingError
 from kubegate.runtime.unit_names import IN_WORKER, WORKER_UNIT, service_name
 from kubegate.wire.address import HostPort
+from proxy.repoint import hold
 from proxy.repoint.record import RecordFile
 
 USUAL_PARTS = ("agent", "proxy")
 PARTS = (*USUAL_PARTS, "lockdown")
 _PROXY = "127.0.0.1:7443"
+_HOLD_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -116,12 +118,10 @@ def undo(machine: Machine, request: Request) -> Steps:
 
 def _undo_combined(machine: Machine, request: Request) -> Steps:
     """Remove the worker's unit. A part that stays gets its own."""
-    release = list(_release_kubelet(machine, request)) if "proxy" in request.parts else []
-    yield from release
+    if "proxy" in request.parts:
+        yield from _release_kubelet(machine, request)
     for name in ("rescue", "worker"):  # The worker's stop would start the rescue.
         yield from services.uninstall(machine, name, request.executable)
-    # Until the process stopped, its repoint could move the kubelet again.
-    yield from (replace(step, summary=f"once more, {step.summary}") for step in release)
     if staying := [part for part in USUAL_PARTS if part not in request.parts]:
         wanted = installation(
             Request(staying, request.executable), Config(machine.read(settings.FILE))
@@ -176,9 +176,20 @@ def _require_in_reach(machine: Machine, flag: str, file: Path) -> None:
         raise SettingError(f"{flag}: there is no {file}")
 
 
+def _hold_repoint(machine: Machine, config: Config) -> None:
+    """A repoint in the proxy's process cannot be stopped first, and would undo the move."""
+    state_dir, *_ = config.paths("repoint", "state-dir") or [options.STATE_DIR]
+    folder = machine.path(state_dir)
+    locked = f"another program has locked {state_dir}"
+    if poll_until_clear(lambda: None if hold.take(folder) else locked, _HOLD_SECONDS):
+        raise StepError(locked)
+
+
 def _release(machine: Machine, request: Request) -> None:
+    config = Config(machine.read(settings.FILE))
+    _hold_repoint(machine, config)
     machine.run(request.executable, "repoint", "--undo")
-    proxy = Config(machine.read(settings.FILE)).effective("repoint").get("proxy", _PROXY)
+    proxy = config.effective("repoint").get("proxy", _PROXY)
     if str(Kubeconfig.load(machine.path(options.KUBELET_KUBECONFIG)).address) == proxy:
         raise StepError(
             f"the proxy stays, because the kubelet knows no other server: name the balancer in "

@@ -26,6 +26,7 @@ class RoundOutcome(StrEnum):
     CONTROL_PLANE = "left alone, because this node is a control plane"
     SERVER_BUSY = "left as it is, because the API server is too busy to tell which path works"
     REVERTED = "on the original server, because it sent no heartbeat through the proxy"
+    PROXY_LEAVING = "left as it is, because setup is removing the proxy"
     NO_HEARTBEAT = "restarted, but has sent no heartbeat since"
 
     @property

@@ -21,7 +21,7 @@ from kubegate.runtime.tasks import wait_until
 from kubegate.runtime.threads import DISK
 from kubegate.wire.address import HostPort
 from proxy.balancer import SavedBalancer, is_proxy
-from proxy.repoint import kubelet
+from proxy.repoint import hold, kubelet
 from proxy.repoint.decision import KubeletState, MoveDecision, RoundOutcome, decide, recent
 from proxy.repoint.edit import EditError, ServerConfig
 from proxy.repoint.probe import BusyError, PathError, PathProbe, read_lease
@@ -108,6 +108,9 @@ class Repointer:
             files, decision, probe = self._decide(earlier=probe)
         if probe.control_plane:
             return RoundResult(RoundOutcome.CONTROL_PLANE)
+        to_proxy = decision.outcome is RoundOutcome.TO_PROXY
+        if to_proxy and _on_disk(hold.is_taken, self.settings.state_dir):
+            return RoundResult(RoundOutcome.PROXY_LEAVING)
         result = RoundResult(decision.outcome, tuple(probe.failures))
         if decision.target is not None:
             self._move(files, decision.target)

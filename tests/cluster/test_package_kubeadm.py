@@ -7,6 +7,7 @@ import json
 import ssl
 import sys
 from contextlib import closing, contextmanager
+from functools import partial
 from http.client import HTTPSConnection
 
 import pytest
@@ -211,10 +212,23 @@ def test_removal_is_refused_with_the_cure(cluster, name, role):
     assert main_pids(cluster) == before
 
 
+def hurry_repoint(cluster):
+    """Have a round fall within any step of setup. Returns the length of the log once it rests."""
+    sh(cluster, "w1", f"echo 'repoint: {{interval: 300ms}}' >>{CONFIG}")
+    log = partial(cluster.host("w1").read_log, "kubegate-worker")
+    sh(cluster, "w1", "systemctl stop kubegate-worker")
+    since = len(log())
+    sh(cluster, "w1", "systemctl start kubegate-worker")
+    wait_for("kubelet on the proxy", lambda: 'state="on the proxy"' in log()[since:], 120)
+    return len(log())
+
+
 def test_after_the_cure_it_is_removed_and_the_cluster_serves(cluster):
     sh(cluster, "w1", "kubegate setup worker --part lockdown --undo --apply")
     sh(cluster, "cp1", "kubegate setup control-plane --undo --apply")
+    since = hurry_repoint(cluster)
     sh(cluster, "w1", "kubegate setup worker --undo --apply")
+    assert "restarting the kubelet" not in cluster.host("w1").read_log("kubegate-worker")[since:]
     for name in DAEMONS:
         sh(cluster, name, "dpkg --purge kubegate; test ! -e /opt/kubegate; ! type kubegate")
     assert cluster.logs("web", through="cp1") == "hello from web\n"

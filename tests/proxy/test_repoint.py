@@ -7,6 +7,7 @@ import shlex
 import shutil
 import stat
 import subprocess
+import sys
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -93,6 +94,35 @@ def copied(shared, tmp_path):
     yield Node(shared, Path(shutil.copy(shared.worker.kubeconfig, tmp_path)))
     shared.stack.control_planes[0].api.unauthorized.clear()
     shared.stack.store.put(shared.worker.node)
+
+
+HOLD = """
+import pathlib, sys
+from proxy.repoint import hold
+print(hold.take(pathlib.Path(sys.argv[1])), flush=True)
+sys.stdin.read()
+"""
+
+
+@contextmanager
+def held(node):
+    eventually(Path(node.s.state_dir).exists, "the proxy's state folder")
+    command = [sys.executable, "-c", HOLD, node.s.state_dir]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline() == b"True\n"
+        yield
+
+
+def test_a_hold_bars_only_the_way_onto_the_proxy_and_ends_with_its_holder(node):
+    with held(node):
+        assert "setup is removing the proxy" in node.run().stdout
+        assert (node.on_proxy, node.restarts) == (False, 0)
+    node.run()
+    assert node.on_proxy
+    with held(node):
+        node.s.reset()
+        node.run()
+        assert not node.on_proxy
 
 
 def test_it_moves_the_kubelet_once_and_can_be_undone(node):

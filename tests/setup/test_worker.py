@@ -6,13 +6,14 @@ import pytest
 import yaml
 
 from cli.main import main
-from cli.options import KUBELET_KUBECONFIG
+from cli.options import KUBELET_KUBECONFIG, STATE_DIR
 from cli.setup import commands, services, settings, units, worker
 from cli.setup.snapshot import NodeSnapshot
 from cli.setup.steps import StepError
 from kubegate.runtime.errors import SettingError
 from kubegate.runtime.unit_names import IN_WORKER, WORKER_UNIT
 from kubegate.wire.address import HostPort
+from proxy.repoint import hold
 from tests.setup.conftest import carry_out
 
 REQUEST = worker.Request(worker.USUAL_PARTS, "/usr/local/bin/kubegate", prefers_one=True)
@@ -44,7 +45,7 @@ def point_kubelet(machine, authority, server):
     ("request_", "expected"),
     [
         (SEPARATE, ["stop repoint", "undo", "stop agent", "stop proxy"]),
-        (REQUEST, ["undo", "stop rescue", "stop worker", "undo"]),
+        (REQUEST, ["undo", "stop rescue", "stop worker"]),
     ],
 )
 def test_the_kubelet_leaves_the_proxy_before_the_proxy_stops(
@@ -61,6 +62,22 @@ def test_the_kubelet_leaves_the_proxy_before_the_proxy_stops(
         for step in expected
     ]
     assert [*machine.files()] == [KUBELET_KUBECONFIG]
+
+
+def test_repoint_is_held_from_before_the_kubelet_leaves(machine, authority, monkeypatch):
+    point_kubelet(machine, authority, "https://192.0.2.2:6443")
+    carry_out(worker.install(machine, REQUEST))
+    (state_dir := machine.path(STATE_DIR)).mkdir(parents=True)
+    plan, held, run = list(worker.undo(machine, REQUEST)), [], type(machine).run
+    assert not hold.is_taken(state_dir)
+
+    def note_and_run(*command, **options):
+        held.append(hold.is_taken(state_dir))
+        return run(*command, **options)
+
+    monkeypatch.setattr(type(machine), "run", note_and_run)
+    carry_out(plan)
+    assert set(held) == {True}
 
 
 def test_three_units_become_one_and_the_kubelet_is_left_alone(machine):
