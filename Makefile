@@ -53,7 +53,7 @@ test-clients: $(VENV)/.dev
 	$(BIN)/pytest tests/cluster/test_clients.py $(ARGS)
 
 test-ansible: $(VENV)/.dev
-	tests/lab/setup
+	KUBE_LAB_SSH=1 tests/lab/setup
 	$(BIN)/pytest tests/cluster/test_ansible.py $(ARGS)
 
 test-hosted: $(VENV)/.dev

@@ -15,17 +15,11 @@ RUN_SECONDS = 1200
 
 
 def write_inventory(folder, control_planes, workers, variables, **more_groups):
-    """Each group maps its hosts to their variables. One without `lab_pid` is unreachable."""
+    """Each group maps its hosts to their variables."""
     groups = {"kubegate_control_planes": control_planes, "kubegate_workers": workers} | more_groups
-    lab = {
-        "ansible_connection": "lab",
-        "ansible_become": False,
-        "ansible_python_interpreter": "/usr/bin/python3",
-        "ansible_remote_tmp": "/run/ansible",
-    }
     children = {name: {"hosts": hosts} for name, hosts in groups.items()}
     path = folder / "inventory.yml"
-    path.write_text(yaml.safe_dump({"all": {"vars": lab | variables, "children": children}}))
+    path.write_text(yaml.safe_dump({"all": {"vars": variables, "children": children}}))
     return path
 
 
@@ -38,7 +32,7 @@ class Run:
         env = {name: value for name, value in os.environ.items() if not name.startswith("ANSIBLE")}
         env |= {
             "ANSIBLE_HOME": str(folder / "home"),
-            "ANSIBLE_CONNECTION_PLUGINS": str(Path(__file__).with_name("connection_plugins")),
+            "ANSIBLE_SSH_CONTROL_PATH_DIR": str(folder / "home"),
             "LC_ALL": "C.UTF-8",
         }
         program = Path(sys.executable).with_name("ansible-playbook")

@@ -17,11 +17,15 @@ PRIVATE = f"-----BEGIN PRIVATE KEY-----\n{SECRET}\n-----END PRIVATE KEY-----\n"
 GOOD = {"kubegate_load_balancers": ["192.0.2.2", "2001:db8::/64"], "kubegate_public_key": "key.pub"}
 
 
-def install(folder, variables, control_planes=("cp1",), workers=("w1",)):
+def install(folder, variables, worker="w1", **worker_variables):
+    """Run the playbook on hosts that are all down."""
     (folder / "key.pub").write_text(PUBLIC)
     (folder / "key").write_text(PRIVATE)
-    groups = dict.fromkeys(control_planes), dict.fromkeys(workers)
-    return Run("install.yml", write_inventory(folder, *groups, GOOD | variables), "-v")
+    (ssh := folder / "ssh").write_text("#!/bin/sh\necho the host is down >&2; exit 255\n")
+    ssh.chmod(0o755)
+    groups = {"cp1": None}, {worker: worker_variables}
+    settings = GOOD | variables | {"ansible_ssh_executable": str(ssh)}
+    return Run("install.yml", write_inventory(folder, *groups, settings), "-v")
 
 
 @pytest.mark.parametrize("playbook", ["install.yml", "remove.yml"])
@@ -64,7 +68,7 @@ def test_every_bad_variable_is_named_before_any_node_is_reached(tmp_path):
         ("public_key", "", "Set kubegate_public_key"),
     ]
     variables = {f"kubegate_{name}": value for name, value, _ in causes}
-    run = install(tmp_path, variables, workers=["cp1"]).ends(2)
+    run = install(tmp_path, variables, worker="cp1").ends(2)
     assert [cause for _, _, cause in causes if not run.says(cause)] == [], run.output
     assert run.says("cp1 is in both")
     assert not run.says("Reach the nodes")
@@ -78,9 +82,7 @@ def test_a_private_key_is_refused_and_not_logged(tmp_path, given):
 
 
 def test_a_slip_in_one_hosts_variables_is_named_too(tmp_path):
-    workers = {"w1": {"kubegate_lockdwon": True}}
-    (tmp_path / "key.pub").write_text(PUBLIC)
-    run = Run("install.yml", write_inventory(tmp_path, {"cp1": None}, workers, GOOD)).ends(2)
+    run = install(tmp_path, {}, kubegate_lockdwon=True).ends(2)
     assert run.says("There is no variable kubegate_lockdwon")
     assert not run.says("Reach the nodes")
 
@@ -114,6 +116,7 @@ def test_the_haproxy_example_edits_one_backend_and_takes_that_back(tmp_path):
     playbook.write_text(yaml.safe_dump([{"hosts": "lb", "gather_facts": False, "tasks": tasks}]))
     here = {
         "ansible_connection": "local",
+        "ansible_become": False,
         "ansible_python_interpreter": sys.executable,
         "ansible_remote_tmp": str(tmp_path),
     }

@@ -1,5 +1,6 @@
 """The playbooks under real ansible-core, with the .deb on the control planes and the .rpm on w1.
 
+Ansible runs on the client's network, logs in by SSH and becomes root with sudo.
 The tests are the chapters of one story, so they run in order on one cluster.
 """
 
@@ -28,7 +29,7 @@ from tests.cluster.rollout import (
     give_client_admin_conf,
     state_of,
 )
-from tests.lab import packages, wait_for
+from tests.lab import packages, ssh, wait_for
 from tests.lab.balancer import PORT
 from tests.lab.control_plane import PKI, POD_CIDR
 from tests.lab.kubeadm import KubeadmCluster
@@ -41,6 +42,7 @@ HAPROXY = "/etc/haproxy/haproxy.cfg"
 BARE = "check port 6443 check-ssl verify none"
 GATED = f"{BARE} send-proxy-v2 port 9443"
 ANSWER_SECONDS = 30
+CLOSED_PORT = 1
 CLEAN_DOCTOR = "if kubegate doctor >/dev/null; then echo clean; fi"
 
 # What our package requires, for an rpm database that is otherwise empty.
@@ -63,8 +65,10 @@ def cluster():
 
 def prepare(cluster):
     lb, client = cluster.host("lb"), cluster.host("client")
+    keys = ssh.SshKeys(cluster.dir / "ssh")
     for name in (*NODES, "lb"):
         packages.make_installable(cluster.host(name))
+        ssh.start_sshd(cluster.host(name), keys)
     cluster.shell("w1", RPM_DATABASE)
     # With a master process, HAProxy reloads without dropping a connection.
     lb.kill("haproxy")
@@ -82,10 +86,11 @@ def prepare(cluster):
 
 def start(cluster, playbook, *flags, down=(), version=__version__, **variables):
     def hosts(*names):
-        return {n: {"lab_pid": 0 if n in down else cluster.host(n).pid} for n in names}
+        ports = {name: CLOSED_PORT if name in down else ssh.PORT for name in names}
+        return {n: {"ansible_host": cluster.host(n).ip, "ansible_port": ports[n]} for n in names}
 
     settings = {
-        "lab_path": packages.without_checkout()["PATH"],
+        "ansible_ssh_common_args": f"-F {cluster.dir / 'ssh/config'}",
         "haproxy_backend": "api",
         "kubegate_deb": str(built("deb", version)),
         "kubegate_rpm": str(built("rpm", version)),
@@ -96,7 +101,8 @@ def start(cluster, playbook, *flags, down=(), version=__version__, **variables):
     workers = {"w1": hosts("w1")["w1"] | {"kubegate_package_format": "rpm"}}
     groups = hosts(*CONTROL_PLANES), workers
     inventory = write_inventory(cluster.dir, *groups, settings, balancers=hosts("lb"))
-    return Run(playbook, inventory, *flags)
+    with cluster.host("client").network():
+        return Run(playbook, inventory, *flags)
 
 
 def balancer_tasks(cluster):

@@ -29,12 +29,16 @@ def make_installable(host: Host) -> None:
     The database knows only libc6. Call this before starting what should see the installed files.
     """
     host.run(["sh", "-ec", _MOUNTS])
-    for folder in _PRIVATE_FOLDERS:
-        if host.path(folder).stat().st_dev == os.stat(folder).st_dev:
-            raise LabError(f"{host.name} still shares {folder} with this machine")
+    if shares_programs(host):
+        raise LabError(f"{host.name} still shares /usr or /opt with this machine")
     stanza = "".join(f"{field}: ${{{field}}}\n" for field in _FIELDS) + "Description: libc\n"
     query = ["dpkg-query", "--show", f"--showformat={stanza}", "libc6"]
     host.write("/var/lib/dpkg/status", subprocess.check_output(query))
+
+
+def shares_programs(host: Host) -> bool:
+    """Whether software that is installed on the host would land on this machine."""
+    return any(host.path(each).stat().st_dev == os.stat(each).st_dev for each in _PRIVATE_FOLDERS)
 
 
 def without_checkout() -> dict[str, str]:
