@@ -97,7 +97,7 @@ class Cluster:
         """All that setup may change here, for `restore`."""
         found = {_path(ours): self._find(ours) for ours in identity.rbac()}
         return {
-            _KEY: objects.text(self.api.get_object(_KUBEADM_CONFIG), "data", _KEY),
+            _KEY: objects.text(self.api.get(_KUBEADM_CONFIG), "data", _KEY),
             "rbac": found,
         }
 
@@ -120,7 +120,7 @@ class Cluster:
 
     def _edited(self, edit: Edit) -> tuple[Object, Object, Object]:
         """The ConfigMap, and its ClusterConfiguration before and after the edit."""
-        config_map = self.api.get_object(_KUBEADM_CONFIG)
+        config_map = self.api.get(_KUBEADM_CONFIG)
         try:
             before = ClusterConfiguration(yaml.safe_load(config_map["data"][_KEY])).document
             edit(after := ClusterConfiguration(before))
@@ -143,7 +143,7 @@ class Cluster:
 
     def _find(self, wanted: Object) -> Object | None:
         try:
-            return self.api.get_object(_path(wanted))
+            return self.api.get(_path(wanted))
         except ApiError as error:
             if error.status != HTTPStatus.NOT_FOUND:
                 raise

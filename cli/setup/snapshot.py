@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Self
 
-from cli.options import ADMIN_KUBECONFIG
+from cli.options import ADMIN_KUBECONFIG, KUBELET_KUBECONFIG
 from cli.setup import identity, replaced, services, settings, units
 from cli.setup.api_server import EGRESS_FILE, MANIFEST, PROBE_PATCH, Object
 from cli.setup.certificates import SERVING_KEY
@@ -17,6 +17,7 @@ from cli.setup.services import Installation
 from cli.setup.settings import Config
 from cli.setup.steps import Machine, Step, Steps
 from kubegate.runtime.unit_names import IN_WORKER, WORKER_UNIT, service_name
+from proxy.repoint import hold
 
 # It outlives a run that is killed, so that the next run can still prove or revert that one's work.
 # No daemon may write to /run, and so none can plant files for root to restore.
@@ -33,6 +34,7 @@ _TRIGGERS = (f"{units.RENEWAL}.timer", f"{units.CLIENT_IP}.path")
 _UNITS = (*map(service_name, _DAEMONS), *_TRIGGERS, *units.TRIGGERED)
 _OWN_FILES = (settings.FILE, replaced.FILE, identity.KUBECONFIG, EGRESS_FILE, PROBE_PATCH)
 _REPOINTING = (service_name("repoint"), WORKER_UNIT)
+_PROXIES = (service_name("proxy"), WORKER_UNIT)
 # What a daemon leaves in force when it stops, and the command that takes it away.
 _CLEANUP = {
     service_name("lockdown"): ("lockdown", "remove"),
@@ -94,13 +96,15 @@ class NodeSnapshot:
 
         Each step is planned after the one before has run, so take them one at a time.
         """
+        hold.release()  # The kubelet may need to return to the proxy.
         # The manifest goes first: if it cannot be written, the gate must stay.
         read_by_units = {settings.FILE, *map(_unit_file, _UNITS)}
         yield from self._rewrite(machine, [n for n in self.files if n not in read_by_units])
         for unit in _UNITS:
             if unit not in self.running and services.has_unit(machine, unit):
+                needs_cleanup = self._needs_cleanup(machine, unit)
                 yield from services.stop(machine, unit)
-                if unit in _CLEANUP and not self._had_the_like_of(unit):
+                if needs_cleanup:
                     cleanup = partial(machine.run, executable, *_CLEANUP[unit])
                     yield Step(f"run `kubegate {' '.join(_CLEANUP[unit])}`", cleanup)
                 if self.files[_unit_file(unit)] is None:  # Its name may be due to an alias.
@@ -123,10 +127,15 @@ class NodeSnapshot:
                 yield Step(f"{verb} {unit}", partial(machine.run, "systemctl", verb, unit))
             services.mark_current(machine, unit)
 
-    def _had_the_like_of(self, unit: str) -> bool:
-        """Whether the node had this unit, or another that does its job."""
-        alike = _REPOINTING if unit in _REPOINTING else (unit,)
-        return any(self.files[_unit_file(each)] for each in alike)
+    def _needs_cleanup(self, machine: Machine, unit: str) -> bool:
+        """Whether this unit, which is about to stop, would leave a change of this run in force."""
+        if unit not in _REPOINTING:
+            return unit in _CLEANUP and not self.files[_unit_file(unit)]
+        if not machine.exists(KUBELET_KUBECONFIG):  # The node has not joined yet.
+            return False
+        is_new = not any(self.files[_unit_file(each)] for each in _REPOINTING)
+        proxy_stays = any(each in self.running for each in _PROXIES)
+        return is_new or (services.is_running(machine, unit) and not proxy_stays)
 
     def _rewrite(self, machine: Machine, names: Collection[str]) -> Steps:
         for name in names:

@@ -5,6 +5,7 @@ A node that has all three runs them in one process, unless it is told not to or 
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -106,11 +107,13 @@ def install(machine: Machine, request: Request) -> Steps:
 def undo(machine: Machine, request: Request) -> Steps:
     if _is_combined(machine) and set(USUAL_PARTS).intersection(request.parts):
         yield from _undo_combined(machine, request)
-    elif "proxy" in request.parts and services.is_installed(machine, "proxy"):
-        repoint = service_name("repoint")
-        yield from services.stop(machine, repoint)
-        yield from _release_kubelet(machine, request)
-        yield from services.remove(machine, repoint)
+    elif "proxy" in request.parts:
+        if services.is_installed(machine, "proxy"):
+            repoint = service_name("repoint")
+            yield from services.stop(machine, repoint)
+            yield from _release_kubelet(machine, request)
+            yield from services.remove(machine, repoint)
+        yield from services.uninstall(machine, "rescue", request.executable)  # If a run was killed.
     for part in request.parts:
         yield from services.uninstall(machine, part, request.executable)
     yield from services.forget_settings(machine, request.parts)
@@ -118,15 +121,19 @@ def undo(machine: Machine, request: Request) -> Steps:
 
 def _undo_combined(machine: Machine, request: Request) -> Steps:
     """Remove the worker's unit. A part that stays gets its own."""
+    remove = partial(services.uninstall, machine, executable=request.executable)
     if "proxy" in request.parts:
+        yield from remove("repoint")  # It has a unit of its own only if a run was killed.
         yield from _release_kubelet(machine, request)
-    for name in ("rescue", "worker"):  # The worker's stop would start the rescue.
-        yield from services.uninstall(machine, name, request.executable)
+        yield from remove("rescue")  # The worker's stop would start it.
+    yield from remove("worker")
     if staying := [part for part in USUAL_PARTS if part not in request.parts]:
         wanted = installation(
             Request(staying, request.executable), Config(machine.read(settings.FILE))
         )
         yield from (replace(step, affects="") for step in services.install(machine, wanted))
+    if "proxy" in staying:  # Until the proxy is back, the kubelet may need it.
+        yield from remove("rescue")
 
 
 def _release_kubelet(machine: Machine, request: Request) -> Steps:

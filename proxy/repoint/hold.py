@@ -1,6 +1,6 @@
 """A hold keeps repoint from moving the kubelet onto a proxy that is about to be removed.
 
-It is a shared lock on the state folder, so it ends with the process that took it.
+It is a shared lock on the state folder, so it also ends with the process that took it.
 """
 
 import os
@@ -9,9 +9,11 @@ from pathlib import Path
 
 from kubegate.runtime.files import try_lock
 
+_locked: list[int] = []
+
 
 def take(state_dir: Path) -> bool:
-    """Hold until this process ends. False, to be tried again, while repoint is looking."""
+    """Hold until `release`. False, to be tried again, while repoint is looking."""
     import fcntl  # Here, since checking a config file loads every command, on Windows too.
 
     try:
@@ -20,9 +22,16 @@ def take(state_dir: Path) -> bool:
         return True
     with suppress(BlockingIOError):
         fcntl.flock(folder, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        _locked.append(folder)
         return True
     os.close(folder)
     return False
+
+
+def release() -> None:
+    """End this process's holds, if it has any."""
+    while _locked:
+        os.close(_locked.pop())
 
 
 def is_taken(state_dir: Path) -> bool:

@@ -108,14 +108,16 @@ class Repointer:
             files, decision, probe = self._decide(earlier=probe)
         if probe.control_plane:
             return RoundResult(RoundOutcome.CONTROL_PLANE)
-        to_proxy = decision.outcome is RoundOutcome.TO_PROXY
-        if to_proxy and _on_disk(hold.is_taken, self.settings.state_dir):
+        if decision.outcome is RoundOutcome.TO_PROXY and self._is_held():
             return RoundResult(RoundOutcome.PROXY_LEAVING)
         result = RoundResult(decision.outcome, tuple(probe.failures))
         if decision.target is not None:
             self._move(files, decision.target)
         moved = decision.target is not None or files.record.unconfirmed
         return self._confirm(result) if moved and result.outcome.ok else result
+
+    def _is_held(self) -> bool:
+        return _on_disk(hold.is_taken, self.settings.state_dir)
 
     def undo(self) -> ServerConfig | None:
         """Put the original back and forget it. Returns it, or None if nothing had to change."""
@@ -205,6 +207,8 @@ class Repointer:
             renewed = self._await_heartbeat(state.current)
         except (PathError, BusyError):  # Not the kubelet's fault. The next round looks again.
             return result
+        if renewed is None:
+            return RoundResult(RoundOutcome.PROXY_LEAVING)
         if renewed:
             self._records.save(replace(files.record, unconfirmed=False))
             return result
@@ -215,8 +219,11 @@ class Repointer:
             return RoundResult(RoundOutcome.REVERTED)
         return RoundResult(RoundOutcome.NO_HEARTBEAT)
 
-    def _await_heartbeat(self, path: ServerConfig) -> bool:
-        """Whether the kubelet renews its Lease in time. With no Lease to go by, True."""
+    def _await_heartbeat(self, path: ServerConfig) -> bool | None:
+        """Whether the kubelet renews its Lease in time. With no Lease to go by, True.
+
+        None once there is a hold, since setup then waits for this round to end.
+        """
         began, wait = time.monotonic(), self.settings.confirm_within
         first = read_lease(self._credentials, path) if wait else None
         if first is None:
@@ -224,6 +231,8 @@ class Repointer:
         # A kubelet renews four times in a lease's duration, which an operator may have raised.
         wait = max(wait, min(first.lease_seconds / 2, MAX_CONFIRM_WITHIN))
         while time.monotonic() - began < wait:
+            if self._is_held():
+                return None
             gevent.sleep(min(HEARTBEAT_POLL, self.settings.interval))
             if read_lease(self._credentials, path) != first:
                 return True

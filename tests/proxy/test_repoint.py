@@ -9,6 +9,7 @@ import stat
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -99,7 +100,9 @@ def copied(shared, tmp_path):
 HOLD = """
 import pathlib, sys
 from proxy.repoint import hold
-print(hold.take(pathlib.Path(sys.argv[1])), flush=True)
+while not hold.take(pathlib.Path(sys.argv[1])):
+    pass
+print("held", flush=True)
 sys.stdin.read()
 """
 
@@ -109,7 +112,7 @@ def held(node):
     eventually(Path(node.s.state_dir).exists, "the proxy's state folder")
     command = [sys.executable, "-c", HOLD, node.s.state_dir]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        assert holder.stdout.readline() == b"True\n"
+        assert holder.stdout.readline() == b"held\n"
         yield
 
 
@@ -286,6 +289,17 @@ def test_a_kubelet_that_sends_no_heartbeat_through_the_proxy_is_put_back_and_lef
             assert (copied.kubeconfig.read_bytes(), copied.restarts) == (copied.original, 2)
     finally:
         store.delete("leases", name, "kube-node-lease")
+
+
+def test_a_hold_ends_the_wait_for_a_heartbeat(node):
+    metadata = {"name": node.s.worker.name, "namespace": "kube-node-lease"}
+    lease = {"kind": "Lease", "metadata": metadata, "spec": {"renewTime": "2026-01-01T00:00Z"}}
+    node.s.stack.store.put(lease)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(node.run, "--once", "--confirm-within=5m")
+        eventually(lambda: node.restarts, "the move")
+        with held(node):
+            assert "setup is removing the proxy" in waiting.result().stdout
 
 
 def test_the_service_answers_while_a_read_from_disk_hangs(copied):

@@ -61,9 +61,10 @@ class ScratchMachine(Machine):
         text = (self.read(f"{FOLDER}/{unit}") or b"").decode()
         for alias in " ".join(re.findall("^Alias=(.*)", text, re.MULTILINE)).split():
             link = self.path(f"{FOLDER}/{alias}")
-            assert link.is_symlink() or not link.exists(), "systemd would refuse the alias"
-            link.unlink(missing_ok=True)
+            if link.is_symlink():
+                link.unlink()
             if enabled:
+                assert not link.exists(), "systemd would refuse the alias"
                 link.symlink_to(unit)
 
     def files(self):
@@ -89,8 +90,6 @@ class StandInApi:
         if path not in self.objects:
             raise ApiError(404, "not found")
         return copy.deepcopy(self.objects[path])
-
-    get_object = get
 
     def post(self, path, body):
         self.objects[f"{path}/{body['metadata']['name']}"] = body

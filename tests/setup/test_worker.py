@@ -1,5 +1,6 @@
 import sys
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -14,12 +15,13 @@ from kubegate.runtime.errors import SettingError
 from kubegate.runtime.unit_names import IN_WORKER, WORKER_UNIT
 from kubegate.wire.address import HostPort
 from proxy.repoint import hold
-from tests.setup.conftest import carry_out
+from tests.setup.conftest import ScratchMachine, carry_out
 
 REQUEST = worker.Request(worker.USUAL_PARTS, "/usr/local/bin/kubegate", prefers_one=True)
 SEPARATE = replace(REQUEST, separate=True)
 THREE = {"kubegate-agent.service", "kubegate-proxy.service", "kubegate-repoint.service"}
 ONE = {WORKER_UNIT}
+REPOINT_UNDO = f"{REQUEST.executable} repoint --undo"
 
 
 def running(machine):
@@ -56,7 +58,7 @@ def test_the_kubelet_leaves_the_proxy_before_the_proxy_stops(
     assert carry_out(worker.install(machine, REQUEST)) == []
 
     assert commands_of(machine, worker.undo(machine, REQUEST)) == [
-        "/usr/local/bin/kubegate repoint --undo"
+        REPOINT_UNDO
         if step == "undo"
         else f"systemctl disable --now kubegate-{step.split()[1]}.service"
         for step in expected
@@ -78,6 +80,72 @@ def test_repoint_is_held_from_before_the_kubelet_leaves(machine, authority, monk
     monkeypatch.setattr(type(machine), "run", note_and_run)
     carry_out(plan)
     assert set(held) == {True}
+
+
+def put_back(machine, before):
+    """Returns the commands that it took."""
+    machine.commands.clear()
+    for step in before.restore(machine, REQUEST.executable):
+        step.run()
+    return machine.commands
+
+
+@pytest.mark.parametrize("request_", [SEPARATE, REQUEST])
+def test_an_undo_that_is_put_back_lets_the_kubelet_return(machine, authority, request_):
+    point_kubelet(machine, authority, "https://192.0.2.2:6443")
+    carry_out(worker.install(machine, request_))
+    (state_dir := machine.path(STATE_DIR)).mkdir(parents=True)
+    before = NodeSnapshot.take(machine)
+    carry_out(worker.undo(machine, REQUEST))
+    assert hold.is_taken(state_dir)
+    put_back(machine, before)
+    assert not hold.is_taken(state_dir)
+
+
+@pytest.mark.parametrize("request_", [SEPARATE, REQUEST])
+def test_a_rollback_that_stops_the_proxy_again_takes_the_kubelet_off_it(
+    machine, authority, request_
+):
+    point_kubelet(machine, authority, "https://192.0.2.2:6443")
+    carry_out(worker.install(machine, request_))
+    for unit in running(machine):
+        machine.units[unit]["ActiveState"] = "inactive"
+    before = NodeSnapshot.take(machine)
+    assert REPOINT_UNDO not in put_back(machine, before)
+    carry_out(worker.install(machine, REQUEST))
+    assert REPOINT_UNDO in put_back(machine, before)
+    assert running(machine) == set()
+
+
+@pytest.mark.parametrize("has_joined", [True, False])
+def test_a_first_install_is_put_back_with_or_without_a_kubelet(machine, authority, has_joined):
+    if has_joined:
+        point_kubelet(machine, authority, "https://192.0.2.2:6443")
+    before, files = NodeSnapshot.take(machine), machine.files()
+    carry_out(worker.install(machine, REQUEST))
+    assert (REPOINT_UNDO in put_back(machine, before)) == has_joined
+    assert machine.files() == files
+
+
+def test_the_rescue_stays_until_a_proxy_that_stays_is_back(machine):
+    carry_out(worker.install(machine, REQUEST))
+    commands = commands_of(machine, worker.undo(machine, replace(REQUEST, parts=["agent"])))
+    assert commands[-1] == f"systemctl disable --now {units.RESCUE}"
+    assert "systemctl restart kubegate-proxy.service" in commands
+
+
+@pytest.mark.parametrize("is_separate", [True, False])
+def test_undo_clears_a_change_of_form_that_was_killed_at_any_step(tmp_path, is_separate):
+    first, second = (replace(REQUEST, separate=each) for each in (is_separate, not is_separate))
+    for done in count():
+        machine = ScratchMachine(tmp_path / str(done))
+        carry_out(worker.install(machine, first))
+        plan = list(worker.install(machine, second))
+        carry_out(plan[:done])
+        carry_out(worker.undo(machine, REQUEST))
+        assert [name for name in machine.files() if name.startswith(units.FOLDER)] == [], done
+        if done == len(plan):
+            break
 
 
 def test_three_units_become_one_and_the_kubelet_is_left_alone(machine):
@@ -139,14 +207,13 @@ def test_parts_come_and_go_one_at_a_time(machine):
 
 
 @pytest.mark.parametrize("was_separate", [True, False])
-def test_a_change_of_form_is_put_back_without_moving_the_kubelet(machine, was_separate):
+def test_a_change_of_form_is_put_back_without_moving_the_kubelet(machine, authority, was_separate):
+    point_kubelet(machine, authority, "https://192.0.2.2:6443")
     carry_out(worker.install(machine, replace(REQUEST, separate=was_separate)))
     before, files, units_before = NodeSnapshot.take(machine), machine.files(), running(machine)
     carry_out(worker.install(machine, replace(REQUEST, separate=not was_separate)))
-    for step in before.restore(machine, REQUEST.executable):
-        step.run()
+    assert REPOINT_UNDO not in put_back(machine, before)
     assert (machine.files(), running(machine)) == (files, units_before)
-    assert not any("--undo" in command for command in machine.commands)
 
 
 def test_the_proxy_stays_under_a_kubelet_that_knows_nothing_else(machine, authority):
