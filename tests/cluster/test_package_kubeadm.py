@@ -214,7 +214,7 @@ def test_removal_is_refused_with_the_cure(cluster, name, role):
 
 def hurry_repoint(cluster):
     """Have a round fall within any step of setup. Returns the length of the log once it rests."""
-    sh(cluster, "w1", f"echo 'repoint: {{interval: 300ms}}' >>{CONFIG}")
+    sh(cluster, "w1", f"mkdir -p /etc/kubegate; echo 'repoint: {{interval: 300ms}}' >>{CONFIG}")
     log = partial(cluster.host("w1").read_log, "kubegate-worker")
     sh(cluster, "w1", "systemctl stop kubegate-worker")
     since = len(log())
