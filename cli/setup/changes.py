@@ -248,6 +248,7 @@ class ControlPlaneChange(ControlPlaneDaemonsChange):
     def snapshot(self) -> NodeSnapshot:
         before = NodeSnapshot.take(self.machine, [PkiFiles.of(self._pod).serving_cert])
         try:
+            before.used_by_others = sorted(self.node.cluster.parts_used_by_others(self._pod))
             before.cluster = self.node.cluster.snapshot()
         except ApiError:
             before.cluster = None
@@ -264,8 +265,13 @@ class ControlPlaneChange(ControlPlaneDaemonsChange):
         yield from super().restore(before)
         yield Step("wait for the API server", partial(self._await_api_server, before))
         if before.cluster is not None:
-            restore = partial(self.node.cluster.restore, before.cluster)
+            restore = partial(self._restore_shared, before.cluster, before.used_by_others)
             yield Step("restore kubeadm-config and the RBAC", restore)
+
+    def _restore_shared(self, saved: api_server.Object, used_then: Sequence[str]) -> None:
+        # After a run was killed, other control planes may have come to depend on its work.
+        if self.node.cluster.parts_used_by_others(self._pod).issubset(used_then):
+            self.node.cluster.restore(saved)
 
     def _await_api_server(self, before: NodeSnapshot) -> None:
         pod = api_server.Pod.parse(before.content(MANIFEST) or b"")
@@ -279,7 +285,10 @@ def for_control_plane(
     machine: Machine, request: control_plane.Request, undo: bool, *, apply: bool = False
 ) -> SetupChange:
     pod = ControlPlanePlanner(machine, request).pod
-    can_ask = "lockdown" in request.parts and request.admin_kubeconfig.exists()
+    interrupted = NodeSnapshot.of_interrupted_run(machine)
+    # This run is to prove the interrupted one too, so it needs that one's probes.
+    wants_to_ask = "lockdown" in request.parts or (interrupted and interrupted.cluster)
+    can_ask = wants_to_ask and request.admin_kubeconfig.exists()
     change = (
         ControlPlaneChange(machine, request, undo, pod)
         if pod and machine.is_this_host and (request.serving or can_ask)

@@ -96,10 +96,9 @@ class Cluster:
     def snapshot(self) -> Object:
         """All that setup may change here, for `restore`."""
         found = {_path(ours): self._find(ours) for ours in identity.rbac()}
-        return {
-            _KEY: objects.text(self.api.get(_KUBEADM_CONFIG), "data", _KEY),
-            "rbac": found,
-        }
+        if not (text := objects.text(self.api.get(_KUBEADM_CONFIG), "data", _KEY)):
+            raise ApiError(0, f"kube-system/kubeadm-config holds no {_KEY}")
+        return {_KEY: text, "rbac": found}
 
     def restore(self, before: Object) -> None:
         now = self.snapshot()

@@ -275,9 +275,11 @@ class ControlPlanePlanner:
                 self._require_plain_balancer()
             # The API server cannot have its port back while the gate holds it.
             yield from services.stop(machine, _GATE_UNIT)
+        moved_to = None
         if self.pod and parts:
             wanted, cluster = Pod(self.pod.document), self._cluster()
             wanted.detach(parts, original.bind_address)
+            moved_to = None if wanted.address == self.pod.address else wanted.address
             yield from self._restart_api_server(self.pod, wanted, cluster, may_retreat=False)
             yield from _now_or_later(partial(self._leave, cluster, wanted, original, staying))
         for part in self._request.parts:
@@ -291,7 +293,17 @@ class ControlPlanePlanner:
         own_files = {"gate": (PROBE_PATCH, replaced.FILE), "tunnel": (EGRESS_FILE,)}
         for name in (name for part in sorted(parts) for name in own_files[part]):
             yield from machine.remove(name)
-        yield from services.forget_settings(machine, self._request.parts)
+        if moved_to and "tunnel" in staying:
+            yield from self._point_tunnel_at(moved_to)
+        else:
+            yield from services.forget_settings(machine, self._request.parts)
+
+    def _point_tunnel_at(self, address: HostPort) -> Steps:
+        """Restart it with the API server's new address, and forget the parts that have gone."""
+        config = services.without_settings(self._machine, self._request.parts)
+        config.update("tunnel", {"api-server": str(address)})
+        unit = {service_name("tunnel"): _unit("tunnel", self._request, config)}
+        yield from services.install(self._machine, Installation(unit, config, {}))
 
     def _install_units(self, wanted: Installation) -> Steps:
         yield from services.install(self._machine, wanted)

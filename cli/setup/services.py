@@ -76,6 +76,10 @@ def is_running(machine: Machine, unit: str) -> bool:
     return show(machine, unit, "ActiveState") in ("active", "activating", "reloading")
 
 
+def is_starting(machine: Machine, unit: str) -> bool:
+    return show(machine, unit, "ActiveState") == "activating"
+
+
 def is_enabled(machine: Machine, unit: str) -> bool:
     return show(machine, unit, "UnitFileState") == "enabled"
 
@@ -146,11 +150,16 @@ def uninstall(machine: Machine, daemon: str, executable: str) -> Steps:
     yield from remove(machine, service_name(daemon))
 
 
-def forget_settings(machine: Machine, daemons: Collection[str]) -> Steps:
+def without_settings(machine: Machine, daemons: Collection[str]) -> Config:
+    """The config file, less the keys that setup keeps for these daemons."""
     config = Config(machine.read(settings.FILE))
-    before = config.text
     for daemon in daemons:
         config.update(daemon, dict.fromkeys(settings.MANAGED.get(daemon, ())))
+    return config
+
+
+def forget_settings(machine: Machine, daemons: Collection[str]) -> Steps:
+    before, config = Config(machine.read(settings.FILE)).text, without_settings(machine, daemons)
     if config.is_blank():
         yield from machine.remove(settings.FILE)
     elif config.text != before:

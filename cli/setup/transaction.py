@@ -145,16 +145,23 @@ def apply(change: SetupChange, safety: Safety, outcome: RunReport) -> None:
         try:
             if before:
                 _say(_RESUMING)
-                # Other control planes may have come to depend on the shared objects since.
-                before.cluster = change.snapshot().cluster
-            outcome.steps = _plan(change)  # Another control plane may have done the shared part.
-            with _changing_nothing():
-                probes = change.probes()
-            outcome.findings = _check(change, outcome.steps)
-            findings.report(outcome.findings, force=safety.force)
+                before.widen(change.snapshot())
+            try:
+                outcome.steps = _plan(change)  # Another control plane may have done a shared part.
+                with _changing_nothing():
+                    probes = change.probes()
+                outcome.findings = _check(change, outcome.steps)
+                findings.report(outcome.findings, force=safety.force)
+            except SettingError:
+                if before:  # That this run is refused is no reason to take back one that works.
+                    _prove_interrupted(probes, before, safety)
+                before = None
+                raise
             outcome.changed = bool(outcome.steps or before)
-            before = before or _save_snapshot(change, probes)
-            outcome.proved = _run_and_prove(change, outcome.steps, probes, before, safety)
+            working = proof.working(probes)
+            before = before or _save_snapshot(change, working)
+            working += before.working
+            outcome.proved = _run_and_prove(change, outcome.steps, probes, working, safety)
         except (Exception, KeyboardInterrupt) as failure:
             outcome.changed = before is not None
             if before is None:
@@ -165,20 +172,30 @@ def apply(change: SetupChange, safety: Safety, outcome: RunReport) -> None:
         machine.discard(snapshot.FILE)
 
 
-def _save_snapshot(change: SetupChange, probes: Probes) -> NodeSnapshot:
+def _prove_interrupted(probes: Probes, before: NodeSnapshot, safety: Safety) -> None:
+    seconds = min(proof.PROOF_SECONDS, safety.timeout)
+    if broken := proof.prove(_worked(probes, before), seconds, safety.timeout):
+        raise StepError(f"the run that was interrupted broke {_listed(broken)}")
+
+
+def _worked(probes: Probes, before: NodeSnapshot) -> Probes:
+    return {name: probes[name] for name in before.working if name in probes}
+
+
+def _save_snapshot(change: SetupChange, working: Sequence[str]) -> NodeSnapshot:
     before = change.snapshot()
-    before.working = proof.working(probes)
+    before.working = list(working)
     run_step(Step(f"write {snapshot.FILE}", partial(before.save, change.machine)))
     return before
 
 
 def _run_and_prove(
-    change: SetupChange, steps: Sequence[Step], probes: Probes, before: NodeSnapshot, safety: Safety
+    change: SetupChange, steps: Sequence[Step], probes: Probes, working: list[str], safety: Safety
 ) -> list[str]:
     for step in steps:
         _say(step.summary)
         run_step(step)
-    needed = {n: probes[n] for n in (*before.working, *change.promised()) if n in probes}
+    needed = {n: probes[n] for n in (*working, *change.promised()) if n in probes}
     if needed:
         _say(f"prove {len(needed)} path{'s' * (len(needed) > 1)}")
     seconds = min(proof.PROOF_SECONDS, safety.timeout)
@@ -207,9 +224,8 @@ def _recover(
             _say(f"  {step.summary}")
             run_step(step)
         change.machine.discard(snapshot.FILE)
-        working = {name: probes[name] for name in before.working if name in probes}
         seconds = proof.PROOF_SECONDS
-        if broken := proof.prove(working, seconds, max(seconds, safety.timeout)):
+        if broken := proof.prove(_worked(probes, before), seconds, max(seconds, safety.timeout)):
             raise StepError(f"still broken: {_listed(broken)}")
     except (StepError, SettingError) as error:
         return _LeftChangedError(

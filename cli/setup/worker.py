@@ -51,6 +51,12 @@ def default_parts(machine: Machine) -> Sequence[str]:
     return present if set(USUAL_PARTS).intersection(present) else USUAL_PARTS
 
 
+def kubelet_kubeconfig(machine: Machine) -> str:
+    """The file that repoint edits."""
+    named = Config(machine.read(settings.FILE)).paths("repoint", "kubeconfig")
+    return next(iter(named), options.KUBELET_KUBECONFIG)
+
+
 def installation(request: Request, config: Config) -> Installation:
     """The units and settings of exactly these parts."""
     folders = {daemon: config.paths(daemon, "state-dir") for daemon in request.daemons}
@@ -137,10 +143,10 @@ def _undo_combined(machine: Machine, request: Request) -> Steps:
 
 
 def _release_kubelet(machine: Machine, request: Request) -> Steps:
-    if machine.exists(options.KUBELET_KUBECONFIG):
+    if machine.exists(kubeconfig := kubelet_kubeconfig(machine)):
         yield Step("put the kubelet back on its own server", lambda: _release(machine, request))
     else:  # `kubeadm reset` has run. Its record must not name this cluster to the next one.
-        yield from machine.remove(str(RecordFile(Path(options.KUBELET_KUBECONFIG)).path))
+        yield from machine.remove(str(RecordFile(Path(kubeconfig)).path))
 
 
 def _is_combined(machine: Machine) -> bool:
@@ -193,12 +199,12 @@ def _hold_repoint(machine: Machine, config: Config) -> None:
 
 
 def _release(machine: Machine, request: Request) -> None:
-    config = Config(machine.read(settings.FILE))
+    config, kubeconfig = Config(machine.read(settings.FILE)), kubelet_kubeconfig(machine)
     _hold_repoint(machine, config)
     machine.run(request.executable, "repoint", "--undo")
     proxy = config.effective("repoint").get("proxy", _PROXY)
-    if str(Kubeconfig.load(machine.path(options.KUBELET_KUBECONFIG)).address) == proxy:
+    if str(Kubeconfig.load(machine.path(kubeconfig)).address) == proxy:
         raise StepError(
             f"the proxy stays, because the kubelet knows no other server: name the balancer in "
-            f"{options.KUBELET_KUBECONFIG}, restart the kubelet and run this again"
+            f"{kubeconfig}, restart the kubelet and run this again"
         )

@@ -127,6 +127,17 @@ def test_a_first_install_is_put_back_with_or_without_a_kubelet(machine, authorit
     assert machine.files() == files
 
 
+def test_a_kubeconfig_in_another_place_is_released_too(machine, authority):
+    machine.store(settings.FILE, b"kubeconfig: /var/lib/kubelet/kubeconfig\n")
+    kubeconfig = authority.kubeconfig("w1", authority.node("w1"), "https://192.0.2.2:6443")
+    machine.store("/var/lib/kubelet/kubeconfig", kubeconfig.read_bytes())
+    before = NodeSnapshot.take(machine)
+    carry_out(worker.install(machine, REQUEST))
+    assert REPOINT_UNDO in put_back(machine, before)
+    carry_out(worker.install(machine, REQUEST))
+    assert REPOINT_UNDO in commands_of(machine, worker.undo(machine, REQUEST))
+
+
 def test_the_rescue_stays_until_a_proxy_that_stays_is_back(machine):
     carry_out(worker.install(machine, REQUEST))
     commands = commands_of(machine, worker.undo(machine, replace(REQUEST, parts=["agent"])))
