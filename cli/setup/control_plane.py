@@ -87,7 +87,11 @@ def default_parts(machine: Machine) -> Sequence[str]:
 
     An agent alone is the first step of a rollout, and settles nothing.
     """
-    present = [part for part in PARTS if services.is_installed(machine, part)]
+    present = [
+        part
+        for part in PARTS
+        if services.is_installed(machine, part) or services.is_pending(machine, part)
+    ]
     return present if SERVING_PARTS.intersection(present) else USUAL_PARTS
 
 

@@ -57,6 +57,11 @@ def is_installed(machine: Machine, daemon: str) -> bool:
     return machine.exists(f"{units.FOLDER}/{service_name(daemon)}")
 
 
+def is_pending(machine: Machine, daemon: str) -> bool:
+    """Whether a run that was interrupted had begun to install the daemon, or to change it."""
+    return machine.exists(f"{RUN_FOLDER}/{service_name(daemon)}")
+
+
 def has_unit(machine: Machine, unit: str) -> bool:
     """Whether the unit has a file of its own."""
     return machine.exists(f"{units.FOLDER}/{unit}") and not is_alias(machine, unit)
@@ -141,6 +146,8 @@ def remove(machine: Machine, unit: str) -> Steps:
 
     if has_unit(machine, unit):
         yield Step(f"remove {units.FOLDER}/{unit}", run)
+    else:
+        yield from machine.remove(f"{RUN_FOLDER}/{unit}")
 
 
 def uninstall(machine: Machine, daemon: str, executable: str) -> Steps:

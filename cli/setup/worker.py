@@ -3,7 +3,7 @@
 A node that has all three runs them in one process, unless it is told not to or has customised one.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -104,10 +104,9 @@ def install(machine: Machine, request: Request) -> Steps:
     if WORKER_UNIT in wanted.units:
         old = (services.uninstall(machine, name, request.executable) for name in IN_WORKER)
         yield from services.install(machine, wanted, make_way=chain.from_iterable(old))
-    else:  # The worker's aliases hold the names. Its rescue stays until the proxy is back.
-        yield from services.uninstall(machine, "worker", request.executable)
-        yield from services.install(machine, wanted)
-        yield from services.uninstall(machine, "rescue", request.executable)
+    else:
+        rescue = services.uninstall(machine, "rescue", request.executable)
+        yield from _replace_combined(machine, services.install(machine, wanted), rescue)
 
 
 def undo(machine: Machine, request: Request) -> Steps:
@@ -132,14 +131,22 @@ def _undo_combined(machine: Machine, request: Request) -> Steps:
         yield from remove("repoint")  # It has a unit of its own only if a run was killed.
         yield from _release_kubelet(machine, request)
         yield from remove("rescue")  # The worker's stop would start it.
-    yield from remove("worker")
-    if staying := [part for part in USUAL_PARTS if part not in request.parts]:
-        wanted = installation(
-            Request(staying, request.executable), Config(machine.read(settings.FILE))
-        )
-        yield from (replace(step, affects="") for step in services.install(machine, wanted))
-    if "proxy" in staying:  # Until the proxy is back, the kubelet may need it.
-        yield from remove("rescue")
+    staying = Request(
+        [part for part in USUAL_PARTS if part not in request.parts], request.executable
+    )
+    wanted = installation(staying, Config(machine.read(settings.FILE)))
+    steps = (replace(step, affects="") for step in services.install(machine, wanted))
+    rescue = remove("rescue") if "proxy" in staying.parts else ()
+    yield from _replace_combined(machine, steps, rescue)
+
+
+def _replace_combined(machine: Machine, install: Steps, remove_rescue: Iterable[Step]) -> Steps:
+    """Give the daemons units of their own in place of the worker's, if there is one."""
+    yield from services.stop(machine, WORKER_UNIT)  # Its aliases hold their names.
+    yield from install
+    yield from remove_rescue  # Until the proxy is back, the kubelet may need the rescue.
+    # While this file is there, a run that follows a killed one knows what is left to do.
+    yield from services.remove(machine, WORKER_UNIT)
 
 
 def _release_kubelet(machine: Machine, request: Request) -> Steps:
@@ -155,7 +162,8 @@ def _is_combined(machine: Machine) -> bool:
 
 def _has_part(machine: Machine, part: str) -> bool:
     """A worker's unit that is disabled has no aliases."""
-    return services.is_installed(machine, part) or (part in USUAL_PARTS and _is_combined(machine))
+    has_own = services.is_installed(machine, part) or services.is_pending(machine, part)
+    return has_own or (part in USUAL_PARTS and _is_combined(machine))
 
 
 def _was_kept_apart(machine: Machine) -> bool:

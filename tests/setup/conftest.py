@@ -58,7 +58,8 @@ class ScratchMachine(Machine):
         return ""
 
     def _link_aliases(self, unit, enabled):
-        text = (self.read(f"{FOLDER}/{unit}") or b"").decode()
+        assert self.exists(f"{FOLDER}/{unit}"), "systemd would refuse a unit that has no file"
+        text = self.read(f"{FOLDER}/{unit}").decode()
         for alias in " ".join(re.findall("^Alias=(.*)", text, re.MULTILINE)).split():
             link = self.path(f"{FOLDER}/{alias}")
             if link.is_symlink():
