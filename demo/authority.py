@@ -14,12 +14,14 @@ from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 # Long enough that no status page warns of an expiry unless a test asks for one.
 YEAR = timedelta(days=365)
 API_SERVER_NAMES = ("kubernetes", "kubernetes.default", "kubernetes.default.svc")
+
+PrivateKey = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
 
 
 @dataclass(frozen=True)
@@ -43,13 +45,19 @@ class Authority:
     """A certificate authority that keeps its files, and those it issues, in one folder.
 
     Issuing again under the same stem replaces the files, which is how a test rotates them.
+
+    Keys are P-256, which are quick to make. With `kubeadm_keys` its own and the servers' are
+    RSA-2048, as kubeadm's are. A kubelet makes its own client key, which is P-256 there too.
     """
 
-    def __init__(self, directory: Path, name: str = "kubernetes") -> None:
+    def __init__(
+        self, directory: Path, name: str = "kubernetes", *, kubeadm_keys: bool = False
+    ) -> None:
         directory.mkdir(parents=True, exist_ok=True)
         self.dir = directory
         self._name = _subject(name)
-        self._key = ec.generate_private_key(ec.SECP256R1())
+        self._new_server_key = _new_rsa_key if kubeadm_keys else _new_p256_key
+        self._key = self._new_server_key()
         extensions = [x509.BasicConstraints(ca=True, path_length=None)]
         own = self._sign("ca", self._name, self._key, 10 * YEAR, extensions)
         self.cert, self.key = own.cert, own.key
@@ -71,7 +79,7 @@ class Authority:
         extensions: list[x509.ExtensionType] = [x509.ExtendedKeyUsage([usage])]
         if serves:
             extensions.append(x509.SubjectAlternativeName(map(_alt_name, serves)))
-        key = ec.generate_private_key(ec.SECP256R1())
+        key = self._new_server_key() if serves else _new_p256_key()
         return self._sign(stem, _subject(common_name, groups), key, lifetime, extensions)
 
     def node(self, name: str, lifetime: timedelta = YEAR) -> Identity:
@@ -138,7 +146,7 @@ class Authority:
         self,
         stem: str,
         subject: x509.Name,
-        key: ec.EllipticCurvePrivateKey,
+        key: PrivateKey,
         lifetime: timedelta,
         extensions: Sequence[x509.ExtensionType],
     ) -> Identity:
@@ -164,6 +172,14 @@ class Authority:
         _write(identity.key, key.private_bytes(pem, pkcs8, serialization.NoEncryption()))
         _write(identity.cert, builder.sign(self._key, hashes.SHA256()).public_bytes(pem))
         return identity
+
+
+def _new_p256_key() -> PrivateKey:
+    return ec.generate_private_key(ec.SECP256R1())
+
+
+def _new_rsa_key() -> PrivateKey:
+    return rsa.generate_private_key(public_exponent=65537, key_size=2048)
 
 
 def _write(path: Path, data: bytes) -> None:

@@ -47,12 +47,13 @@ class Stack:
         parts: Collection[str] = PARTS,
         flags: Mapping[str, Sequence[object]] | None = None,
         autostart: bool = True,
+        kubeadm_keys: bool = False,
     ) -> None:
         if unknown := {*parts, *(flags or {})} - set(PARTS):
             raise ValueError(f"no such part: {', '.join(sorted(unknown))}")
         self.workspace = Workspace()
         self.dir = self.workspace.dir
-        self.authority = Authority(self.dir / "pki")
+        self.authority = Authority(self.dir / "pki", kubeadm_keys=kubeadm_keys)
         self.store = Store()
         self.plan = Plan(self.workspace, self.authority, self.store, parts, flags or {})
         self.control_planes: list[ControlPlane] = []

@@ -48,7 +48,7 @@ def fleet(settings: Settings) -> Iterator[Table]:
 
 
 def _fleet(part: str, size: int, settings: Settings) -> Row:
-    stack = Stack(1, 0, parts=[part], flags={part: ["--pod-cidr", POD_CIDR]})
+    stack = Stack(1, 0, parts=[part], flags={part: ["--pod-cidr", POD_CIDR]}, kubeadm_keys=True)
     host = stack.control_planes[0]
     daemon, address = host.daemons[part], host.address if part == "gate" else host.tunnel_address
     with stack:
