@@ -133,7 +133,7 @@ def _preamble(settings: Settings) -> str:
         f"Each median is of {settings.rounds} rounds, and a workload runs {settings.seconds:g} s.",
     ]
     if not find_haproxy():
-        lines.append("HAProxy is left out: install the package haproxy.")
+        lines.append("HAProxy is left out on loopback: install the package haproxy.")
     if not settings.konnectivity:
         lines.append("konnectivity is left out: pass --konnectivity.")
     return "\n".join(lines) + "\n"

@@ -40,9 +40,9 @@ class Race:
     def _measure(self, route: Route, workload: Workload) -> None:
         time.sleep(SETTLE_SECONDS)
         seconds = self._settings.seconds
-        theirs, own = cpu_seconds(route.processes), time.process_time()
+        theirs, own, began = cpu_seconds(route.processes), time.process_time(), time.monotonic()
         figure = workload.run(route, seconds)
-        share = (time.process_time() - own) / seconds
+        share = (time.process_time() - own) / (time.monotonic() - began)
         self._figures[route.name, workload.name].append(figure)
         self._generator_share[route.name] = max(self._generator_share[route.name], share)
         spent = cpu_seconds(route.processes) - theirs
