@@ -4,6 +4,7 @@ The tests are the chapters of one story, so they run in order on one cluster.
 """
 
 import json
+import re
 
 import pytest
 import yaml
@@ -148,6 +149,18 @@ def test_the_worker_takes_either_form_without_a_restart_of_its_kubelet(cluster):
         assert len(pids("kubegate-agent", "kubegate-proxy", "kubegate-repoint") - {"0"}) == count
         assert cluster.shell("w1", "kubegate setup worker").stdout == "Nothing to change.\n"
     assert pids("kubelet") == kubelet
+
+
+def test_the_proxy_stays_when_the_agent_leaves_the_shared_process(cluster):
+    def running():
+        listed = cluster.shell("w1", "systemctl list-units --plain --state=running 'kubegate-*'")
+        return set(re.findall(r"kubegate-(\w+)\.service", listed.stdout))
+
+    cluster.shell("w1", "kubegate setup worker --undo --part agent --apply")
+    assert running() == {"proxy", "repoint"}
+    cluster.wait_for_heartbeat("w1")
+    cluster.shell("w1", "kubegate setup worker --apply")
+    assert running() == {"worker"}
 
 
 def test_the_api_servers_move_behind_gate_and_tunnel(cluster, manual):
