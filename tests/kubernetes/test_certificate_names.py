@@ -70,8 +70,8 @@ def test_a_certificate_without_names_is_valid_for_none(authority):
 
 
 class SerialZeroAuthority(Authority):
-    def __init__(self, directory):
-        super().__init__(directory)
+    def __init__(self, directory, **options):
+        super().__init__(directory, **options)
         again = ["-in", self.cert, "-key", self.key, "-out", self.cert, "-preserve_dates"]
         subprocess.run(["openssl", "x509", *again, "-set_serial", "0"], check=True)
 
