@@ -159,7 +159,7 @@ def test_the_proxy_stays_when_the_agent_leaves_the_shared_process(cluster):
     cluster.shell("w1", "kubegate setup worker --undo --part agent --apply")
     assert running() == {"proxy", "repoint"}
     cluster.wait_for_heartbeat("w1")
-    cluster.shell("w1", "kubegate setup worker --apply")
+    cluster.shell("w1", "kubegate setup worker --part agent --apply")
     assert running() == {"worker"}
 
 
