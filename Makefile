@@ -8,7 +8,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo dist dist-lock loadtest bench docs chaos fuzz lint
 .PHONY: test test-ansible test-clients test-cluster test-dist test-hosted test-issuers
-.PHONY: test-login test-pythons test-released test-shapes test-tarball test-versions test-view
+.PHONY: test-login test-pythons test-released test-rollout test-shapes test-tarball
+.PHONY: test-versions test-view
 
 demo: $(VENV)/.runtime
 	@$(BIN)/kubegate demo $(ARGS)
@@ -31,6 +32,11 @@ test-cluster: $(VENV)/.dev
 test-view: $(VENV)/.dev
 	KUBE_LAB_DISCOVERY=1 tests/lab/setup
 	$(BIN)/pytest tests/cluster/test_view.py tests/cluster/test_view_page.py $(ARGS)
+
+test-rollout: $(VENV)/.dev
+	tests/lab/setup
+	$(BIN)/pytest $(patsubst %,tests/cluster/test_%.py,rollout floating_endpoint stacked_balancer) \
+		--numprocesses=3 --dist=loadfile $(ARGS)
 
 test-shapes: $(VENV)/.dev
 	tests/lab/setup

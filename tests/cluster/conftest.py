@@ -6,7 +6,6 @@ from tests.lab import Network, tools
 
 # Started first, so that no worker begins one of them when the others are nearly done.
 LONGEST = [
-    "test_rollout",
     "test_install",
     "test_failover_faults",
     "test_chaos",

@@ -22,7 +22,7 @@ from tests.lab import tools, wait_for
 from tests.lab.control_plane import POD_CIDR
 from tests.lab.kubeadm import KubeadmCluster
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 VIP, PORT = "10.77.0.50", 443
 KEEPALIVED = f"""\

@@ -29,7 +29,7 @@ from tests.lab import node, wait_for
 from tests.lab.control_plane import PKI, POD_CIDR
 from tests.lab.kubeadm import KubeadmCluster
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 BALANCER = "10.77.0.2"
 STEP_2 = f"{SETUP} --load-balancer {BALANCER} --pod-cidr {POD_CIDR} --apply"

@@ -23,7 +23,7 @@ from tests.lab.control_plane import EGRESS_SOCKET, PKI, POD_CIDR
 from tests.lab.kubeadm import KubeadmCluster
 from tests.lab.manual import Manual
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 NAMES = {"cp1": "10.9.0.11", "w1": "101"}
 SOURCE = "10.77.0.111"
