@@ -7,17 +7,16 @@ a cable is plugged back in. Everything else is up to the daemons.
 import os
 import resource
 import signal
-import threading
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from cli.options import STATE_DIR
-from demo.serving import in_thread
 from tests.chaos import authorities
 from tests.chaos.traffic import TUNNEL_PORT, answers
 from tests.lab import wait_for
 from tests.lab.node import KUBELET_CONF
+from tests.repeating import Repeating
 
 # How long a daemon has to do what a fault calls for.
 REACTION_SECONDS = 120
@@ -210,26 +209,17 @@ def slow_down_one(lab, fault):
     return _stop_and_go(lab, [fault.host])
 
 
-@contextmanager
 def _stop_and_go(lab, control_planes):
     servers = [lab.cluster.host(cp).processes["kube-apiserver"] for cp in control_planes]
-    lifted = threading.Event()
+    stopped_seconds, running_seconds = SLOW_CYCLE_SECONDS
 
-    def stop_and_go():
-        while not lifted.is_set():
-            for number, seconds in zip(
-                (signal.SIGSTOP, signal.SIGCONT), SLOW_CYCLE_SECONDS, strict=True
-            ):
-                for server in servers:
-                    server.send_signal(number)
-                time.sleep(seconds)
+    def cycle():
+        for number, seconds in (signal.SIGSTOP, stopped_seconds), (signal.SIGCONT, running_seconds):
+            for server in servers:
+                server.send_signal(number)
+            time.sleep(seconds)
 
-    thread = in_thread(stop_and_go)
-    try:
-        yield
-    finally:
-        lifted.set()
-        thread.join()
+    return Repeating(cycle, 0)
 
 
 @contextmanager

@@ -4,29 +4,22 @@ import json
 import threading
 from collections import Counter
 
-from demo.serving import in_thread
 from tests.lab.node import KUBELET_CONF
+from tests.repeating import Repeating
 
 _REQUEST = "/run/restart-kubelet"
 RESTART_COMMAND = f"touch {_REQUEST}; while [ -e {_REQUEST} ]; do sleep 0.1; done"
 
 
-class Kubelets:
+class Kubelets(Repeating):
     """The workers' kubelets. As a context manager it serves RESTART_COMMAND."""
 
     def __init__(self, cluster):
+        super().__init__(self._serve, 0.1)
         self._cluster = cluster
         self._requested = Counter()
-        self._lock, self._stopping = threading.RLock(), threading.Event()
+        self._lock = threading.RLock()
         self._running = False
-
-    def __enter__(self):
-        self._thread = in_thread(self._serve)
-        return self
-
-    def __exit__(self, *exception):
-        self._stopping.set()
-        self._thread.join()
 
     def start(self):
         with self._lock:
@@ -47,6 +40,7 @@ class Kubelets:
 
     def take_restarts(self):
         """How often repoint has restarted each kubelet since the last call."""
+        self.check()
         with self._lock:
             requested, self._requested = self._requested, Counter()
         return requested
@@ -58,11 +52,10 @@ class Kubelets:
         host.write(path, json.dumps(record | {"restarts": []}), 0o600)
 
     def _serve(self):
-        while not self._stopping.wait(0.1):
-            for name in self._cluster.worker_names:
-                if (request := self._cluster.host(name).path(_REQUEST)).exists():
-                    with self._lock:
-                        self._requested[name] += 1
-                        if self._running:
-                            self.restart(name)
-                    request.unlink()
+        for name in self._cluster.worker_names:
+            if (request := self._cluster.host(name).path(_REQUEST)).exists():
+                with self._lock:
+                    self._requested[name] += 1
+                    if self._running:
+                        self.restart(name)
+                request.unlink()

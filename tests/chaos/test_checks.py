@@ -14,7 +14,7 @@ import pytest
 from demo.client import dial
 from tests.chaos import faults, held, memory, schedule, traffic, watchers
 from tests.chaos.verdict import Judge, Observations, broken_promises
-from tests.support import read_to_end, server
+from tests.support import eventually, read_to_end, server
 
 
 def test_a_seed_fixes_the_rounds_and_every_kind_of_fault_comes_up():
@@ -76,6 +76,29 @@ def test_a_silent_or_unready_node_is_wrong_unless_it_was_cut_off():
     wrong = ["w1 was NotReady", "w1 went 30 s without renewing its lease"]
     assert nodes.take_findings({"w2"}) == (30, wrong)
     assert nodes.take_findings(set()) == (0, [])
+
+
+def one_ready_node(leases):
+    """A cluster whose list of leases is whatever `leases` returns."""
+
+    def api(path, on):
+        ready = {"status": {"conditions": [{"type": "Ready", "status": "True"}]}}
+        return {"items": leases()} if path.endswith("/leases") else ready
+
+    return SimpleNamespace(cp_names=["cp1"], worker_names=["w1"], api=api, node_ready=bool)
+
+
+def test_a_watcher_waits_for_a_lease_that_a_ready_kubelet_has_yet_to_make():
+    lease = {"metadata": {"name": "w1"}, "spec": {"renewTime": "2030-01-01T00:00:00Z"}}
+    answers = iter([[], []])
+    with watchers.NodeWatcher(one_ready_node(lambda: next(answers, [lease]))) as nodes:
+        eventually(lambda: not nodes.lagging(since=1))
+
+
+def test_a_watcher_that_dies_fails_the_run_with_its_own_error():
+    nodes = watchers.NodeWatcher(one_ready_node(lambda: [{}]))
+    with pytest.raises(KeyError, match="metadata"), nodes, pytest.raises(KeyError):
+        eventually(lambda: not nodes.lagging(since=1))
 
 
 def test_a_count_that_stays_above_its_baseline_is_a_leak():

@@ -1,7 +1,6 @@
 """Watches the nodes' leases, what the daemons hold open, and whether the machine keeps up."""
 
 import os
-import threading
 import time
 from contextlib import suppress
 from datetime import datetime
@@ -11,7 +10,7 @@ from pathlib import Path
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from demo.serving import in_thread
+from tests.repeating import Repeating
 
 # Kubelets renew every 2 s here, so that a fault far shorter than Kubernetes' 50 s of grace can
 # show a node left without a control plane.
@@ -20,6 +19,7 @@ LONGEST_LEASE_GAP_SECONDS = 20
 
 # A round in which the run itself went this long without a CPU says nothing about timing.
 STARVED_SECONDS = 1.0
+_SLEEP_SECONDS = 0.05
 
 _MUST_RETURN = ("links", "agents", "workers")
 _COUNTS = (
@@ -33,23 +33,11 @@ _COUNTS = (
 )
 
 
-class _Watcher:
-    """Calls `_run` in a thread while it is entered. `_run` returns once `_stopping` is set."""
-
-    def __enter__(self):
-        self._stopping = threading.Event()
-        self._thread = in_thread(self._run)
-        return self
-
-    def __exit__(self, *exception):
-        self._stopping.set()
-        self._thread.join()
-
-
-class NodeWatcher(_Watcher):
+class NodeWatcher(Repeating):
     """Reads leases and conditions from the control plane named by `source`."""
 
     def __init__(self, cluster):
+        super().__init__(self._poll, 0.5)
         self.source = cluster.cp_names[-1]
         self._cluster = cluster
         self._renewed = dict.fromkeys(cluster.worker_names, 0.0)
@@ -57,6 +45,7 @@ class NodeWatcher(_Watcher):
 
     def lagging(self, since):
         """The nodes that are not Ready with a lease renewed after that Unix time."""
+        self.check()
         return [
             f"node {name}"
             for name, renewed in self._renewed.items()
@@ -81,10 +70,9 @@ class NodeWatcher(_Watcher):
             self._gaps[name] = max(self._gaps.get(name, 0.0), renewed - self._renewed[name])
         self._renewed[name] = max(renewed, self._renewed[name])
 
-    def _run(self):
-        while not self._stopping.wait(0.5):
-            with suppress(OSError, HTTPException):
-                self._read(self.source)
+    def _poll(self):
+        with suppress(OSError, HTTPException):
+            self._read(self.source)
 
     def _read(self, cp):
         leases = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"
@@ -92,7 +80,8 @@ class NodeWatcher(_Watcher):
             lease["metadata"]["name"]: datetime.fromisoformat(lease["spec"]["renewTime"])
             for lease in self._cluster.api(leases, on=cp)["items"]
         }
-        for name in self._cluster.worker_names:
+        # A kubelet can be Ready, and run pods, before it has made its lease.
+        for name in self._renewed.keys() & renewed:
             conditions = self._cluster.api(f"/api/v1/nodes/{name}", on=cp)["status"]["conditions"]
             ready = any((c["type"], c["status"]) == ("Ready", "True") for c in conditions)
             self.observe(name, renewed[name].timestamp(), ready)
@@ -163,18 +152,17 @@ class LeakWatcher:
         ]
 
 
-class StarvationMeter(_Watcher):
+class StarvationMeter(Repeating):
     """Measures how late a thread that only sleeps wakes up, which no daemon can cause."""
 
     def __init__(self):
-        self._longest = 0.0
+        super().__init__(self._wake, _SLEEP_SECONDS)
+        self._longest, self._woke = 0.0, time.monotonic()
 
     def take_longest_delay(self):
         longest, self._longest = self._longest, 0.0
         return longest
 
-    def _run(self):
-        last = time.monotonic()
-        while not self._stopping.wait(0.05):
-            last, before = time.monotonic(), last
-            self._longest = max(self._longest, last - before - 0.05)
+    def _wake(self):
+        before, self._woke = self._woke, time.monotonic()
+        self._longest = max(self._longest, self._woke - before - _SLEEP_SECONDS)

@@ -5,13 +5,14 @@
 
 import json
 import re
-import threading
 import time
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
 from tests.lab import deploy, tools, wait_for
+from tests.repeating import Repeating
 from tests.support import REPOSITORY
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -29,21 +30,14 @@ def lab():
     assert (INSTALLED / ".stamp").exists(), "run tests/clients/setup"
     with deploy(["gate"], control_planes=1, workers=1) as lab:
         lab.cluster.run_pod("web", "w1")
-        ended = threading.Event()
-        changer = threading.Thread(target=keep_changing, args=(lab.cluster, ended))
-        changer.start()
-        try:
+        with Repeating(partial(change_pod, lab.cluster), 1):
             yield lab
-        finally:
-            ended.set()
-            changer.join()
 
 
-def keep_changing(cluster, ended):
-    while not ended.wait(1):
-        patch = {"metadata": {"annotations": {"changed": str(time.time())}}}
-        with suppress(OSError):
-            cluster.api("/api/v1/namespaces/default/pods/web", patch, method="PATCH")
+def change_pod(cluster):
+    patch = {"metadata": {"annotations": {"changed": str(time.time())}}}
+    with suppress(OSError):
+        cluster.api("/api/v1/namespaces/default/pods/web", patch, method="PATCH")
 
 
 def variables(lab, kubeconfig=None):

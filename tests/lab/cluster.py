@@ -157,6 +157,8 @@ class Cluster(Network):
                 self._start_kube_proxy(self.host(name))
         for name in nodes if wait else ():
             self.host(name).await_daemon("kubelet", partial(self.node_ready, name))
+            # The lease can come seconds after Ready.
+            self.host(name).await_daemon("kubelet", partial(self.lease_renewed, name))
 
     # Credentials. Calling one again rotates the certificate, which `issuer` signs.
 

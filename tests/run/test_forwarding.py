@@ -5,9 +5,8 @@ import os
 import socket
 import subprocess
 import sys
-import threading
 import time
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from unittest.mock import Mock
 
 import pytest
@@ -22,6 +21,7 @@ from kubegate.wire.local_peer import is_in_own_process, owner_of
 from tests.gate.rig import status
 from tests.login.stand_in import StandInProvider
 from tests.proxies import SocksProxy, WebProxy
+from tests.repeating import Repeating
 from tests.run import client
 from tests.run.scene import Outsider
 from tests.support import eventually, free_port
@@ -120,25 +120,14 @@ def test_https_proxy_counts_where_it_does_for_kubectl(laptop, hidden, ticket):
         assert not proxy.asked
 
 
-@contextmanager
 def short_tickets(laptop, ticket):
     """Keeps the ticket's file filled with one that is due for renewal, and soon expires."""
 
     def replace():
         laptop.save_ticket(ticket(ttl=180 + SHORT_SECONDS, age=180))
 
-    def keep_replacing():
-        while not ended.wait(0.5):
-            replace()
-
     replace()
-    ended, thread = threading.Event(), threading.Thread(target=keep_replacing)
-    thread.start()
-    try:
-        yield
-    finally:
-        ended.set()
-        thread.join()
+    return Repeating(replace, 0.5)
 
 
 def test_a_plugins_ticket_is_renewed_under_an_open_connection(laptop, hidden, ticket, stack):
