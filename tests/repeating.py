@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 class Repeating:
     """Calls `step` in a thread, with a pause before each call, for as long as it is entered.
 
-    An exception ends the calls. `check` raises it, and so does the exit, so that a watcher which
-    has died cannot pass for one that saw nothing wrong.
+    An exception ends the calls. `check` and the exit then raise RuntimeError, so that a watcher
+    which has died cannot pass for one that saw nothing wrong.
     """
 
     def __init__(self, step, pause_seconds):
@@ -26,8 +26,9 @@ class Repeating:
         self.check()
 
     def check(self):
-        if self._outcome.done():
-            self._outcome.result()
+        if self._outcome.done() and (error := self._outcome.exception()):
+            # Not as it is, since a caller that polls takes an OSError for "not yet".
+            raise RuntimeError(f"a background step failed: {error!r}") from error
 
     def _repeat(self):
         while not self._stopping.wait(self._pause_seconds):

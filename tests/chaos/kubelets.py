@@ -40,7 +40,6 @@ class Kubelets(Repeating):
 
     def take_restarts(self):
         """How often repoint has restarted each kubelet since the last call."""
-        self.check()
         with self._lock:
             requested, self._requested = self._requested, Counter()
         return requested

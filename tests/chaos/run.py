@@ -219,6 +219,7 @@ class _Run:
         _await_none("no recovery", self._unhealthy_daemons)
 
     def _unhealthy_daemons(self):
+        self._lab.kubelets.check()
         for daemon in self._daemons:
             if (code := daemon.process.poll()) is not None:
                 raise AssertionError(f"{daemon} exited by itself with {code}")

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from collections import Counter
+from contextlib import ExitStack
 from functools import partial
 from itertools import islice
 from types import SimpleNamespace
@@ -96,9 +97,12 @@ def test_a_watcher_waits_for_a_lease_that_a_ready_kubelet_has_yet_to_make():
 
 
 def test_a_watcher_that_dies_fails_the_run_with_its_own_error():
-    nodes = watchers.NodeWatcher(one_ready_node(lambda: [{}]))
-    with pytest.raises(KeyError, match="metadata"), nodes, pytest.raises(KeyError):
-        eventually(lambda: not nodes.lagging(since=1))
+    with ExitStack() as stack:
+        nodes = stack.enter_context(watchers.NodeWatcher(one_ready_node(lambda: [{}])))
+        with pytest.raises(RuntimeError, match=r"KeyError.*metadata"):
+            eventually(lambda: not nodes.lagging(since=1), timeout=20)
+        with pytest.raises(RuntimeError, match=r"KeyError.*metadata"):
+            stack.close()
 
 
 def test_a_count_that_stays_above_its_baseline_is_a_leak():

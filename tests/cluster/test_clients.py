@@ -8,6 +8,7 @@ import re
 import time
 from contextlib import suppress
 from functools import partial
+from http.client import HTTPException
 
 import pytest
 
@@ -36,7 +37,7 @@ def lab():
 
 def change_pod(cluster):
     patch = {"metadata": {"annotations": {"changed": str(time.time())}}}
-    with suppress(OSError):
+    with suppress(OSError, HTTPException):
         cluster.api("/api/v1/namespaces/default/pods/web", patch, method="PATCH")
 
 
